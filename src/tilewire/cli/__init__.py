@@ -1,0 +1,39 @@
+"""The `tilewire` command: argument parsing and printing only."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from tilewire import __version__
+from tilewire.errors import TilewireError
+
+# Each is a module here with `configure(parser)` and `run(args) -> int`. Only the one asked for is imported.
+_COMMANDS = {
+    "bench": "check and time an operation",
+    "info": "show versions, devices and usable modes, and test peer access",
+    "overlap": "show how kernels overlap in a profiler's file",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="tilewire", description="Multi-GPU Triton kernels.")
+    parser.add_argument("--version", action="version", version=f"tilewire {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(
+            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if words[:1] == [name]:
+            command = importlib.import_module(f"{__name__}.{name}")
+            command.configure(subparser)
+    args = parser.parse_args(words)
+    try:
+        return int(command.run(args))
+    except (TilewireError, ValueError, OSError) as error:
+        print(f"tilewire {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
