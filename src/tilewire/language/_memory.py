@@ -1,0 +1,70 @@
+"""Who this rank is, and how it reaches the others' memory."""
+
+import triton
+import triton.language as tl
+
+from tilewire.language import _layout as layout
+from tilewire.language._target import backend, emulate
+
+
+@triton.jit
+def word(peers, INDEX: tl.constexpr):
+    """The address of a word of the table. `peers` has another element type while a trace is on."""
+    return peers.to(tl.pointer_type(tl.int64)) + INDEX
+
+
+@triton.jit
+def pointee(peers, INDEX: tl.constexpr):
+    """The int64 array whose address is kept in a word of the table."""
+    return tl.load(word(peers, INDEX)).to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def rank(peers):
+    """This rank's number, as an int32 scalar. A run-time value, so all ranks share one compiled kernel."""
+    return tl.load(peers + layout.RANK).to(tl.int32)
+
+
+@triton.jit
+def size(peers):
+    """The number of ranks, as an int32 scalar."""
+    return tl.load(peers + layout.SIZE).to(tl.int32)
+
+
+@triton.jit
+def epoch(peers):
+    """The number of this `world.launch`, from 1, as an int32 scalar that wraps around.
+
+    It is the same in all programs and ranks, and is counted on the device, so graph replay advances it.
+    """
+    return tl.load(peers + layout.EPOCH).to(tl.int32)
+
+
+@triton.jit
+def linear_program_id():
+    return tl.program_id(0) + tl.num_programs(0) * (tl.program_id(1) + tl.num_programs(1) * tl.program_id(2))
+
+
+@triton.jit
+def remote(ptr, peer, peers):
+    """The same symmetric address on rank `peer`, for `tl.load`, `tl.store` and `tl.atomic_*`.
+
+    `ptr` and `peer` are scalars or blocks, and broadcast against each other.
+    """
+    if backend() == "cpu":
+        emulate("check_remote", ptr, tl.cast(peer, tl.int32), peers)
+    # Adding a whole number of aligned units keeps what the compiler knows about alignment and contiguity.
+    ELEMENTS_PER_UNIT: tl.constexpr = layout.HEAP_ALIGNMENT // ((ptr.dtype.element_ty.primitive_bitwidth + 7) // 8)
+    return ptr + tl.load(word(peers, layout.DISTANCES) + peer) * ELEMENTS_PER_UNIT
+
+
+@triton.jit
+def put(dst, src, peer, peers, mask=None):
+    """Copy this rank's `src` to `peer`'s symmetric `dst`. Both are pointers, or blocks of one shape."""
+    tl.store(remote(dst, peer, peers), tl.load(src, mask=mask), mask=mask)
+
+
+@triton.jit
+def get(dst, src, peer, peers, mask=None):
+    """Copy `peer`'s symmetric `src` to this rank's `dst`. Both are pointers, or blocks of one shape."""
+    tl.store(dst, tl.load(remote(src, peer, peers), mask=mask), mask=mask)

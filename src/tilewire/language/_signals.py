@@ -1,0 +1,123 @@
+"""The signalling protocol: a release store of a growing number, and a bounded spin that acquires it."""
+
+import triton
+import triton.language as tl
+
+from tilewire.language import _layout as layout
+from tilewire.language._faults import fail, healthy, keep_waiting
+from tilewire.language._memory import linear_program_id, pointee, rank, remote, size, word
+from tilewire.language._target import (
+    atomic_load,
+    atomic_store,
+    fence_descriptor_loads,
+    finish_descriptor_stores,
+    one_per_thread,
+)
+
+_SET = tl.constexpr("set")  # Triton 3.6 cannot take a bare string as a default
+
+
+@triton.jit
+def any_of(condition):
+    return tl.max(condition.to(tl.int32)) != 0
+
+
+@triton.jit
+def release(flag, value, mask, SCOPE: tl.constexpr):
+    """Store `value` after everything that any thread of this program has written."""
+    flag, value, mask = one_per_thread(flag, value, mask)
+    tl.debug_barrier()
+    atomic_store(flag, value, mask, "release", SCOPE)
+
+
+@triton.jit
+def acquire(flag, value, mask, peers, SCOPE: tl.constexpr):
+    """Spin until every flag has reached `value`; returns whether they did, and what they held.
+
+    The arguments have been through `one_per_thread`.
+    """
+    seen = atomic_load(flag, mask, "acquire", SCOPE)
+    late = mask & (seen - value < 0)
+    waiting, again = any_of(late), tl.cast(True, tl.int1)
+    polls, since = 0, tl.cast(0, tl.int64)
+    while waiting & again:
+        again, since = keep_waiting(peers, polls, since, flag, value, seen, late)
+        polls += 1
+        seen = atomic_load(flag, mask, "acquire", SCOPE)
+        late = mask & (seen - value < 0)
+        waiting = any_of(late)
+    tl.debug_barrier()
+    return again, seen
+
+
+@triton.jit
+def reached(flag, value, mask, peers, SCOPE: tl.constexpr):
+    flag, value, mask = one_per_thread(flag, value, mask)
+    arrived, _ = acquire(flag, value, mask, peers, SCOPE)
+    return arrived
+
+
+@triton.jit
+def signal(flag, value, peer, peers, op: tl.constexpr = _SET, mask=None):
+    """Set `peer`'s symmetric int32 `flag` to `value`, or with `op="add"` add to it.
+
+    Whoever sees the flag also sees everything that this program wrote before. `flag`, `value`, `peer` and
+    `mask` are scalars or blocks that broadcast together. `op="add"` needs `world.has_atomics`. A rank
+    that has faulted withholds its signals.
+    """
+    tl.static_assert(op == "set" or op == "add", 'tw.signal: op must be "set" or "add"')
+    tl.static_assert(flag.dtype.element_ty == tl.int32, "tw.signal: flags must be int32")
+    if op == "add":  # noqa: SIM102 (the outer test is made at compile time)
+        if tl.load(word(peers, layout.HAS_ATOMICS)) == 0:
+            fail(peers, layout.NEEDS_ATOMICS, 0, 0, 0)
+    send = healthy(peers)
+    if mask is not None:
+        send = send & mask
+        peer = tl.where(mask, peer, rank(peers))  # masked lanes may name ranks that do not exist
+    finish_descriptor_stores()
+    if op == "add":
+        flag, value, send = one_per_thread(remote(flag, peer, peers), value, send)
+        tl.debug_barrier()
+        tl.atomic_add(flag, value, mask=send, sem="release", scope="sys")
+    else:
+        release(remote(flag, peer, peers), value, send, "sys")
+
+
+@triton.jit
+def wait(flag, value, peers, mask=None):
+    """Wait until each of this rank's int32 flags has `flag - value >= 0`; the whole program acquires.
+
+    The difference is signed, so flags may wrap around. `flag`, `value` and `mask` are scalars or blocks
+    that broadcast together. Returns False if it gave up, at the world's timeout or after another fault.
+    """
+    tl.static_assert(flag.dtype.element_ty == tl.int32, "tw.wait: flags must be int32")
+    arrived = reached(flag, value, True if mask is None else mask, peers, "sys")
+    fence_descriptor_loads()
+    return arrived
+
+
+@triton.jit
+def barrier(peers):
+    """Meet the programs that have this program's id on every rank; returns False if it gave up.
+
+    Each sees what the others wrote before. The grid may hold up to 16,384 programs.
+    """
+    # Rank r alone writes flag [program, r] on each rank. The count only grows, so a rank that is already
+    # in the next barrier still satisfies this one.
+    program = linear_program_id()
+    arrived = program < layout.MAX_BARRIER_PROGRAMS
+    if arrived:
+        passed = word(peers, layout.BARRIERS_PASSED) + program
+        count = tl.load(passed) + 1
+        me, ranks = rank(peers), size(peers)
+        everyone = tl.arange(0, layout.MAX_RANKS)
+        flags = pointee(peers, layout.HEADER) + layout.BARRIER_FLAGS + program * ranks
+        finish_descriptor_stores()
+        theirs = remote(flags + me, tl.minimum(everyone, ranks - 1), peers)
+        release(theirs, count, (everyone < ranks) & healthy(peers), "sys")
+        tl.store(passed, count)
+        arrived = reached(flags + everyone, count, everyone < ranks, peers, "sys")
+        fence_descriptor_loads()
+    else:
+        fail(peers, layout.GRID_TOO_LARGE, 0, layout.MAX_BARRIER_PROGRAMS, program)
+    return arrived

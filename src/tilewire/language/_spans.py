@@ -1,0 +1,67 @@
+"""Spans for `world.trace`. While a trace is on, `peers` is a uint64 pointer; otherwise they compile away."""
+
+import triton
+import triton.language as tl
+
+from tilewire.language import _layout as layout
+from tilewire.language._memory import linear_program_id, pointee, word
+from tilewire.language._target import backend, clock
+
+
+@triton.constexpr_function
+def _kind_code(kind: str) -> int:
+    kinds = ("compute", "comm", "wait")
+    if kind not in kinds:
+        raise ValueError(f"a span's kind must be one of {kinds}, not {kind!r}")
+    return kinds.index(kind)
+
+
+@triton.constexpr_function
+def _name_word(name: str, index: int) -> int:
+    """The name travels in the span, as a kernel from the cache could not register it with the host."""
+    return int.from_bytes(name.encode()[8 * index : 8 * index + 8].ljust(8, b"\0"), "little", signed=True)
+
+
+@triton.jit
+def _claim_slot(peers):
+    """Only the first thread gets the result, and only it stores scalars, so nothing waits for the atomic."""
+    if backend() == "cuda":
+        slot = tl.inline_asm_elementwise(
+            "{ .reg .pred on; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 on, t, 0; mov.b64 $0, 0; "
+            "@on atom.relaxed.gpu.global.add.u64 $0, [$1], 1; }",
+            "=&l,l",
+            [word(peers, layout.SPANS).to(tl.int64)],
+            tl.int64,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        slot = tl.atomic_add(word(peers, layout.SPANS), 1, sem="relaxed", scope="gpu")
+    return slot
+
+
+@triton.jit
+def span_begin(peers):
+    """Start a span of this program's time, and return it for `span_end`."""
+    if peers.dtype.element_ty == tl.uint64:  # noqa: SIM108
+        span = (_claim_slot(peers), clock())
+    else:
+        span = (0, 0)
+    return span
+
+
+@triton.jit
+def span_end(span, peers, kind: tl.constexpr, name: tl.constexpr = None, tile=-1):
+    """Record `span` as "compute", "comm" or "wait", with a `name` of up to 16 bytes and a `tile` number."""
+    KIND: tl.constexpr = _kind_code(kind)
+    if peers.dtype.element_ty == tl.uint64:
+        NAME: tl.constexpr = kind if name is None else name
+        slot, start = span
+        record = pointee(peers, layout.TRACE) + slot * layout.SPAN_WORDS
+        fits = slot < tl.load(word(peers, layout.TRACE_CAPACITY))
+        tl.store(record, start, mask=fits)
+        tl.store(record + 1, clock(), mask=fits)
+        tl.store(record + 2, linear_program_id().to(tl.int64) * 4 + KIND, mask=fits)
+        tl.store(record + 3, tile, mask=fits)
+        tl.store(record + 4, _name_word(NAME, 0), mask=fits)
+        tl.store(record + 5, _name_word(NAME, 1), mask=fits)
