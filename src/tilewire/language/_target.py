@@ -26,8 +26,8 @@ class Emulator(Protocol):
     def pause(self, flag: tl.tensor, wanted: tl.tensor, seen: tl.tensor, late: tl.tensor) -> None:
         """Let other programs run: this one can do nothing until a `late` flag differs from `seen`."""
 
-    def check_remote(self, ptr: tl.tensor, peer: tl.tensor, peers: tl.tensor) -> None:
-        """Called before `ptr` is translated to `peer`'s heap, so that a stray access is an error."""
+    def check_remote(self, ptr: tl.tensor, peer: tl.tensor, peers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+        """The `ptr` and `peer` to translate in place of these, so that a stray access is an error."""
 
 
 _emulator: Emulator

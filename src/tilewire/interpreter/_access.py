@@ -1,0 +1,104 @@
+"""One access to memory, and where it lands. A stray one is an error here, before it can do harm."""
+
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import triton.language as tl
+
+from tilewire.errors import RaceError
+from tilewire.interpreter._floats import Array
+from tilewire.interpreter._heap import Heap, open_heaps
+from tilewire.interpreter._scheduler import scheduler
+
+# A pointer that cannot be translated may yet be masked off. So it is aimed at addresses that no process
+# has, which say what was wrong with it if it is ever used.
+_NOT_SYMMETRIC = 1 << 61
+_NO_SUCH_RANK = 3 << 61
+_RANK_SHIFT = 28
+
+
+class RemotePointer(tl.pointer_type):  # type: ignore[misc]
+    """The type of what `tw.remote` returns. Arithmetic keeps it, so an access knows that it is remote."""
+
+    def __init__(self, element_ty: tl.dtype, heap: Heap) -> None:
+        super().__init__(element_ty)
+        self.heap = heap
+
+
+class Piece(NamedTuple):
+    """The lanes of an access that land in one allocation, or outside all heaps if `heap` is None."""
+
+    heap: Heap | None
+    owner: int
+    addresses: Array
+
+
+def aim(heap: Heap, addresses: Array, ranks: Array) -> tuple[Array, Array]:
+    """Addresses and ranks that are safe to translate, and that go astray where the given ones would."""
+    base = heap.bases[heap.rank]
+    if not base <= addresses.item(0) < base + heap.nbytes and not (addresses - base < heap.nbytes).any():
+        return np.full_like(addresses, _NOT_SYMMETRIC), np.full_like(ranks, heap.rank)
+    if ranks.size == 1 and 0 <= ranks.item() < heap.ranks:
+        return addresses, ranks
+    exists = (ranks >= 0) & (ranks < heap.ranks)
+    astray = (_NO_SUCH_RANK + (ranks.astype(np.int64) << _RANK_SHIFT)).astype(np.uint64)
+    return np.where(exists, addresses, astray), np.where(exists, ranks, heap.rank)
+
+
+def locate(addresses: Array, itemsize: int, pointer: tl.dtype | None, verb: str) -> Iterator[Piece]:
+    """Split an access by where it lands. Raises `RaceError` if a lane has no right to be there."""
+    while True:
+        if addresses.size == 1:
+            low = high = addresses.item()
+        else:
+            low, high = int(addresses.min()), int(addresses.max())
+        heap, owner, limit = _region(low, itemsize, pointer, verb)
+        if high + itemsize <= limit:
+            yield Piece(heap, owner, addresses)
+            return
+        inside = addresses <= max(limit - itemsize, low)
+        yield Piece(heap, owner, addresses[inside])
+        addresses = addresses[~inside]
+        if not addresses.size:
+            return
+
+
+def _region(address: int, itemsize: int, pointer: tl.dtype | None, verb: str) -> tuple[Heap | None, int, int]:
+    """The heap and the rank that `address` belongs to, and where its allocation or private stretch ends."""
+    next_heap = 1 << 64
+    for heap in open_heaps:
+        for owner, base in enumerate(heap.bases):
+            if address < base:
+                next_heap = min(next_heap, base)
+            elif address < base + heap.nbytes:
+                nearest = heap.allocation_before(address - base)
+                if nearest and address - base + itemsize <= nearest.stop:
+                    return heap, owner, base + nearest.stop
+                place = f"byte {address - base} of rank {owner}'s heap, outside any live allocation"
+                if nearest:
+                    place += f" ({address - base - nearest.stop} bytes past the end of {nearest.label})"
+                raise _stray(heap, verb, place)
+    if isinstance(pointer, RemotePointer):
+        raise _stray(pointer.heap, verb, _describe_astray(address, pointer.heap))
+    return None, 0, next_heap
+
+
+def _describe_astray(address: int, heap: Heap) -> str:
+    if abs(address - _NOT_SYMMETRIC) < 1 << 48:
+        return "a remote address of a tensor that is not symmetric (allocate it with world.empty or the like)"
+    if abs(address - _NO_SUCH_RANK) < 1 << 60:
+        rank = (address - _NO_SUCH_RANK + (1 << _RANK_SHIFT - 1)) >> _RANK_SHIFT
+        return f"the heap of rank {rank}, which does not exist: the ranks are 0 to {heap.ranks - 1}"
+    return "a remote address beyond the heap, outside any live allocation"
+
+
+def _stray(heap: Heap, verb: str, place: str) -> RaceError:
+    lines = [f"rank {heap.rank}, {scheduler.program}, {verb} {place}"]
+    frame = sys._getframe()
+    while frame.f_back:
+        if frame.f_code.co_qualname.startswith("_kernel_scope"):
+            lines.append(f"  at {frame.f_code.co_filename}:{frame.f_lineno}")
+        frame = frame.f_back
+    return RaceError("\n".join(lines))

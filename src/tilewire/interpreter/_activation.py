@@ -1,0 +1,105 @@
+"""Sends `kernel[grid](...)` to the interpreter."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.backends.amd.compiler import HIPOptions
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction, mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewire.interpreter._builder import convert
+from tilewire.interpreter._emulator import Emulator
+from tilewire.interpreter._language import Patches, as_python, interpreting, semantic
+from tilewire.interpreter._scheduler import Work
+from tilewire.interpreter._streams import current_stream
+from tilewire.language._target import install
+
+_GPU_OPTIONS = {field.name for options in (CUDAOptions, HIPOptions) for field in dataclasses.fields(options)}
+
+
+def _scalar(value: float, type_name: str) -> tl.tensor:
+    dtype = tl.str_to_ty(type_name, None)
+    return tl.tensor(convert(np.array([value]), dtype), dtype)
+
+
+def _argument(value: Any, annotation: str, tensors: list[Any]) -> Any:
+    """`value` as the kernel sees it. Adds the tensors in it to `tensors`."""
+    if hasattr(value, "data_ptr"):
+        if value.device.type != "cpu":
+            raise ValueError(f"kernels in cpu mode take CPU tensors, not one on {value.device}")
+        tensors.append(value)
+        return _scalar(value.data_ptr(), mangle_type(value))
+    if isinstance(value, bool):
+        return _scalar(value, "i1")
+    if isinstance(value, int | float):
+        return _scalar(value, annotation or ("fp32" if isinstance(value, float) else mangle_type(value)))
+    if isinstance(value, tuple):
+        items = [_argument(item, "", tensors) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, TensorDescriptor):
+        descriptor = semantic.make_tensor_descriptor(
+            _argument(value.base, "", tensors),
+            [_scalar(length, "i32") for length in value.shape],
+            [*(_scalar(stride, "i64") for stride in value.strides[:-1]), tl.constexpr(value.strides[-1])],
+            [tl.constexpr(length) for length in value.block_shape],
+            value.padding,
+        )
+        descriptor.handle.round_f32_to_tf32 = getattr(value, "round_f32_to_tf32", False)
+        return descriptor
+    return value
+
+
+def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    kwargs = {
+        name: value for name, value in kwargs.items() if name in kernel.arg_names or name not in _GPU_OPTIONS
+    }
+    bound = kernel.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    grid = tuple(map(operator.index, grid(bound.arguments) if callable(grid) else grid))
+    if not 1 <= len(grid) <= 3 or min(grid) < 0:
+        raise ValueError(f"a grid is one to three lengths, not {grid}")
+    if 0 in grid:
+        return
+    with interpreting:
+        tensors: list[Any] = []
+        arguments = {
+            p.name: value if p.is_constexpr else _argument(value, p.annotation_type, tensors)
+            for p, value in zip(kernel.params, bound.arguments.values(), strict=True)
+        }
+        body = functools.partial(_run_program, as_python(kernel), arguments, tensors)
+        current_stream().submit(Work(kernel.__name__, (*grid, 1, 1)[:3], body))
+
+
+def _run_program(function: Callable[..., Any], arguments: dict[str, Any], keep_alive: list[Any]) -> None:
+    function(**arguments)
+
+
+def _define(patches: Patches) -> None:
+    install(Emulator())
+    patches.set_attr(JITFunction, "run", _launch)
+    # Times here say nothing about a GPU, and ranks must agree: every configuration ties, so the first wins.
+    patches.set_attr(Autotuner, "_bench", lambda *args, **kwargs: [0.0, 0.0, 0.0])
+    patches.set_attr(Autotuner, "check_disk_cache", lambda tuner, key, configs, measure: measure())
+
+
+_active = Patches(_define)
+
+
+def activate() -> None:
+    """Interpret every `@triton.jit` function of this process, until as many calls of `deactivate`."""
+    _active.__enter__()
+
+
+def deactivate() -> None:
+    _active.__exit__()

@@ -1,0 +1,262 @@
+"""Triton's interpreter backend, with right answers for narrow floats and with all memory access observed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime import interpreter as stock
+from triton.runtime.interpreter import TensorHandle as Handle
+
+from tilewire.interpreter import _memory as memory
+from tilewire.interpreter import _raw as raw
+from tilewire.interpreter._access import RemotePointer
+from tilewire.interpreter._floats import HELD_AS_BITS, Array, decode, encode
+from tilewire.interpreter._scheduler import scheduler
+
+_SEMS = {"RELAXED": "relaxed", "ACQUIRE": "acquire", "RELEASE": "release", "ACQUIRE_RELEASE": "acq_rel"}
+_SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "ADD": np.add,
+    "FADD": np.add,
+    "MIN": np.minimum,
+    "UMIN": np.minimum,
+    "MAX": np.maximum,
+    "UMAX": np.maximum,
+    "AND": np.bitwise_and,
+    "OR": np.bitwise_or,
+    "XOR": np.bitwise_xor,
+    "XCHG": lambda _, value: value,
+}
+_numpy_types: dict[str, np.dtype[Any]] = {}
+
+
+def numpy_type(dtype: tl.dtype) -> np.dtype[Any]:
+    if dtype.name not in _numpy_types:
+        _numpy_types[dtype.name] = stock._get_np_dtype(dtype)
+    return _numpy_types[dtype.name]
+
+
+def widen(value: Handle) -> Handle:
+    dtype = value.dtype.scalar
+    return Handle(decode(value.data, dtype), tl.float32) if dtype.name in HELD_AS_BITS else value
+
+
+def convert(values: Array, dtype: tl.dtype) -> Handle:
+    if dtype.name in HELD_AS_BITS:
+        return Handle(encode(values, dtype), dtype)
+    return Handle(values.astype(numpy_type(dtype), copy=False), dtype)
+
+
+class Lanes:
+    """The lanes of a block of pointers that a mask leaves active."""
+
+    def __init__(self, pointers: Handle, mask: Handle | None) -> None:
+        self._shape, self._active = pointers.data.shape, None
+        if mask is not None and not mask.data.all():
+            self._active = np.broadcast_to(mask.data, self._shape).astype(bool, copy=False)
+        self.pointer = pointers.dtype.scalar
+        self.element = self.pointer.element_ty
+        self.addresses = self.of(pointers)
+
+    def of(self, block: Handle) -> Array:
+        data: Array = block.data
+        if data.shape != self._shape:
+            data = np.broadcast_to(data, self._shape)
+        return data.ravel() if self._active is None else data[self._active]
+
+    def gather(self, read: Callable[[], Array], other: Handle | None = None) -> Handle:
+        """A block with what `read` gives in the active lanes, and `other` or 0 in the rest."""
+        if self._active is None:
+            return Handle(read().reshape(self._shape), self.element)
+        block = np.zeros(self._shape, numpy_type(self.element))
+        if other is not None:
+            block[...] = other.data
+        if self.addresses.size:
+            block[self._active] = read()
+        return Handle(block, self.element)
+
+    def atomic(self, kind: str, sem: str, scope: str, perform: Callable[[], Array]) -> Handle:
+        return self.gather(lambda: memory.atomic(kind, self.addresses, self.pointer, sem, scope, perform))
+
+
+def _read_modify_write(op: str, addresses: Array, values: Array, dtype: tl.dtype) -> Array:
+    if op == "XCHG" and values.itemsize >= 4:
+        return raw.integer_atomic(op, addresses, raw.bits(values)).view(values.dtype)
+    if values.dtype.kind in "iu" and values.itemsize >= 4:
+        return raw.integer_atomic(op, addresses, values)
+    if op == "XCHG" or dtype.name not in HELD_AS_BITS:
+        return raw.update(addresses, values, _COMBINE[op])
+    combine = _COMBINE[op]
+    return raw.update(
+        addresses, values, lambda a, b: encode(combine(decode(a, dtype), decode(b, dtype)), dtype)
+    )
+
+
+def atomic_load(pointers: Handle, mask: Handle | None, sem: str, scope: str) -> Handle:
+    lanes = Lanes(pointers, mask)
+    zeros = np.zeros(lanes.addresses.size, numpy_type(lanes.element))
+    # A swap of 0 for 0 changes nothing, and is the one ordered read that takes every type.
+    read = functools.partial(raw.compare_and_swap, lanes.addresses, zeros, zeros)
+    return lanes.atomic("load", sem, scope, read)
+
+
+def atomic_write(
+    kind: str, op: str, pointers: Handle, value: Handle, mask: Handle | None, sem: str, scope: str
+) -> Handle:
+    lanes = Lanes(pointers, mask)
+    write = functools.partial(_read_modify_write, op, lanes.addresses, lanes.of(value), lanes.element)
+    return lanes.atomic(kind, sem, scope, write)
+
+
+class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
+    """Trailing arguments that differ between versions of Triton, such as cache hints, are taken as `*_`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A GPU checks for overflow only in debug builds, and here the check would double the time.
+        self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
+
+    @property
+    def grid_idx(self) -> tuple[int, int, int]:
+        return scheduler.program.ids
+
+    @property
+    def grid_dim(self) -> tuple[int, int, int]:
+        return scheduler.program.work.grid
+
+    def get_bf16(self, value: float) -> Handle:
+        return convert(np.array([value]), tl.bfloat16)
+
+    def cast_impl(self, src: Handle, dst_type: tl.dtype) -> Handle:
+        return convert(widen(src).data, dst_type.scalar)
+
+    def create_fp_to_fp(self, src: Handle, dst_type: tl.dtype, rounding_mode: Any) -> Handle:
+        if "fp8e4b15" in (src.dtype.scalar.name, dst_type.scalar.name):
+            return super().create_fp_to_fp(src, dst_type, rounding_mode)
+        nearest = self.cast_impl(src, dst_type)
+        if rounding_mode == ir.ROUNDING_MODE.RTZ:
+            overshot = np.abs(widen(nearest).data) > np.abs(widen(src).data)
+            return Handle((raw.bits(nearest.data) - overshot).view(nearest.data.dtype), nearest.dtype)
+        return nearest
+
+    def create_bitcast(self, src: Handle, dst_type: tl.dtype) -> Handle:
+        dtype = dst_type.scalar
+        if isinstance(src.dtype, RemotePointer) and dtype.is_ptr():
+            dtype = RemotePointer(dtype.element_ty, src.dtype.heap)
+        return Handle(src.data.view(numpy_type(dtype)), dtype)
+
+    def unary_op(self, arg: Handle, op: Callable[..., Array]) -> Handle:
+        return convert(op(widen(arg).data), arg.dtype.scalar)
+
+    def binary_op(self, lhs: Handle, rhs: Handle, op: Callable[..., Array]) -> Handle:
+        result = super().binary_op(widen(lhs), widen(rhs), op)
+        if result.data.dtype == bool:
+            return Handle(result.data, tl.int1)
+        return convert(result.data, lhs.dtype.scalar)
+
+    def create_ashr(self, lhs: Handle, rhs: Handle) -> Handle:
+        signed = f"i{lhs.data.itemsize}"
+        return convert(lhs.data.view(signed) >> rhs.data.astype(signed), lhs.dtype.scalar)
+
+    def create_clampf(self, arg: Handle, low: Handle, high: Handle, nans: Any) -> Handle:
+        return convert(
+            super().create_clampf(widen(arg), widen(low), widen(high), nans).data, arg.dtype.scalar
+        )
+
+    def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
+        return convert(super().create_fma(widen(x), widen(y), widen(z)).data, z.dtype.scalar)
+
+    def create_dot(self, a: Handle, b: Handle, total: Handle, *_: Any) -> Handle:
+        exact = np.promote_types(total.data.dtype, np.float32) if total.dtype.is_floating() else np.int32
+        product = widen(a).data.astype(exact, copy=False) @ widen(b).data.astype(exact, copy=False)
+        return convert(product + widen(total).data, total.dtype.scalar)
+
+    def create_barrier(self, *_: Any) -> None:
+        """A program is one thread here."""
+
+    def create_load(self, pointers: Handle, *hints: Any) -> Handle:
+        return self.create_masked_load(pointers, None, None, *hints)
+
+    def create_masked_load(
+        self, pointers: Handle, mask: Handle | None, other: Handle | None, *hints: Any
+    ) -> Handle:
+        lanes, volatile = Lanes(pointers, mask), hints[-1]
+        dtype = numpy_type(lanes.element)
+        return lanes.gather(lambda: memory.load(lanes.addresses, dtype, lanes.pointer, volatile), other)
+
+    def create_store(self, pointers: Handle, value: Handle, *_: Any) -> None:
+        self.create_masked_store(pointers, value, None)
+
+    def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle | None, *_: Any) -> None:
+        lanes = Lanes(pointers, mask)
+        if lanes.addresses.size:
+            memory.store(lanes.addresses, lanes.of(value), lanes.pointer)
+
+    def create_atomic_load(self, pointers: Handle, mask: Handle | None, sem: Any, scope: Any) -> Handle:
+        return atomic_load(pointers, mask, _SEMS[sem.name], _SCOPES[scope.name])
+
+    def create_atomic_store(
+        self, pointers: Handle, value: Handle, mask: Handle, sem: Any, scope: Any
+    ) -> None:
+        atomic_write("store", "XCHG", pointers, value, mask, _SEMS[sem.name], _SCOPES[scope.name])
+
+    def create_atomic_rmw(
+        self, op: Any, pointers: Handle, value: Handle, mask: Handle | None, sem: Any, scope: Any
+    ) -> Handle:
+        return atomic_write("update", op.name, pointers, value, mask, _SEMS[sem.name], _SCOPES[scope.name])
+
+    def create_atomic_cas(
+        self, pointers: Handle, expected: Handle, value: Handle, sem: Any, scope: Any
+    ) -> Handle:
+        lanes = Lanes(pointers, None)
+        swap = functools.partial(raw.compare_and_swap, lanes.addresses, lanes.of(expected), lanes.of(value))
+        return lanes.atomic("update", _SEMS[sem.name], _SCOPES[scope.name], swap)
+
+    def create_descriptor_load(self, descriptor: Any, indices: list[Handle], *_: Any) -> Handle:
+        element = descriptor.base.dtype.element_ty
+        block = np.zeros(descriptor.block_shape, numpy_type(element))
+        if descriptor.padding == ir.PADDING_OPTION.PAD_NAN:
+            block[...] = convert(np.array([np.nan]), element).data
+        if window := _window(descriptor, indices, writes=False):
+            part, contents = window
+            block[part] = contents
+        if getattr(descriptor, "round_f32_to_tf32", False) and element == tl.float32:
+            block = stock._round_f32_to_tf32(block)
+        return Handle(block, element)
+
+    def create_descriptor_store(self, descriptor: Any, value: Handle, indices: list[Handle]) -> None:
+        if window := _window(descriptor, indices, writes=True):
+            part, contents = window
+            contents[...] = value.data.reshape(descriptor.block_shape)[part]
+
+    def create_descriptor_reduce(
+        self, op: Any, descriptor: Any, value: Handle, indices: list[Handle]
+    ) -> None:
+        pointers, mask = descriptor.materialize_pointers(indices)
+        mask = mask if isinstance(mask, Handle) else Handle(mask, tl.int1)
+        atomic_write("update", op.name, pointers, value, mask, "relaxed", "gpu")
+
+
+def _window(descriptor: Any, indices: list[Handle], writes: bool) -> tuple[tuple[slice, ...], Array] | None:
+    """The part of a descriptor's block that lies inside the tensor, and the memory behind that part."""
+    pointer = descriptor.base.dtype
+    dtype, address = numpy_type(pointer.element_ty), descriptor.base.data.item()
+    if (column := indices[-1].data.item()) * dtype.itemsize % 16:
+        raise ValueError(f"a descriptor's block must start at a multiple of 16 bytes, not at column {column}")
+    part, shape, strides = [], [], []
+    dimensions = zip(indices, descriptor.block_shape, descriptor.shape, descriptor.strides, strict=True)
+    for index, block, length, stride in dimensions:
+        origin = index.data.item()
+        start, stop = max(origin, 0), min(origin + block, length.data.item())
+        if start >= stop:
+            return None
+        part.append(slice(start - origin, stop - origin))
+        shape.append(stop - start)
+        strides.append(stride.data.item() * dtype.itemsize)
+        address += start * strides[-1]
+    memory.admit_box(address, shape, strides, dtype.itemsize, pointer, writes)
+    return tuple(part), raw.view(address, shape, strides, dtype)

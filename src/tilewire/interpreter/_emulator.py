@@ -1,0 +1,45 @@
+"""The interpreter's side of `tilewire.language._target.Emulator`."""
+
+import time
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle as Handle
+
+from tilewire.interpreter._access import RemotePointer, aim
+from tilewire.interpreter._builder import Lanes, atomic_load, atomic_write
+from tilewire.interpreter._heap import open_heaps
+from tilewire.interpreter._scheduler import Watch, scheduler
+
+
+def _like(shaped: tl.tensor, handle: Handle) -> tl.tensor:
+    block = shaped.type.is_block()
+    return tl.tensor(handle, tl.block_type(handle.dtype, list(handle.data.shape)) if block else handle.dtype)
+
+
+class Emulator:
+    def load(self, ptr: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> tl.tensor:
+        return _like(ptr, atomic_load(ptr.handle, mask.handle, sem, scope))
+
+    def store(self, ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> None:
+        atomic_write("store", "XCHG", ptr.handle, value.handle, mask.handle, sem, scope)
+
+    def clock(self) -> tl.tensor:
+        return tl.tensor(Handle(np.array([time.monotonic_ns()]), tl.int64), tl.int64)
+
+    def pause(self, flag: tl.tensor, wanted: tl.tensor, seen: tl.tensor, late: tl.tensor) -> None:
+        lanes = Lanes(flag.handle, late.handle)
+        for loop in scheduler.program.loops:
+            loop.paused = True
+        scheduler.pause([Watch(lanes.addresses, lanes.of(seen.handle))])
+
+    def check_remote(self, ptr: tl.tensor, peer: tl.tensor, peers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+        table = peers.handle.data.item()
+        heap = next((heap for heap in open_heaps if heap.table == table), None)
+        if heap is None:
+            raise ValueError("tw.remote: the last argument must be `world.peers` of an open world")
+        addresses, ranks = aim(heap, ptr.handle.data, peer.handle.data)
+        pointers = Handle(addresses, RemotePointer(ptr.dtype.element_ty, heap))
+        if addresses.shape != ptr.handle.data.shape:  # it has been broadcast against a block of ranks
+            ptr = _like(peer, pointers)
+        return tl.tensor(pointers, ptr.type), tl.tensor(Handle(ranks, tl.int32), peer.type)

@@ -1,0 +1,46 @@
+"""The floating-point types that numpy lacks. They are held as bits and computed in fp32."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_FP8 = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+HELD_AS_BITS = frozenset({"bf16", *_FP8})
+
+
+@functools.cache
+def _fp8_values(name: str) -> Array:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(_FP8[name]).float().numpy()
+
+
+def decode(data: Array, dtype: tl.dtype) -> Array:
+    """The numbers that `data` stands for, in a type that numpy can compute in."""
+    if dtype.name not in HELD_AS_BITS:
+        return data
+    if dtype.name == "bf16":
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    values: Array = _fp8_values(dtype.name)[data]
+    return values
+
+
+def encode(values: Array, dtype: tl.dtype) -> Array:
+    """The bits of `values` in one of `HELD_AS_BITS`, rounded to nearest even. fp8 saturates, as on a GPU."""
+    values = np.array(values, np.float32, ndmin=1)
+    if dtype.name == "bf16":
+        bits = values.view(np.uint32)
+        rounded: Array = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+        rounded[np.isnan(values)] = 0x7FFF
+        return rounded
+    largest = torch.finfo(_FP8[dtype.name]).max
+    return torch.from_numpy(values).clamp(-largest, largest).to(_FP8[dtype.name]).view(torch.uint8).numpy()

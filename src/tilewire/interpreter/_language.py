@@ -1,0 +1,159 @@
+"""Points `triton.language` at the interpreter while programs run, and back at the compiler afterwards."""
+
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter as stock
+from triton.runtime.interpreter import TensorHandle as Handle
+from triton.runtime.jit import JITFunction
+
+from tilewire.interpreter._builder import Builder, convert, widen
+from tilewire.interpreter._floats import HELD_AS_BITS
+from tilewire.interpreter._loops import WhileLoop
+from tilewire.interpreter._rewrite import rewrite
+
+semantic = TritonSemantic(Builder())
+_ABSENT = object()
+
+
+class Patches:
+    """Attributes to replace while anyone is inside `with`."""
+
+    def __init__(self, define: Callable[["Patches"], None]) -> None:
+        self._define = define
+        self._new: dict[tuple[Any, str], Any] = {}
+        self._old: list[Any] = []
+        self._depth = 0
+        self._lock = threading.Lock()
+
+    def set_attr(self, owner: Any, name: str, value: Any) -> None:
+        self._new[owner, name] = value
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._new:
+                self._define(self)
+            if not self._depth:
+                self._old = [vars(owner).get(name, _ABSENT) for owner, name in self._new]
+                self._assign(self._new.values())
+            self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            if not self._depth:
+                raise RuntimeError("the interpreter is not active")
+            self._depth -= 1
+            if not self._depth:
+                self._assign(self._old)
+
+    def _assign(self, values: Iterable[Any]) -> None:
+        for (owner, name), value in zip(self._new, values, strict=True):
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+
+
+def _variable(value: Any) -> Any:
+    if type(value) is tl.tensor:
+        return value
+    number = value.value if isinstance(value, tl.constexpr) else value
+    return semantic.to_tensor(number) if isinstance(number, int | float) else value
+
+
+def _counter(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any) -> Iterator[tl.tensor]:
+    bounds = [0, arg1, 1] if arg2 is None else [arg1, arg2, 1 if step is None else step]
+    dtype = functools.reduce(semantic.integer_promote_impl, [_variable(bound).dtype for bound in bounds])
+    for count in range(*bounds):
+        yield tl.tensor(convert(np.array([count]), dtype), dtype)
+
+
+def _logical(decisive: bool, *operands: Callable[[], Any]) -> Any:
+    """`or` if `decisive` is true, else `and`."""
+    blocks = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            blocks.append(value)
+        elif bool(value) == decisive:
+            return value
+    combine = semantic.logical_or if decisive else semantic.logical_and
+    return functools.reduce(combine, blocks) if blocks else value
+
+
+_HELPERS = {
+    "_tw_variable": _variable,
+    "_tw_variables": lambda values: map(_variable, values),
+    "_tw_range": _counter,
+    "_tw_while": WhileLoop,
+    "_tw_logical": _logical,
+    "_tw_not": lambda value: semantic.not_(value) if isinstance(value, tl.tensor) else not value,
+}
+
+
+def as_python(kernel: JITFunction) -> Callable[..., Any]:
+    source, function = vars(kernel).get("_tilewire_function", (None, None))
+    if source is not kernel._src:
+        function = rewrite(kernel, _HELPERS)
+        kernel._tilewire_function = kernel._src, function
+    return function  # type: ignore[no-any-return]
+
+
+def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    def interpreted(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+        return builtin(*args, _semantic=semantic, **kwargs)
+
+    return interpreted
+
+
+def _in_fp32(fold: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `tl.reduce` or `tl.associative_scan`, which would otherwise combine narrow floats' bits."""
+
+    def retyped(block: tl.tensor, handle: Handle) -> tl.tensor:
+        shape = block.type.is_block() and block.type.shape
+        return tl.tensor(handle, tl.block_type(handle.dtype, shape) if shape else handle.dtype)
+
+    def folded(input: Any, *args: Any, **kwargs: Any) -> Any:
+        blocks = (input,) if isinstance(input, tl.tensor) else tuple(input)
+        wide = tuple(retyped(b, widen(b.handle)) if b.dtype.name in HELD_AS_BITS else b for b in blocks)
+        results = [
+            retyped(result, convert(result.handle.data, block.dtype)) if block is not widened else result
+            for block, widened, result in zip(blocks, wide, fold(wide, *args, **kwargs), strict=True)
+        ]
+        return results[0] if isinstance(input, tl.tensor) else tuple(results)
+
+    return folded
+
+
+def _truth(value: tl.tensor) -> bool:
+    # Triton's own code asks `if mask:` of blocks, to tell them from None.
+    return value.handle.data.size > 1 or bool(widen(value.handle).data.item())
+
+
+def _define(patches: Patches) -> None:
+    for owner in tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base:
+        for name, member in inspect.getmembers(owner, tl.core.is_builtin):
+            patches.set_attr(owner, name, _with_semantic(member))
+    stock._patch_lang_tensor(tl.tensor, patches)
+    for module in tl, tl.core:
+        stock._patch_lang_core(module, patches)
+    for name in "reduce", "associative_scan":
+        fold = _in_fp32(patches._new[tl, name])
+        for owner in tl, tl.core, tl.tensor:
+            patches.set_attr(owner, name, fold)
+    patches.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
+    patches.set_attr(tl.tensor, "__bool__", _truth)
+    patches.set_attr(JITFunction, "__call__", lambda fn, *args, **kwargs: as_python(fn)(*args, **kwargs))
+    patches.set_attr(
+        JITFunction, "__get__", lambda fn, on, _=None: fn if on is None else types.MethodType(fn, on)
+    )
+
+
+interpreting = Patches(_define)
