@@ -1,0 +1,153 @@
+"""One reader for each format, and the choice between them by a file's content."""
+
+import itertools
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from tilewire.timeline._model import Device
+from tilewire.timeline._problems import Notes, TraceError
+from tilewire.timeline._readers.builder import Builder, ReadOptions
+from tilewire.timeline._readers.csv_trace import is_trace_header, read_csv
+from tilewire.timeline._readers.log import LOOKS_LIKE_RECORD, LogReader
+from tilewire.timeline._readers.unpack import GZIP_MAGIC, unpacked
+from tilewire.timeline._tables import find_table
+from tilewire.timeline._text import as_utf8, peek, printable, read_chunks, split_lines
+
+_HEAD_BYTES = 1 << 18
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
+_JSON_START = re.compile(rb'(?:\A|(?<=[\r\n]))[ \t]*+(?:\{\s*+["}]|\[\s*+(?:[{\]]|\[\s*+[\[{]))')
+_JSON_TRACE_KEY = re.compile(rb'"(?:traceEvents|rocprofiler-sdk-tool|ph)"\s*+:')
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+
+_UNPACK_FIRST = "this is {}, and only one layer of gzip is read: unpack it first"
+_ADVICE_BY_MAGIC = {
+    b"PK\3\4": "this is a zip archive or a spreadsheet: unpack it, or save it as CSV",
+    b"\x28\xb5\x2f\xfd": _UNPACK_FIRST.format("zstd data"),
+    b"\xfd7zXZ": _UNPACK_FIRST.format("xz data"),
+    b"BZh9": _UNPACK_FIRST.format("bzip2 data"),
+    GZIP_MAGIC: _UNPACK_FIRST.format("gzipped twice"),
+}
+_UNKNOWN = (
+    "unknown format: not a Chrome or rocprofv3 JSON trace, an Nsight Systems SQLite export, "
+    "a CSV with name, start and end or duration, or a thread log (for other logs, give --pattern)"
+)
+
+
+@dataclass
+class Trace:
+    devices: list[Device]
+    warnings: list[str]
+
+
+def read_trace(source: Path | IO[bytes], name: str, options: ReadOptions) -> Trace:
+    """Read one file. A `TraceError` says why it has no kernels to give."""
+    builder = Builder(name, options)
+    try:
+        if isinstance(source, Path):
+            with source.open("rb") as file:
+                _read(file, source if source.is_file() else None, builder)
+        else:
+            _read(source, None, builder)
+        if not (devices := builder.finish()):
+            raise TraceError("no GPU kernels in this trace; was GPU activity recorded?")
+    except TraceError as error:
+        found = "; ".join(builder.notes.messages())
+        raise TraceError(printable(f"{name}: {error}" + (f" ({found})" if found else ""))) from None
+    return Trace(devices, [f"{name}: {message}" for message in builder.notes.messages()])
+
+
+def _read(file: IO[bytes], path: Path | None, builder: Builder) -> None:
+    magic, chunks = peek(read_chunks(file), len(_SQLITE_MAGIC))
+    head, chunks = peek(unpacked(chunks, builder.notes), 512)
+    if head.startswith(_SQLITE_MAGIC):
+        _read_sqlite(chunks, path if magic == _SQLITE_MAGIC else None, builder)
+        return
+    if head.startswith(_NSYS_REPORT_MAGIC):
+        raise _needs_export(builder.file)
+    for known, advice in _ADVICE_BY_MAGIC.items():
+        if head.startswith(known):
+            raise TraceError(advice)
+    if head[257:262] == b"ustar":
+        raise TraceError(_UNPACK_FIRST.format("a tar archive"))
+    _read_text(as_utf8(chunks), builder)
+
+
+def _read_sqlite(chunks: Iterator[bytes], path: Path | None, builder: Builder) -> None:
+    from tilewire.timeline._readers.nsys import read_nsys
+
+    if path:
+        read_nsys(path, builder)
+        return
+    with tempfile.NamedTemporaryFile(prefix="tilewire-", suffix=".sqlite") as copy:
+        copy.writelines(chunks)
+        copy.flush()
+        read_nsys(Path(copy.name), builder)
+
+
+def _read_text(chunks: Iterator[bytes], builder: Builder) -> None:
+    head, chunks = peek(chunks, _HEAD_BYTES)
+    if not head.strip() and len(head) < _HEAD_BYTES:
+        raise TraceError("the file is empty")
+    if (start := _json_start(head, builder)) is not None:
+        _read_json(itertools.chain([next(chunks)[start:]], chunks), builder)
+        return
+    if len(_CONTROL_BYTE.findall(head.rstrip(b"\0")[:4096] or head)) > min(len(head), 4096) // 32 + 1:
+        raise _unknown(builder.file, is_binary=True)
+
+    lines = split_lines(chunks, builder.notes)
+    if builder.options.pattern is None and find_table(split_lines([head], Notes()), is_trace_header):
+        table = find_table(lines, is_trace_header)
+        if table:
+            read_csv(table, builder)
+    else:
+        LogReader(builder).read(lines)  # last, because its first record may be anywhere
+    if not builder.format:
+        raise TraceError("no line matches --pattern") if builder.options.pattern else _unknown(builder.file)
+
+
+def _json_start(head: bytes, builder: Builder) -> int | None:
+    """Where a JSON trace starts, below any chatter. A log or table may hold JSON without being it."""
+    starts = [found.start() for found in _JSON_START.finditer(head)]
+    if not starts:
+        return None
+    if key := _JSON_TRACE_KEY.search(head, starts[0]):
+        # The chatter may hold JSON of its own, a line each. The trace's first line leaves a bracket open.
+        for start in (start for start in starts if start <= key.start()):
+            line = head[start : key.end()].splitlines()[0]
+            if line.count(b"{") + line.count(b"[") > line.count(b"}") + line.count(b"]"):
+                return start
+        return starts[0]
+    if builder.options.pattern or LOOKS_LIKE_RECORD.search(head.decode(errors="replace")):
+        return None
+    return None if find_table(split_lines([head], Notes()), is_trace_header) else starts[0]
+
+
+def _read_json(chunks: Iterator[bytes], builder: Builder) -> None:
+    try:
+        from tilewire.timeline._readers.json_trace import read_json
+    except ModuleNotFoundError as error:
+        raise TraceError(f"reading JSON needs {error.name}: pip install {error.name}") from None
+    read_json(chunks, builder)
+
+
+def _needs_export(name: str) -> TraceError:
+    command = f"nsys export --type sqlite {shlex.quote(name)}"
+    return TraceError(f"this is an Nsight Systems report; run `{command}` and give the .sqlite file")
+
+
+def _unknown(name: str, *, is_binary: bool = False) -> TraceError:
+    """Protobuf has no magic number, so here the file's name may improve the advice."""
+    suffix = Path(name).suffix.lower()
+    if suffix in (".nsys-rep", ".qdrep"):
+        return _needs_export(name)
+    if is_binary and suffix == ".pb":
+        return TraceError("this is protobuf; from JAX, give the trace.json.gz beside it")
+    if is_binary and suffix in (".pftrace", ".perfetto-trace"):
+        return TraceError("this is Perfetto's protobuf; have the profiler write JSON or CSV")
+    return TraceError(_UNKNOWN)

@@ -1,0 +1,80 @@
+"""CSV as profilers and spreadsheets save it: any encoding, separator and line end, under any title lines.
+
+This module knows nothing about traces, and needs only the standard library.
+"""
+
+import csv
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewire.timeline._numbers import decimal_mark
+from tilewire.timeline._problems import Notes, TraceError
+from tilewire.timeline._text import as_utf8, split_lines
+
+_SEPARATORS = ",;\t|"
+_MAX_TITLE_LINES = 10_000
+_parse = functools.partial(csv.reader, skipinitialspace=True)
+
+Row = tuple[int, list[str]]
+"""The number of the line on which a row starts, and its cells without the spaces around them."""
+
+
+@dataclass
+class Table:
+    header: list[str]
+    separator: str
+    rows: Iterator[Row]
+    """Read lazily, and once. Blank rows, code fences and repeats of the header are left out."""
+
+    def decimal_mark(self, numbers: Iterable[str], notes: Notes) -> str:
+        """The decimal mark of these cells. Where they allow either, the separator decides, with a note."""
+        numbers = list(numbers)
+        if mark := decimal_mark(numbers):
+            return mark
+        if not any("," in number for number in numbers):
+            if self.separator == ";":
+                notes.add("numbers such as 1.234 were read with a decimal point")
+            return "."
+        mark = "," if self.separator == ";" else "."
+        meaning = "a decimal comma" if mark == "," else "a comma between thousands"
+        notes.add(f"numbers such as 1,234 were read with {meaning}")
+        return mark
+
+
+def find_table(lines: Iterable[str], is_header: Callable[[list[str]], bool]) -> Table | None:
+    """The table under the first line that some separator splits into cells that satisfy `is_header`."""
+    lines = iter(lines)
+    for number, line in enumerate(itertools.islice(lines, _MAX_TITLE_LINES), start=1):
+        # A header of one column has no separator to find.
+        for separator in [mark for mark in _SEPARATORS if mark in line] or ",":
+            try:
+                header = [cell.strip() for cell in next(_parse([line], delimiter=separator), [])]
+            except csv.Error:
+                continue
+            if is_header(header):
+                return Table(header, separator, _rows(lines, separator, header, number))
+    return None
+
+
+def read_table(
+    path: str | os.PathLike[str], is_header: Callable[[list[str]], bool], notes: Notes
+) -> Table | None:
+    """`find_table` on a file that is small enough to hold in memory."""
+    return find_table(split_lines(as_utf8([Path(path).read_bytes()]), notes), is_header)
+
+
+def _rows(lines: Iterator[str], separator: str, header: list[str], header_line: int) -> Iterator[Row]:
+    reader = _parse(lines, delimiter=separator)
+    number = header_line + 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != header and cells != ["```"]:
+                yield number, cells
+            number = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise TraceError(f"line {number} is not CSV ({error}); is a quote left open?") from None
