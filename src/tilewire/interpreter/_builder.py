@@ -149,6 +149,11 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             dtype = RemotePointer(dtype.element_ty, src.dtype.heap)
         return Handle(src.data.view(numpy_type(dtype)), dtype)
 
+    def create_splat(self, block_type: tl.block_type, scalar: Handle) -> Handle:
+        block = np.empty(tuple(block_type.shape), scalar.data.dtype)
+        block[...] = scalar.data
+        return Handle(block, scalar.dtype.scalar)
+
     def unary_op(self, arg: Handle, op: Callable[..., Array]) -> Handle:
         return convert(op(widen(arg).data), arg.dtype.scalar)
 

@@ -14,13 +14,16 @@ from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import TensorHandle as Handle
 from triton.runtime.jit import JITFunction
 
+from tilewire.interpreter import _shortcuts as shortcuts
 from tilewire.interpreter._builder import Builder, convert, widen
 from tilewire.interpreter._floats import HELD_AS_BITS
 from tilewire.interpreter._loops import WhileLoop
 from tilewire.interpreter._rewrite import rewrite
 
 semantic = TritonSemantic(Builder())
+semantic.scalar_constant = shortcuts.constants(semantic.scalar_constant)
 _ABSENT = object()
+_GUARD = tl.load.__code__  # the wrapper that makes sure that a builtin is given `_semantic`
 
 
 class Patches:
@@ -35,6 +38,9 @@ class Patches:
 
     def set_attr(self, owner: Any, name: str, value: Any) -> None:
         self._new[owner, name] = value
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        self._new[owner, name] = wrapper(self._new[owner, name])
 
     def __enter__(self) -> None:
         with self._lock:
@@ -107,6 +113,8 @@ def as_python(kernel: JITFunction) -> Callable[..., Any]:
 
 
 def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    builtin = builtin.__wrapped__ if builtin.__code__ is _GUARD else builtin  # type: ignore[attr-defined]
+
     def interpreted(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
         return builtin(*args, _semantic=semantic, **kwargs)
 
@@ -145,15 +153,26 @@ def _define(patches: Patches) -> None:
     for module in tl, tl.core:
         stock._patch_lang_core(module, patches)
     for name in "reduce", "associative_scan":
-        fold = _in_fp32(patches._new[tl, name])
-        for owner in tl, tl.core, tl.tensor:
-            patches.set_attr(owner, name, fold)
+        patches.wrap(tl, name, _in_fp32)
+        patches.wrap(tl.core, name, _in_fp32)
+        patches.set_attr(tl.tensor, name, lambda *args, _name=name, **kw: getattr(tl, _name)(*args, **kw))
     patches.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
     patches.set_attr(tl.tensor, "__bool__", _truth)
     patches.set_attr(JITFunction, "__call__", lambda fn, *args, **kwargs: as_python(fn)(*args, **kwargs))
     patches.set_attr(
         JITFunction, "__get__", lambda fn, on, _=None: fn if on is None else types.MethodType(fn, on)
     )
+    _define_shortcuts(patches)
+
+
+def _define_shortcuts(patches: Patches) -> None:
+    patches.set_attr(Handle, "__init__", shortcuts.init_handle)
+    patches.set_attr(tl.tensor, "__init__", shortcuts.init_tensor)
+    patches.set_attr(tl.block_type, "__init__", shortcuts.init_block_type)
+    patches.wrap(tl, "cast", shortcuts.cast)
+    patches.wrap(tl.tensor, "to", shortcuts.cast)
+    for name in shortcuts.OPERATORS:
+        patches.wrap(tl.tensor, f"__{name}__", functools.partial(shortcuts.operator, name))
 
 
 interpreting = Patches(_define)
