@@ -4,14 +4,38 @@ Names load on first use, so that `tilewire overlap` never imports torch.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("timeline",)
+_SUBPACKAGES = ("iris", "nn", "timeline")
+_NAMES_BY_MODULE = {
+    "errors": "HeapExhausted MismatchError RaceError RankFailure TilewireError WaitTimeout",
+    "interpreter": "Check",
+    "language": "barrier epoch gemm_tile get put rank remote signal size span_begin span_end tile_coords wait",
+    "ops": "Config Work all_gather all_gather_matmul all_reduce all_reduce_rms_norm all_to_all broadcast "
+    "gemm_operand matmul_all_gather matmul_all_reduce matmul_reduce_scatter reduce_scatter",
+    "runtime": "Graph Timing World do_bench init spawn",
+}
+_MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
+if TYPE_CHECKING:
+    from tilewire import timeline as timeline
+    from tilewire.errors import *  # noqa: F403
+    from tilewire.interpreter import Check as Check
+    from tilewire.language import *  # noqa: F403
+    from tilewire.ops import *  # noqa: F403
+    from tilewire.runtime import *  # noqa: F403
+else:
+    __all__ = sorted(_MODULE_BY_NAME)
 
-def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _MODULE_BY_NAME:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_SUBPACKAGES, "__version__"]

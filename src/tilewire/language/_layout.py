@@ -50,4 +50,3 @@ GRID_TOO_LARGE = tl.constexpr(4)
 
 # A span: start, end, program and kind, tile, and two words of name.
 SPAN_WORDS = tl.constexpr(6)
-SPAN_KINDS = ("compute", "comm", "wait")

@@ -1,0 +1,84 @@
+"""The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes and strided copies."""
+
+from typing import Any
+
+import torch
+
+from tilewire.errors import TilewireError
+
+_SM_GRANULARITY = 8  # partitions on Hopper and later come in multiples of this
+
+
+def _driver() -> Any:
+    from cuda.bindings import driver  # only CUDA builds of torch bring it
+
+    return driver
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*args)
+    if status != _driver().CUresult.CUDA_SUCCESS:
+        raise TilewireError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+class Partition:
+    """A green context: streams made here run on its SMs alone."""
+
+    def __init__(self, device: Any, resource: Any) -> None:
+        self.sms: int = resource.sm.smCount
+        flags = _driver().CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        self._context = _call("cuGreenCtxCreate", _call("cuDevResourceGenerateDesc", [resource], 1), device, flags)
+
+    def new_stream(self) -> torch.cuda.Stream:
+        flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+        return torch.cuda.ExternalStream(int(_call("cuGreenCtxStreamCreate", self._context, flags, 0)))
+
+
+def split_card(ranks: int) -> list[Partition]:
+    """Divide the current GPU into `ranks` disjoint partitions of equal size."""
+    torch.zeros(1, device="cuda")  # the primary context must exist first
+    device = _call("cuDeviceGet", torch.cuda.current_device())
+    whole = _call("cuDeviceGetDevResource", device, _driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    ignore_clusters = _driver().CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+    largest = whole.sm.smCount // ranks // _SM_GRANULARITY * _SM_GRANULARITY
+    for sms in range(largest, 0, -_SM_GRANULARITY):
+        for flags in (0, int(ignore_clusters)):
+            groups, count, _ = _call("cuDevSmResourceSplitByCount", ranks, whole, flags, sms)
+            if count >= ranks:
+                return [Partition(device, group) for group in groups[:ranks]]
+    raise ValueError(
+        f"mode='split' gives each rank at least {_SM_GRANULARITY} SMs, and this GPU's {whole.sm.smCount} "
+        f"do not serve ranks={ranks}; use fewer ranks, or mode='gpu'"
+    )
+
+
+def has_host_atomics(index: int) -> bool:
+    attribute = _driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED
+    return bool(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", index)))
+
+
+def has_peer_atomics(index: int, peer_index: int) -> bool:
+    attribute = _driver().CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    cards = _call("cuDeviceGet", index), _call("cuDeviceGet", peer_index)
+    return bool(_call("cuDeviceGetP2PAttribute", attribute, *cards))
+
+
+def prefer_shared_memory(function: int) -> None:
+    """An SM changes its split of L1 and shared memory only when idle, so kernels that share one must agree."""
+    attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    _call("cuFuncSetAttribute", _driver().CUfunction(function), attribute, 100)
+
+
+def copy_rows(dst: torch.Tensor, src: torch.Tensor, stream: int) -> None:
+    """torch would use a kernel where rows are strided; this always leaves the copy to the driver."""
+    driver, itemsize = _driver(), src.element_size()
+    if dst.is_contiguous() and src.is_contiguous():
+        _call("cuMemcpyAsync", dst.data_ptr(), src.data_ptr(), src.numel() * itemsize, stream)
+        return
+    copy = driver.CUDA_MEMCPY2D()
+    copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    copy.srcDevice, copy.srcPitch = src.data_ptr(), src.stride(0) * itemsize
+    copy.dstDevice, copy.dstPitch = dst.data_ptr(), dst.stride(0) * itemsize
+    copy.Height, copy.WidthInBytes = src.shape[0], src.shape[1] * itemsize
+    _call("cuMemcpy2DAsync", copy, stream)

@@ -1,0 +1,158 @@
+"""The one launch path: what an operation sees of a world."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tilewire.errors import TilewireError
+from tilewire.language import _layout as layout
+from tilewire.runtime._control import Control
+from tilewire.runtime._device import Device, Stream
+from tilewire.runtime._regions import Regions
+from tilewire.runtime._settings import Settings
+from tilewire.runtime._steps import Copy, Join, Launch, Step
+
+NOT_SYMMETRIC = -1
+_OFFSET_UNIT = 16  # an offset travels in 31 bits
+_ASYNC_STREAM = -1
+_TICKETS_PER_CALL: int = 1 << layout.TICKET_BITS.value
+
+
+class Engine:
+    def __init__(
+        self, settings: Settings, control: Control, device: Device, regions: Regions, table: torch.Tensor
+    ) -> None:
+        self.rank, self.size, self.link, self.mode = control.rank, control.size, settings.link, settings.mode
+        self.control, self.device, self.peers = control, device, table
+        self.hardware, self.has_atomics = device.hardware, device.has_atomics
+        self.plans: dict[Any, Any] = {}  # the operations' decisions, by call
+        self.closed = self.rehearsing = False
+
+        heap = device.heaps[self.rank]
+        self._heap_start, self._heap_bytes = heap.data_ptr(), regions.end
+        self.packets = heap[regions.packets : regions.workspace].view(torch.int64)
+        # It never moves or grows, so a captured graph can rely on it.
+        self._workspace = {torch.uint8: heap[regions.workspace : regions.tensors]}
+        self._streams: dict[int, Stream] = {}
+        self._last_identity, self._last_stream = device.stream_identity(), device.current_stream()
+
+    def workspace(self, dtype: torch.dtype) -> torch.Tensor:
+        """The whole workspace, as a vector. Every call finds it free on every rank, and must leave it so."""
+        if dtype not in self._workspace:
+            self._workspace[dtype] = self._workspace[torch.uint8].view(dtype)
+        return self._workspace[dtype]
+
+    def offset_of(self, tensor: torch.Tensor) -> int:
+        """A number that is equal on two ranks if the tensors start at the same symmetric address."""
+        offset = tensor.data_ptr() - self._heap_start
+        if 0 <= offset < min(self._heap_bytes, _OFFSET_UNIT << 31) and offset % _OFFSET_UNIT == 0:
+            return offset // _OFFSET_UNIT
+        return NOT_SYMMETRIC
+
+    def on_peer(self, tensor: torch.Tensor, peer: int) -> torch.Tensor:
+        """The symmetric `tensor` as it lies on `peer`, for a copy engine."""
+        if self.rehearsing:
+            return tensor
+        heap = self.device.heaps[peer].view(tensor.dtype)
+        offset = (tensor.data_ptr() - self._heap_start) // tensor.element_size()
+        return heap.as_strided(tensor.shape, tensor.stride(), heap.storage_offset() + offset)
+
+    def rehearsal(self) -> "Engine":
+        """An engine that takes meta tensors, and loads their kernels without running anything."""
+        twin = copy.copy(self)
+        twin.rehearsing = True
+        twin._workspace = {torch.uint8: torch.empty_like(self.workspace(torch.uint8), device="meta")}
+        return twin
+
+    def close(self) -> None:
+        """Let go of the heap, which then lives only as long as the user's tensors on it."""
+        self.closed = True
+        self._workspace.clear()
+        self.packets = torch.empty(0)
+
+    def check_usable(self) -> None:
+        self.control.raise_if_failed()
+        if self.closed:
+            raise TilewireError("this world is closed; make a new one with tw.init or tw.spawn")
+
+    def begin(self) -> None:
+        """Order what follows on the current stream after this world's last call, on whichever stream."""
+        self.check_usable()
+        identity = self.device.stream_identity()
+        if identity != self._last_identity:
+            stream = self.device.current_stream()
+            with self._last_stream:
+                last_is_capturing = self.device.is_capturing()
+            if last_is_capturing == self.device.is_capturing():  # a capture starts from an idle device
+                stream.wait_stream(self._last_stream)
+            self._last_identity, self._last_stream = identity, stream
+
+    def side_stream(self, index: int) -> Stream:
+        if index not in self._streams:
+            self._streams[index] = self.device.new_stream()
+        return self._streams[index]
+
+    @contextmanager
+    def aside(self) -> Iterator[Stream]:
+        """Queue calls on a stream of their own, after what the current stream holds."""
+        stream = self.side_stream(_ASYNC_STREAM)
+        stream.wait_stream(self.device.current_stream())
+        with stream:
+            self.begin()
+            yield stream
+
+    def meet_threads(self) -> None:
+        """In `split` mode, wait for the other ranks' threads.
+
+        Loading a kernel blocks the whole process while any kernel spins. So no rank may launch until all
+        have loaded, and none may go on to load something else until all have launched.
+        """
+        if self.mode == "split" and self.size > 1 and not self.device.is_capturing():
+            self.control.exchange("a launch", None, timeout=max(self.control.timeout, 60))
+
+    def run(self, steps: Sequence[Step], signature: int) -> None:
+        """Queue one call. Its programs draw tickets that add up to one call's worth, in any order."""
+        device = self.device
+        launches = [step for step in steps if type(step) is Launch]
+        unclaimed = _TICKETS_PER_CALL - sum(launch.programs for launch in launches)
+        ready = []
+        for launch in launches:
+            args = (*launch.args, self.peers, signature << 32 | unclaimed)
+            ready.append((device.load(launch, args), args))
+            unclaimed = 0
+        if self.rehearsing:
+            return
+        self.meet_threads()
+        if len(steps) == 1 or (len(steps) == 2 and launches[-1].follower and self.hardware.has_followers):
+            for start, args in ready:
+                start(*args, stream=None)
+        else:
+            self._run_on_streams(steps, iter(ready))
+        self.meet_threads()
+
+    def _run_on_streams(self, steps: Sequence[Step], ready: Iterator[tuple[Any, tuple[Any, ...]]]) -> None:
+        current = self.device.current_stream()
+        indices = [0 if isinstance(step, Join) else self._stream_index(step) for step in steps]
+        sides = {index: self.side_stream(index) for index in indices if index}
+        for side in sides.values():
+            side.wait_stream(current)
+        for step, index in zip(steps, indices, strict=True):
+            if isinstance(step, Join):
+                while sides:
+                    current.wait_stream(sides.popitem()[1])
+            elif isinstance(step, Copy):
+                self.device.copy(step.dst, step.src, sides[index])
+            else:
+                if index:
+                    # Threads share the hardware's queues: nothing may wait there ahead of its producer.
+                    self.meet_threads()
+                start, args = next(ready)
+                start(*args, stream=sides.get(index))
+        for side in sides.values():
+            current.wait_stream(side)
+
+    def _stream_index(self, step: Launch | Copy) -> int:
+        return 1 if isinstance(step, Launch) and step.follower and not self.hardware.has_followers else step.stream

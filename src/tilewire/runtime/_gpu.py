@@ -1,0 +1,131 @@
+"""A rank on a GPU, or on a partition of one."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewire.errors import TilewireError
+from tilewire.runtime import _driver, _mapping
+from tilewire.runtime._board import DEVICE_PART_BYTES
+from tilewire.runtime._control import Control
+from tilewire.runtime._device import Device, Hardware, Stream
+from tilewire.runtime._regions import Regions
+from tilewire.runtime._settings import Settings
+from tilewire.runtime._steps import Launch
+
+# Ranks that share a process would otherwise each compile the same kernel, taking turns at the GIL.
+_loading = threading.Lock()
+
+COLD_CAPTURE = "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
+
+
+def compile_options(launch: Launch, hardware: Hardware) -> dict[str, Any]:
+    options = {"enable_fp_fusion": True, **launch.constants}
+    if not hardware.arch.startswith("sm_"):
+        options.pop("maxnreg", None)
+    if launch.follower and hardware.has_followers:
+        options["launch_pdl"] = True
+    return options
+
+
+def _specialisation(arg: Any) -> Any:
+    """What Triton compiles into a kernel of ours, whose integers all have a type and are not specialised."""
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype, arg.data_ptr() % 16 == 0
+    if isinstance(arg, TensorDescriptor):
+        return arg.base.dtype, *arg.block_shape
+    return arg is None
+
+
+class GpuDevice(Device):
+    def __init__(
+        self, settings: Settings, control: Control, regions: Regions, partition: "_driver.Partition | None"
+    ) -> None:
+        self._index = torch.cuda.current_device()
+        self.torch_device = torch.device("cuda", self._index)
+        self._partition = partition
+        self._kernels: dict[Any, tuple[Any, tuple[Any, ...]]] = {}
+        self._pinned_board = _mapping.pin(control.board.memory, DEVICE_PART_BYTES)
+
+        card = torch.cuda.get_device_properties(self._index)
+        cards = control.exchange("start-up", (str(card.uuid), card.multi_processor_count, card.name))
+        uuids = [uuid for uuid, _, _ in cards]
+        self.hardware = Hardware(
+            name=cards[0][2],
+            arch=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
+            sms=partition.sms if partition else min(sms for _, sms, _ in cards),
+            shared_memory=getattr(card, "shared_memory_per_block_optin", 1 << 16),
+            ranks_per_card=max(map(uuids.count, uuids)),
+        )
+        if settings.mode == "split":
+            self.heaps = _mapping.map_threads(control, regions.end, settings.link)
+        else:
+            shared_cards = self.hardware.ranks_per_card > 1
+            self.heaps = _mapping.map_processes(control, regions.end, settings.link, shared_cards)
+        self.heaps[control.rank][: regions.workspace].zero_()
+        self.has_atomics = all(control.exchange("start-up", self._reaches_with_atomics(settings.link, uuids)))
+
+    def _reaches_with_atomics(self, link: str, uuids: list[str]) -> bool:
+        if torch.version.hip:
+            return link == "device"
+        if link == "host":
+            return _driver.has_host_atomics(self._index)
+        visible = {str(torch.cuda.get_device_properties(i).uuid): i for i in range(torch.cuda.device_count())}
+        others = {visible.get(uuid) for uuid in uuids} - {self._index}
+        return all(peer is not None and _driver.has_peer_atomics(self._index, peer) for peer in others)
+
+    def current_stream(self) -> Stream:
+        return torch.cuda.current_stream(self._index)
+
+    def stream_identity(self) -> Any:
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def new_stream(self) -> Stream:
+        return self._partition.new_stream() if self._partition else torch.cuda.Stream(self._index)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
+
+    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None:
+        if torch.version.hip:
+            with stream:
+                dst.copy_(src, non_blocking=True)
+        else:
+            _driver.copy_rows(dst, src, stream.cuda_stream)
+
+    def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
+        # Triton's own look-up costs more than the launch.
+        key = (launch.kernel.fn, launch.follower, *map(_specialisation, args), *launch.constants.values())
+        compiled, constexprs = self._kernels.get(key) or self._kernels.setdefault(key, self._compile(launch, args))
+        run = compiled[launch.programs, 1, 1]
+
+        def start(*args: Any, stream: Stream | None) -> None:
+            run(*args, *constexprs, stream=self.stream_identity() if stream is None else stream.cuda_stream)
+
+        return start
+
+    def _compile(self, launch: Launch, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        if self.is_capturing():
+            raise TilewireError(f"the kernel {launch.kernel.__name__} {COLD_CAPTURE}")
+        with _loading, torch.cuda.device(self._index):
+            compiled = launch.kernel.run(*args, grid=(1,), warmup=True, **compile_options(launch, self.hardware))
+            compiled[1, 1, 1]  # loads it
+            if self.hardware.has_followers:
+                _driver.prefer_shared_memory(compiled.function)
+        return compiled, tuple(launch.constants[name] for name in launch.kernel.arg_names[len(args) :])
+
+    def load_user_kernel(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with _loading:
+            kernel.run(*args, grid=grid, warmup=True, **kwargs)[1, 1, 1]
+
+    def compiled_kernels(self) -> list[Any]:
+        return [compiled for compiled, _ in self._kernels.values()]
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    def close(self) -> None:
+        self.heaps = []

@@ -1,0 +1,130 @@
+"""Making a world of processes that torchrun, or any other launcher, has started."""
+
+import atexit
+import json
+import os
+import sys
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tilewire import interpreter
+from tilewire.errors import WaitTimeout
+from tilewire.runtime._board import Board, create_board
+from tilewire.runtime._settings import DEFAULT_HEAP_SIZE, DEFAULT_TIMEOUT, MAX_RANKS, Settings, make_settings
+from tilewire.runtime._shared import SharedMemory
+from tilewire.runtime._watchdog import end_process
+from tilewire.runtime._world import World
+
+_worlds_made: Counter[str] = Counter()  # by group, so that each world has keys of its own in the store
+_open_worlds: list[World] = []
+_launcher_store: list[tuple[dist.Store, int, int]] = []
+
+
+def init(
+    *,
+    group: Any = None,
+    mode: str = "auto",
+    link: str = "device",
+    heap_size: int = DEFAULT_HEAP_SIZE,
+    workspace_size: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    check: "bool | interpreter.Check" = False,
+) -> World:
+    """The `World` of a process that torchrun started. Collective. Use it in `with`, or `close()` it.
+
+    `group` is a process group or a one-dimensional `DeviceMesh`; by default the default group, or if there
+    is none, all of the launcher's ranks. Only the group's store is used: no collective runs on it. The other
+    options are those of `tw.spawn`.
+    """
+    if mode == "split":
+        raise ValueError("tw.init cannot use mode='split', whose ranks are threads; start them with tw.spawn")
+    settings = make_settings(mode, link, heap_size, workspace_size, timeout, check)
+    store, rank, size = _find_store(group)
+    if settings.mode == "gpu" and torch.cuda.current_device() == 0:  # otherwise the caller has chosen
+        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else rank))
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+
+    patience = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
+    store.set(f"node/{rank}", _node_identity())
+    nodes = [_fetch(store, f"node/{peer}", patience, f"rank {peer}") for peer in range(size)]
+    neighbours = [peer for peer in range(size) if nodes[peer] == nodes[rank]]
+    world = _join_node(settings, store, rank, neighbours, patience)
+    _open_worlds[:] = [*(other for other in _open_worlds if not other._engine.closed), world]
+    return world
+
+
+def _find_store(group: Any) -> tuple[dist.Store, int, int]:
+    if isinstance(group, dist.DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group must be a one-dimensional DeviceMesh, such as mesh['tp']; got {group!r}")
+        group = group.get_group()
+    if group is None and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is None:
+        name, (store, rank, size) = "launcher", _connect_to_launcher()
+    elif isinstance(group, dist.ProcessGroup):
+        name, store, rank, size = group.group_name, group.get_group_store(), group.rank(), group.size()
+    else:
+        raise TypeError(f"group must be a process group that holds this rank, or a DeviceMesh; got {group!r}")
+    _worlds_made[name] += 1
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"tilewire/{attempt}/{name}/{_worlds_made[name]}", store), rank, size
+
+
+def _connect_to_launcher() -> tuple[dist.Store, int, int]:
+    missing = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if missing:
+        raise ValueError(
+            f"tw.init found no process group and no launcher ({', '.join(missing)} not set); "
+            "run the script with torchrun, or start the ranks with tw.spawn"
+        )
+    if not _launcher_store:
+        _launcher_store.append(next(dist.rendezvous("env://")))
+    return _launcher_store[0]
+
+
+def _node_identity() -> str:
+    """Equal for processes that can open each other's memory and that the launcher calls one node."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return json.dumps([boot, str(Path("/proc/self/ns/pid").readlink()), os.environ.get("GROUP_RANK")])
+
+
+def _fetch(store: dist.Store, key: str, patience: timedelta, whose: str) -> str:
+    try:
+        store.wait([key], patience)
+    except dist.DistStoreError as error:
+        raise WaitTimeout(f"{whose} did not call tw.init within {patience.total_seconds():g} s") from error
+    return str(store.get(key).decode())
+
+
+def _join_node(
+    settings: Settings, store: dist.Store, rank: int, neighbours: list[int], patience: timedelta
+) -> World:
+    if len(neighbours) > MAX_RANKS:
+        raise ValueError(f"one machine serves up to {MAX_RANKS} ranks of a world; got {len(neighbours)}")
+    first = neighbours[0]
+    if rank == first:
+        memory = create_board(len(neighbours))
+        store.set(f"board/{first}", memory.path)
+    else:
+        memory = SharedMemory.open(_fetch(store, f"board/{first}", patience, f"rank {first}"))
+    return World(settings, Board(memory, neighbours.index(rank), len(neighbours)), end_process)
+
+
+@atexit.register
+def _close_open_worlds() -> None:
+    """A fault may still be on its way from the device, and peers may still read this rank's heap."""
+    uncaught = getattr(sys, "last_value", None)
+    for world in _open_worlds:
+        if uncaught is not None:
+            world._abandon(uncaught)
+            continue
+        try:
+            world.close()
+        except Exception as error:
+            end_process(error)

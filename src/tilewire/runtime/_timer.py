@@ -1,0 +1,170 @@
+"""The timer. It counts the work, and nothing that it does itself to make the count fair.
+
+On a GPU, each repetition empties the L2 cache and queues a kernel that holds the stream. The work is queued
+behind that, between two events. Once every rank has queued everything the hosts open the gates, and a
+barrier on the device releases all ranks together. So no launch delay, barrier or flush lies between the events.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewire.language import _layout as layout
+from tilewire.language import barrier
+from tilewire.language._memory import pointee
+from tilewire.language._target import atomic_load, clock, nap, uniform
+from tilewire.runtime._settings import whole_number
+from tilewire.runtime._world import World
+
+# Work that waits for the device while it is being queued would never reach the gate.
+_LONGEST_HOLD_NS = tl.constexpr(500_000_000)
+_FLUSH_MULTIPLE = 3  # of the L2 cache's size
+
+
+@triton.jit(do_not_specialize=["opening"])
+def tilewire_local_hold(peers, opening: tl.int64):
+    gate = pointee(peers, layout.REPORT) + layout.GATE
+    deadline = uniform(clock()) + _LONGEST_HOLD_NS
+    while (uniform(atomic_load(gate, True, "relaxed", "sys")) < opening) & (uniform(clock()) < deadline):
+        nap()
+    barrier(peers)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What `tw.do_bench` returns. `samples` has each repetition's slowest rank, in milliseconds."""
+
+    samples: tuple[float, ...]
+    # For each repetition, on that same rank: when each phase began and ended, from the repetition's start.
+    _phases: tuple[dict[str, tuple[float, float]], ...] = field(default=(), repr=False)
+
+    @property
+    def ms(self) -> float:
+        """The median repetition. Of an even number it is the lower middle one, so it really happened."""
+        return statistics.median_low(self.samples)
+
+    @property
+    def min_ms(self) -> float:
+        """The fastest repetition."""
+        return min(self.samples)
+
+    @property
+    def max_ms(self) -> float:
+        """The slowest repetition."""
+        return max(self.samples)
+
+
+class Stopwatch:
+    """The timestamps of one repetition on one rank."""
+
+    def __init__(self, world: World) -> None:
+        self._device, self._on_gpu = world._device, world.mode != "cpu"
+        self._phases: dict[str, tuple[Any, Any]] = {}
+
+    def stamp(self) -> Any:
+        if self._on_gpu:
+            return self._device.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        self._device.settle()
+        return time.perf_counter()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Give the work queued on the current stream within the block timestamps of its own."""
+        start = self.stamp()
+        yield
+        self._phases[name] = start, self.stamp()
+
+    def read(self, start: Any, end: Any) -> tuple[float, dict[str, tuple[float, float]]]:
+        def since_start(stamp: Any) -> float:
+            return float(start.elapsed_time(stamp) if self._on_gpu else (stamp - start) * 1e3)
+
+        return since_start(end), {name: (since_start(a), since_start(b)) for name, (a, b) in self._phases.items()}
+
+
+Contender = Callable[[Stopwatch], Any]
+
+
+class _Course:
+    """Runs single repetitions."""
+
+    def __init__(self, world: World, setup: Callable[[], Any] | None) -> None:
+        self._world, self._setup = world, setup
+        self._gate = world._control.board.reports[world.rank, layout.GATE.value :]
+        self._unholdable: set[Contender] = set()
+        self._flush = None
+        if world.mode != "cpu":
+            cache_bytes = torch.cuda.get_device_properties(world.device).L2_cache_size
+            share = _FLUSH_MULTIPLE * cache_bytes // world._engine.hardware.ranks_per_card
+            self._flush = torch.zeros(share // 4, dtype=torch.float32, device=world.device)
+
+    def rehearse(self, contender: Contender) -> None:
+        if self._setup:
+            self._setup()
+        contender(Stopwatch(self._world))
+
+    def time(self, contender: Contender) -> tuple[float, dict[str, tuple[float, float]]]:
+        world, watch = self._world, Stopwatch(self._world)
+        if self._setup:
+            self._setup()
+        held = self._flush is not None and contender not in self._unholdable
+        if self._flush is not None:
+            self._flush.sum()  # reading leaves no dirty lines for the work to write back
+        if held:
+            world._launch_uncounted(tilewire_local_hold, world._table, int(self._gate[0]) + 1)
+        else:
+            world._meet("do_bench()", None)
+        start = watch.stamp()
+        contender(watch)
+        end = watch.stamp()
+        if held:
+            escaped = any(world._control.exchange("do_bench()", start.query()))
+            self._gate[0] += 1
+            if escaped:
+                self._unholdable.add(contender)
+                return self.time(contender)
+        world._device.synchronize()
+        return max(world._meet("do_bench()", watch.read(start, end)), key=lambda side: side[0])
+
+
+def race(
+    contenders: Mapping[str, Contender],
+    world: World,
+    *,
+    setup: Callable[[], Any] | None = None,
+    warmup: int,
+    repeat: int,
+) -> dict[str, Timing]:
+    """Time the contenders in alternation, so that a drifting clock speed favours none of them."""
+    warmup, repeat = whole_number("warmup", warmup, 0), whole_number("repeat", repeat, 1)
+    course = _Course(world, setup)
+    # A GPU cannot load a kernel behind a held stream, so there the work always runs once first.
+    for _ in range(warmup if world.mode == "cpu" else max(warmup, 1)):
+        for contender in contenders.values():
+            course.rehearse(contender)
+    world._meet("do_bench()", None)
+    rounds = [{name: course.time(contender) for name, contender in contenders.items()} for _ in range(repeat)]
+    return {name: Timing(*zip(*(times[name] for times in rounds), strict=True)) for name in contenders}
+
+
+def do_bench(
+    fn: Callable[[], Any],
+    world: World,
+    *,
+    setup: Callable[[], Any] | None = None,
+    warmup: int = 5,
+    repeat: int = 25,
+) -> Timing:
+    """Time `fn()` on the device's clock, with all ranks released together. Collective.
+
+    `setup()` runs before each repetition and is not counted; nor are the `warmup` repetitions. Work on other
+    streams counts if `fn` makes the current stream wait for it. If `fn` itself waits for the device, its
+    launch delays cannot be hidden and are counted. Every rank gets the same result.
+    """
+    return race({"fn": lambda _: fn()}, world, setup=setup, warmup=warmup, repeat=repeat)["fn"]

@@ -1,0 +1,117 @@
+"""Recording the spans of every rank's kernels, and writing them as one Chrome trace."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from tilewire.language import _layout as layout
+from tilewire.language import barrier
+from tilewire.language._target import clock
+from tilewire.runtime._settings import whole_number
+
+if TYPE_CHECKING:
+    from tilewire.runtime._world import World
+
+FORMAT_VERSION = 1
+
+_SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("program_and_kind", "i8"), ("tile", "i8"), ("name", "S16")])
+_KINDS = ("compute", "comm", "wait")
+
+
+@triton.jit
+def tilewire_local_read_clock(now, peers):
+    barrier(peers)
+    tl.store(now, clock())
+
+
+@dataclass
+class _Recording:
+    spans: np.ndarray
+    dropped: int
+    origin: int  # this rank's clock as all ranks left a barrier
+
+
+@contextmanager
+def record_trace(world: "World", path: str | os.PathLike[str], capacity: int) -> Iterator[None]:
+    engine, table, target = world._engine, world._table, Path(path)
+    capacity = whole_number("capacity", capacity, 1)
+    if engine.peers is not table:
+        raise ValueError("world.trace is already recording; traces do not nest")
+    if not target.parent.is_dir() or target.is_dir():
+        raise ValueError(f"cannot write a trace to {str(target)!r}: give a file in a folder that exists")
+    buffer = torch.zeros(capacity, layout.SPAN_WORDS.value, dtype=torch.int64, device=world.device)
+    origin = torch.zeros(1, dtype=torch.int64, device=world.device)
+    world.barrier()
+    table[layout.TRACE.value], table[layout.TRACE_CAPACITY.value] = buffer.data_ptr(), capacity
+    table[layout.SPANS.value] = 0
+    world._launch_uncounted(tilewire_local_read_clock, origin, table)
+    engine.peers = table.view(torch.uint64)
+    try:
+        yield
+    finally:
+        engine.peers = table
+        world._device.synchronize()
+        table[layout.TRACE_CAPACITY.value] = 0  # for graphs that were captured meanwhile
+    begun = int(table[layout.SPANS.value])
+    spans = buffer[:begun].cpu().numpy().view(_SPAN).ravel()
+    own = _Recording(spans[spans["end"] != 0], max(0, begun - capacity), int(origin))
+    recordings = world._meet("trace()", own)
+    if dropped := sum(recording.dropped for recording in recordings):
+        message = f"the trace's buffer was full, and {dropped} spans are missing; raise capacity={capacity}"
+        warnings.warn(message, stacklevel=3)
+    if world.rank == 0:
+        partial = target.with_name(f".{target.name}.partial")
+        partial.write_text(json.dumps(_chrome_trace(world, recordings, dropped)))
+        partial.replace(target)
+    world.barrier()
+
+
+def _chrome_trace(world: "World", recordings: list[_Recording], dropped: int) -> dict[str, Any]:
+    hardware = world._engine.hardware
+    origins = [recording.origin for recording in recordings]
+    if world.mode == "cpu" or hardware.ranks_per_card == world.size:  # then all read one clock
+        origins = [min(origins)] * world.size
+    header = {
+        "format": "tile-trace",
+        "version": FORMAT_VERSION,
+        "mode": world.mode,
+        "link": world.link,
+        "device": hardware.name,
+        "world_size": world.size,
+        "dropped_spans": dropped,
+    }
+    events = [
+        event
+        for rank, recording in enumerate(recordings)
+        for event in _events(rank, recording.spans, origins[rank])
+    ]
+    return {"tilewire": header, "displayTimeUnit": "ns", "traceEvents": events}
+
+
+def _events(rank: int, spans: np.ndarray, origin: int) -> Iterator[dict[str, Any]]:
+    """One lane for each program and kind, as kernels that run together number their programs alike."""
+    yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+    for lane in np.unique(spans["program_and_kind"]).tolist():
+        label = f"program {lane // 4} {_KINDS[lane % 4]}"
+        yield {"ph": "M", "name": "thread_name", "pid": rank, "tid": lane, "args": {"name": label}}
+    for start, end, lane, tile, name in np.sort(spans, order="start").tolist():
+        yield {
+            "ph": "X",
+            "name": name.decode(errors="ignore"),
+            "cat": _KINDS[lane % 4],
+            "pid": rank,
+            "tid": lane,
+            "ts": (start - origin) / 1000,
+            "dur": (end - start) / 1000,
+            "args": {"tile": tile} if tile >= 0 else {},
+        }

@@ -1,0 +1,215 @@
+"""One rank's handle on the group of ranks that share a symmetric heap."""
+
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewire.errors import RankFailure
+from tilewire.language import _layout as layout
+from tilewire.runtime import _table
+from tilewire.runtime._board import NO_TIMEOUT, Board
+from tilewire.runtime._control import CLOSE, Control
+from tilewire.runtime._cpu import CpuDevice
+from tilewire.runtime._device import Device, Stream
+from tilewire.runtime._driver import Partition
+from tilewire.runtime._engine import Engine
+from tilewire.runtime._factories import Factories, Fill
+from tilewire.runtime._gpu import GpuDevice
+from tilewire.runtime._graph import Graph
+from tilewire.runtime._heap import SymmetricHeap
+from tilewire.runtime._regions import Regions
+from tilewire.runtime._settings import DEFAULT_TIMEOUT, Settings
+from tilewire.runtime._trace import record_trace
+from tilewire.runtime._watchdog import Watchdog, never_exit_cleanly
+
+_T = TypeVar("_T")
+
+
+@triton.jit
+def tilewire_local_advance_epoch(peers):
+    tl.store(peers + layout.EPOCH, tl.load(peers + layout.EPOCH) + 1)
+
+
+def failure_of(rank: int, error: BaseException) -> RankFailure:
+    return RankFailure(f"rank {rank} raised {traceback.format_exception_only(error)[0].strip()}")
+
+
+class World(Factories):
+    """The ranks of one job, as one of them sees them. `tw.spawn` and `tw.init` make it.
+
+    `rank` and `size` number the ranks; `device` is where this rank's tensors live; `mode` and `link` are
+    as chosen at the start; `has_atomics` says whether read-modify-write is atomic across ranks.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        board: Board,
+        on_ignored_fault: Callable[[Exception], None],
+        partition: Partition | None = None,
+    ) -> None:
+        self.rank, self.size, self.mode, self.link = board.rank, board.size, settings.mode, settings.link
+        # Ranks start at different speeds, however short a timeout their waits are given.
+        self._control = control = Control(board, max(settings.timeout, DEFAULT_TIMEOUT))
+        self._watchdog = Watchdog(control, on_ignored_fault)
+        try:
+            control.require_equal("ranks start with different options", control.exchange("start-up", settings))
+            regions = Regions.plan(settings, self.size)
+            self._device: Device = (
+                CpuDevice(settings, control, regions)
+                if settings.mode == "cpu"
+                else GpuDevice(settings, control, regions, partition)
+            )
+            _table.prove_peer_access(self._device, control, regions)
+        except BaseException as error:
+            control.fail(failure_of(self.rank, error))
+            self._watchdog.stop()
+            raise
+        control.timeout = settings.timeout
+        self.device, self.has_atomics = self._device.torch_device, self._device.has_atomics
+        self._table = _table.build_table(self._device, control)
+        self._device.attach(self._table)
+        self._engine = Engine(settings, control, self._device, regions, self._table)
+        self._heap = SymmetricHeap(self._device, control, regions, self._meet)
+        self._meet("start-up", None, timeout=DEFAULT_TIMEOUT)
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, mode={self.mode!r}, link={self.link!r})"
+
+    @property
+    def peers(self) -> torch.Tensor:
+        """The one opaque argument that a kernel needs."""
+        return self._engine.peers
+
+    @property
+    def node(self) -> "World":
+        """The world of the ranks on this machine."""
+        return self
+
+    def barrier(self) -> None:
+        """Wait for this rank's queued work and for all ranks; raise any fault that a kernel recorded."""
+        self._meet("barrier()", None)
+
+    def raise_if_failed(self) -> None:
+        """Raise any fault of any rank, without waiting for anything: for loops that replay a graph."""
+        self._control.raise_if_failed()
+
+    def launch(self, kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`kernel[grid](*args, **kwargs)`, for a kernel that all ranks launch together.
+
+        It advances `tw.epoch`, and makes the loading of the kernel safe in `split` mode.
+        """
+        engine = self._engine
+        engine.begin()
+        self._control.activity = f"launch({getattr(kernel, '__name__', kernel)})"
+        if self.mode == "split":
+            self._device.load_user_kernel(tilewire_local_advance_epoch, (1,), (self._table,), {"num_warps": 1})
+            self._device.load_user_kernel(kernel, grid, args, kwargs)
+        engine.meet_threads()
+        tilewire_local_advance_epoch[(1,)](self._table, num_warps=1)
+        compiled = kernel[grid](*args, **kwargs)
+        engine.meet_threads()
+        if self.mode == "cpu":
+            self._control.raise_if_failed()
+        return compiled
+
+    def stream(self) -> Stream:
+        """A new stream of this rank, with `torch.cuda.Stream`'s `with`, `wait_stream` and events.
+
+        In `split` mode it keeps to the rank's SMs. In `cpu` mode it orders kernels, not torch's operations.
+        """
+        self._engine.check_usable()
+        return self._device.new_stream()
+
+    def capture(self, fn: Callable[[], Any]) -> Graph:
+        """Capture `fn()` in a CUDA graph on every rank; `fn` must have run before, with the same shapes.
+
+        In `gpu` mode `torch.cuda.graph` serves as well. In `split` mode ranks must take turns, as here.
+        """
+        if self.mode == "cpu":
+            raise ValueError("CUDA graphs need mode='gpu' or mode='split'; this world's is 'cpu'")
+        self.barrier()
+        return Graph(self._engine, fn)
+
+    def trace(self, path: str | os.PathLike[str], *, capacity: int = 1 << 18) -> AbstractContextManager[None]:
+        """Record the spans of every rank's kernels, ours and yours, into one Chrome trace at `path`.
+
+        Collective. Read `world.peers` inside the block. Each rank keeps up to `capacity` spans.
+        """
+        return record_trace(self, path, capacity)
+
+    def close(self) -> None:
+        """Wait for every rank to finish, and release the world. Raises any fault of any rank."""
+        if self._engine.closed:
+            return
+        try:
+            self._meet(CLOSE, None, timeout=NO_TIMEOUT)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._abandon(error)
+
+    def _launch_uncounted(self, kernel: Any, *args: Any) -> None:
+        """One warp of a kernel of the runtime's own, which must not show in `tw.epoch`."""
+        self._engine.begin()
+        if self.mode == "split":
+            self._device.load_user_kernel(kernel, (1,), args, {"num_warps": 1})
+        self._engine.meet_threads()
+        kernel[(1,)](*args, num_warps=1)
+        self._engine.meet_threads()
+
+    def _abandon(self, error: BaseException) -> None:
+        """End the world without a meeting. Peers may still touch the heap, so it is never unmapped."""
+        if self._engine.closed:
+            return
+        if self._control.failed:
+            never_exit_cleanly(self._control.fault())
+        self._control.fail(failure_of(self.rank, error))
+        self._engine.closed = True
+        self._watchdog.stop()
+        _abandoned.append(self)
+
+    def _release(self) -> None:
+        self._watchdog.stop()
+        self._engine.close()
+        self._device.close()
+
+    def _meet(self, topic: str, value: _T, timeout: float | None = None) -> list[_T]:
+        """Finish this rank's work, and then learn every rank's `value`."""
+        self._engine.check_usable()
+        self._device.synchronize()
+        self._control.raise_if_failed()
+        progress = _table.progress(self._table)
+        sides = self._control.exchange(
+            topic, (value, progress, self._device.depart()), timeout=timeout, progress=progress
+        )
+        values, counts, tokens = zip(*sides, strict=True)
+        if counts.count(progress) != self.size:
+            counted = [f"{count} launches and operations" for count in counts]
+            self._control.require_equal(f"ranks come to {topic} after different work", counted)
+        self._device.arrive(list(tokens))
+        return list(values)
+
+    def _allocate(self, name: str, like: torch.Tensor, fill: Fill | None) -> torch.Tensor:
+        return self._heap.allocate(name, like, fill)
+
+
+_abandoned: list[World] = []

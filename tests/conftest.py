@@ -1,0 +1,48 @@
+"""One suite for every mode: `pytest --mode=cpu|split|gpu`."""
+
+import pytest
+
+from tilewire.runtime._settings import make_settings
+from tilewire.runtime._spawn import Ranks
+
+# Small enough that the tests' larger tensors go through in pieces.
+TEST_WORLD = {"heap_size": 16 << 20, "workspace_size": 1 << 20, "timeout": 60}
+KEPT_RANKS = 24
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mode", default="cpu", choices=["cpu", "split", "gpu"], help="where ranks run")
+
+
+def pytest_collection_modifyitems(config, items):
+    on_gpu = config.getoption("--mode") != "cpu"
+    if on_gpu:  # they test the interpreter, and run with --mode=cpu
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("cpu")]
+    for item in items:
+        if item.get_closest_marker("gpu") and not on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: run with --mode=split or --mode=gpu"))
+
+
+@pytest.fixture(scope="session")
+def mode(request):
+    return request.config.getoption("--mode")
+
+
+@pytest.fixture(scope="session")
+def ranks(mode):
+    """`ranks(4, link="host").run(fn, *args)` runs `fn(world, *args)` on ranks that are kept between tests."""
+    kept = {}
+
+    def get(size, **options):
+        settings = make_settings(**{"mode": mode, **TEST_WORLD, **options})
+        key = (size, settings)
+        running = kept.pop(key, None)
+        while kept and size + sum(other.size for other in kept.values()) > KEPT_RANKS:
+            kept.pop(next(iter(kept))).close()
+        kept[key] = running if running and running.alive else Ranks(size, settings)
+        return kept[key]
+
+    yield get
+    for running in kept.values():
+        running.close()
