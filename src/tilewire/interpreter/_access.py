@@ -1,16 +1,21 @@
 """One access to memory, and where it lands. A stray one is an error here, before it can do harm."""
 
-import sys
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import triton.language as tl
 
 from tilewire.errors import RaceError
+from tilewire.interpreter import _sites as sites
 from tilewire.interpreter._floats import Array
-from tilewire.interpreter._heap import Heap, open_heaps
+from tilewire.interpreter._modes import Mode
 from tilewire.interpreter._scheduler import scheduler
+
+if TYPE_CHECKING:
+    from tilewire.interpreter._heap import Heap
 
 # A pointer that cannot be translated may yet be masked off. So it is aimed at addresses that no process
 # has, which say what was wrong with it if it is ever used.
@@ -47,41 +52,41 @@ def aim(heap: Heap, addresses: Array, ranks: Array) -> tuple[Array, Array]:
     return np.where(exists, addresses, astray), np.where(exists, ranks, heap.rank)
 
 
-def locate(addresses: Array, itemsize: int, pointer: tl.dtype | None, verb: str) -> Iterator[Piece]:
+def locate(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> Iterator[Piece]:
     """Split an access by where it lands. Raises `RaceError` if a lane has no right to be there."""
     while True:
         if addresses.size == 1:
             low = high = addresses.item()
         else:
             low, high = int(addresses.min()), int(addresses.max())
-        heap, owner, limit = _region(low, itemsize, pointer, verb)
-        if high + itemsize <= limit:
+        heap, owner, limit = _region(low, size, pointer, mode)
+        if high + size <= limit:
             yield Piece(heap, owner, addresses)
             return
-        inside = addresses <= max(limit - itemsize, low)
+        inside = addresses <= max(limit - size, low)
         yield Piece(heap, owner, addresses[inside])
         addresses = addresses[~inside]
         if not addresses.size:
             return
 
 
-def _region(address: int, itemsize: int, pointer: tl.dtype | None, verb: str) -> tuple[Heap | None, int, int]:
+def _region(address: int, size: int, pointer: tl.dtype | None, mode: Mode) -> tuple[Heap | None, int, int]:
     """The heap and the rank that `address` belongs to, and where its allocation or private stretch ends."""
     next_heap = 1 << 64
-    for heap in open_heaps:
+    for heap in scheduler.heaps:
         for owner, base in enumerate(heap.bases):
             if address < base:
                 next_heap = min(next_heap, base)
             elif address < base + heap.nbytes:
                 nearest = heap.allocation_before(address - base)
-                if nearest and address - base + itemsize <= nearest.stop:
+                if nearest and address - base + size <= nearest.stop:
                     return heap, owner, base + nearest.stop
-                place = f"byte {address - base} of rank {owner}'s heap, outside any live allocation"
+                place = f"byte {max(address - base, nearest.stop if nearest else 0)} of rank {owner}'s heap, outside any live allocation"
                 if nearest:
-                    place += f" ({address - base - nearest.stop} bytes past the end of {nearest.label})"
-                raise _stray(heap, verb, place)
+                    place += f": the one before, {nearest.label}, ends at byte {nearest.stop}"
+                raise _stray(heap, mode, place)
     if isinstance(pointer, RemotePointer):
-        raise _stray(pointer.heap, verb, _describe_astray(address, pointer.heap))
+        raise _stray(pointer.heap, mode, _describe_astray(address, pointer.heap))
     return None, 0, next_heap
 
 
@@ -94,11 +99,6 @@ def _describe_astray(address: int, heap: Heap) -> str:
     return "a remote address beyond the heap, outside any live allocation"
 
 
-def _stray(heap: Heap, verb: str, place: str) -> RaceError:
-    lines = [f"rank {heap.rank}, {scheduler.program}, {verb} {place}"]
-    frame = sys._getframe()
-    while frame.f_back:
-        if frame.f_code.co_qualname.startswith("_kernel_scope"):
-            lines.append(f"  at {frame.f_code.co_filename}:{frame.f_lineno}")
-        frame = frame.f_back
-    return RaceError("\n".join(lines))
+def _stray(heap: Heap, mode: Mode, place: str) -> RaceError:
+    site = sites.describe(sites.kernel_site())
+    return heap.fault(f"stray access to {place}\n  rank {heap.rank}, {scheduler.program}, {mode}{site}")

@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.interpreter._builder import convert
 from tilewire.interpreter._emulator import Emulator
 from tilewire.interpreter._language import Patches, as_python, interpreting, semantic
 from tilewire.interpreter._scheduler import Work
+from tilewire.interpreter._sites import run_program
 from tilewire.interpreter._streams import current_stream
 from tilewire.language._target import install
 
@@ -29,12 +30,12 @@ def _scalar(value: float, type_name: str) -> tl.tensor:
     return tl.tensor(convert(np.array([value]), dtype), dtype)
 
 
-def _argument(value: Any, annotation: str, tensors: list[Any]) -> Any:
+def _argument(value: Any, annotation: str, tensors: list[torch.Tensor]) -> Any:
     """`value` as the kernel sees it. Adds the tensors in it to `tensors`."""
     if hasattr(value, "data_ptr"):
         if value.device.type != "cpu":
             raise ValueError(f"kernels in cpu mode take CPU tensors, not one on {value.device}")
-        tensors.append(value)
+        tensors.append(value.base if isinstance(value, TensorWrapper) else value)
         return _scalar(value.data_ptr(), mangle_type(value))
     if isinstance(value, bool):
         return _scalar(value, "i1")
@@ -72,17 +73,14 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
     if 0 in grid:
         return
     with interpreting:
-        tensors: list[Any] = []
-        arguments = {
-            p.name: value if p.is_constexpr else _argument(value, p.annotation_type, tensors)
-            for p, value in zip(kernel.params, bound.arguments.values(), strict=True)
-        }
-        body = functools.partial(_run_program, as_python(kernel), arguments, tensors)
-        current_stream().submit(Work(kernel.__name__, (*grid, 1, 1)[:3], body))
-
-
-def _run_program(function: Callable[..., Any], arguments: dict[str, Any], keep_alive: list[Any]) -> None:
-    function(**arguments)
+        arguments, tensors = dict(bound.arguments), []
+        for parameter in kernel.params:
+            if not parameter.is_constexpr:
+                name, found = parameter.name, list[torch.Tensor]()
+                arguments[name] = _argument(arguments[name], parameter.annotation_type, found)
+                tensors += [(name, tensor) for tensor in found]
+        body = functools.partial(run_program, as_python(kernel), arguments)
+        current_stream().submit(Work(kernel.__name__, body, tensors, (*grid, 1, 1)[:3]))
 
 
 def _define(patches: Patches) -> None:

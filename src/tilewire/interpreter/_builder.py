@@ -15,6 +15,7 @@ from tilewire.interpreter import _memory as memory
 from tilewire.interpreter import _raw as raw
 from tilewire.interpreter._access import RemotePointer
 from tilewire.interpreter._floats import HELD_AS_BITS, Array, decode, encode
+from tilewire.interpreter._modes import LOAD, STORE, Mode
 from tilewire.interpreter._scheduler import scheduler
 
 _SEMS = {"RELAXED": "relaxed", "ACQUIRE": "acquire", "RELEASE": "release", "ACQUIRE_RELEASE": "acq_rel"}
@@ -79,8 +80,8 @@ class Lanes:
             block[self._active] = read()
         return Handle(block, self.element)
 
-    def atomic(self, kind: str, sem: str, scope: str, perform: Callable[[], Array]) -> Handle:
-        return self.gather(lambda: memory.atomic(kind, self.addresses, self.pointer, sem, scope, perform))
+    def atomic(self, mode: Mode, perform: Callable[[], Array], expected: Array | None = None) -> Handle:
+        return self.gather(lambda: memory.atomic(self.addresses, self.pointer, mode, perform, expected))
 
 
 def _read_modify_write(op: str, addresses: Array, values: Array, dtype: tl.dtype) -> Array:
@@ -101,7 +102,7 @@ def atomic_load(pointers: Handle, mask: Handle | None, sem: str, scope: str) -> 
     zeros = np.zeros(lanes.addresses.size, numpy_type(lanes.element))
     # A swap of 0 for 0 changes nothing, and is the one ordered read that takes every type.
     read = functools.partial(raw.compare_and_swap, lanes.addresses, zeros, zeros)
-    return lanes.atomic("load", sem, scope, read)
+    return lanes.atomic(Mode("load", sem, scope), read)
 
 
 def atomic_write(
@@ -109,7 +110,7 @@ def atomic_write(
 ) -> Handle:
     lanes = Lanes(pointers, mask)
     write = functools.partial(_read_modify_write, op, lanes.addresses, lanes.of(value), lanes.element)
-    return lanes.atomic(kind, sem, scope, write)
+    return lanes.atomic(Mode(kind, sem, scope), write)
 
 
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
@@ -219,14 +220,14 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     ) -> Handle:
         lanes = Lanes(pointers, None)
         swap = functools.partial(raw.compare_and_swap, lanes.addresses, lanes.of(expected), lanes.of(value))
-        return lanes.atomic("update", _SEMS[sem.name], _SCOPES[scope.name], swap)
+        return lanes.atomic(Mode("update", _SEMS[sem.name], _SCOPES[scope.name]), swap, lanes.of(expected))
 
     def create_descriptor_load(self, descriptor: Any, indices: list[Handle], *_: Any) -> Handle:
         element = descriptor.base.dtype.element_ty
         block = np.zeros(descriptor.block_shape, numpy_type(element))
         if descriptor.padding == ir.PADDING_OPTION.PAD_NAN:
             block[...] = convert(np.array([np.nan]), element).data
-        if window := _window(descriptor, indices, writes=False):
+        if window := _window(descriptor, indices, LOAD):
             part, contents = window
             block[part] = contents
         if getattr(descriptor, "round_f32_to_tf32", False) and element == tl.float32:
@@ -234,7 +235,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return Handle(block, element)
 
     def create_descriptor_store(self, descriptor: Any, value: Handle, indices: list[Handle]) -> None:
-        if window := _window(descriptor, indices, writes=True):
+        if window := _window(descriptor, indices, STORE):
             part, contents = window
             contents[...] = value.data.reshape(descriptor.block_shape)[part]
 
@@ -246,7 +247,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         atomic_write("update", op.name, pointers, value, mask, "relaxed", "gpu")
 
 
-def _window(descriptor: Any, indices: list[Handle], writes: bool) -> tuple[tuple[slice, ...], Array] | None:
+def _window(descriptor: Any, indices: list[Handle], mode: Mode) -> tuple[tuple[slice, ...], Array] | None:
     """The part of a descriptor's block that lies inside the tensor, and the memory behind that part."""
     pointer = descriptor.base.dtype
     dtype, address = numpy_type(pointer.element_ty), descriptor.base.data.item()
@@ -263,5 +264,5 @@ def _window(descriptor: Any, indices: list[Handle], writes: bool) -> tuple[tuple
         shape.append(stop - start)
         strides.append(stride.data.item() * dtype.itemsize)
         address += start * strides[-1]
-    memory.admit_box(address, shape, strides, dtype.itemsize, pointer, writes)
+    memory.admit_box(address, shape, strides, dtype.itemsize, pointer, mode)
     return tuple(part), raw.view(address, shape, strides, dtype)

@@ -8,7 +8,6 @@ from triton.runtime.interpreter import TensorHandle as Handle
 
 from tilewire.interpreter._access import RemotePointer, aim
 from tilewire.interpreter._builder import Lanes, atomic_load, atomic_write
-from tilewire.interpreter._heap import open_heaps
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 
@@ -31,15 +30,15 @@ class Emulator:
         lanes = Lanes(flag.handle, late.handle)
         for loop in scheduler.program.loops:
             loop.paused = True
-        scheduler.pause([Watch(lanes.addresses, lanes.of(seen.handle))])
+        scheduler.pause([Watch(lanes.addresses, lanes.of(seen.handle), lanes.of(wanted.handle))])
 
     def check_remote(self, ptr: tl.tensor, peer: tl.tensor, peers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         table = peers.handle.data.item()
-        heap = next((heap for heap in open_heaps if heap.table == table), None)
+        heap = next((heap for heap in scheduler.heaps if heap.table == table), None)
         if heap is None:
             raise ValueError("tw.remote: the last argument must be `world.peers` of an open world")
         addresses, ranks = aim(heap, ptr.handle.data, peer.handle.data)
         pointers = Handle(addresses, RemotePointer(ptr.dtype.element_ty, heap))
         if addresses.shape != ptr.handle.data.shape:  # it has been broadcast against a block of ranks
-            ptr = _like(peer, pointers)
+            ptr = _like(peer, Handle(addresses, ptr.dtype))
         return tl.tensor(pointers, ptr.type), tl.tensor(Handle(ranks, tl.int32), peer.type)

@@ -3,19 +3,21 @@
 import bisect
 import mmap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tilewire.errors import RaceError
 from tilewire.interpreter._check import Check
+from tilewire.interpreter._checker import Checker, shadow_size
 from tilewire.interpreter._floats import Array
-from tilewire.interpreter._scheduler import scheduler
-
-open_heaps: list["Heap"] = []
+from tilewire.interpreter._modes import Mode
+from tilewire.interpreter._scheduler import Work, scheduler
+from tilewire.interpreter._torch_ops import follow_torch
 
 
 class Allocation(NamedTuple):
@@ -35,7 +37,11 @@ class Traffic:
 
 
 class Heap:
-    """One rank's view of a world. `heaps` holds every rank's heap as this process maps it."""
+    """One rank's view of a world. `heaps` holds every rank's heap as this process maps it.
+
+    With `check`, all ranks give the same zero-filled file of `shadow_size` bytes: its mapping as `shadow`
+    and its descriptor as `shadow_fd`. `on_fault` is told of each `RaceError` before it is raised.
+    """
 
     def __init__(
         self,
@@ -46,24 +52,29 @@ class Heap:
         check: Check | None = None,
         shadow: mmap.mmap | None = None,
         shadow_fd: int | None = None,
+        on_fault: Callable[[RaceError], object] = lambda error: None,
     ) -> None:
-        if check is not None:
-            raise NotImplementedError("the race checker is not available yet")
         self.rank, self.ranks = rank, len(heaps)
         self.bases = [heap.data_ptr() for heap in heaps]
         self.nbytes = heaps[rank].numel()
-        self.table = peers.data_ptr()
+        self.table, self.alarm = peers.data_ptr(), alarm
         self.meters: list[Traffic] = []
-        self._alarm = alarm
+        self._on_fault = on_fault
         self._starts: list[int] = []
         self._allocations: list[Allocation] = []
-        open_heaps.append(self)
-        scheduler.alarms.append(alarm)
+        self.checker: Checker | None = None
+        if check is not None:
+            if shadow is None or shadow_fd is None:
+                raise ValueError("the race checker needs both shadow and shadow_fd")
+            self.checker = Checker(self, check, shadow, shadow_fd)
+            scheduler.checkers.append(self.checker)
+        scheduler.heaps.append(self)
+        follow_torch()
 
     @staticmethod
-    def shadow_size(ranks: int, heap_nbytes: int) -> int:
-        """The size of the mapping that the ranks' checkers share."""
-        return mmap.PAGESIZE
+    def shadow_size(ranks: int) -> int:
+        """The size of the file that the ranks' checkers share. Little of it is ever touched."""
+        return shadow_size(ranks)
 
     def allocated(self, offset: int, nbytes: int, label: str) -> None:
         index = bisect.bisect(self._starts, offset)
@@ -74,17 +85,22 @@ class Heap:
         index = self._starts.index(offset)
         del self._starts[index], self._allocations[index]
 
-    def depart(self) -> object:
-        """Call before a meeting of the hosts, and bring the result."""
-        return None
+    def depart(self) -> Any:
+        """Call before a meeting of all the hosts, and bring the result."""
+        return self.checker.depart() if self.checker else None
 
-    def arrive(self, departures: Sequence[object]) -> None:
+    def arrive(self, departures: Sequence[Any]) -> None:
         """Call after the meeting, with what every rank brought."""
+        if self.checker:
+            self.checker.arrive(departures)
 
     def close(self) -> None:
-        if self in open_heaps:
-            del scheduler.alarms[open_heaps.index(self)]
-            open_heaps.remove(self)
+        if self in scheduler.heaps:
+            scheduler.heaps.remove(self)
+        if self.checker:
+            scheduler.checkers.remove(self.checker)
+            self.checker = None
+            follow_torch()
 
     @contextmanager
     def traffic(self, start: int = 0, stop: int | None = None) -> Iterator[Traffic]:
@@ -96,10 +112,38 @@ class Heap:
         finally:
             self.meters = [other for other in self.meters if other is not meter]
 
-    def count(self, owner: int, offsets: Array, itemsize: int, writes: bool) -> None:
+    def count(self, owner: int, addresses: Array, size: int, mode: Mode) -> None:
+        offsets = addresses.view(np.int64) - self.bases[owner]
         for meter in self.meters:
-            inside = np.count_nonzero((offsets >= meter.start) & (offsets < meter.stop))
-            (meter.stored if writes else meter.loaded)[owner] += int(inside) * itemsize
+            inside = (offsets + size).clip(meter.start, meter.stop) - offsets.clip(meter.start, meter.stop)
+            (meter.stored if mode.writes else meter.loaded)[owner] += int(inside.sum())
+
+    def fault(self, message: str) -> RaceError:
+        error = RaceError(message)
+        self._on_fault(error)
+        return error
+
+    def concerns(self, work: Work) -> bool:
+        """Whether `work` may belong to this world: its arguments do, or belong to no other."""
+        addresses = [tensor.data_ptr() for _, tensor in work.tensors]
+        worlds = [
+            heap for heap in scheduler.heaps if heap.table in addresses or any(map(heap.holds, addresses))
+        ]
+        return self in worlds or not worlds
+
+    def name_address(self, address: int) -> str:
+        for owner, base in enumerate(self.bases):
+            if 0 <= address - base < self.nbytes and (allocation := self.allocation_before(address - base)):
+                return f"byte {address - base - allocation.start} of rank {owner}'s {allocation.label}"
+        for work in scheduler.queue:
+            for name, tensor in work.tensors:
+                storage = tensor.untyped_storage()
+                if 0 <= address - storage.data_ptr() < storage.nbytes():
+                    return f"byte {address - tensor.data_ptr()} of argument `{name}` of {work.name}"
+        return f"address {address:#x}"
+
+    def holds(self, address: int) -> bool:
+        return any(0 <= address - base < self.nbytes for base in self.bases)
 
     def allocation_before(self, offset: int) -> Allocation | None:
         """The last live allocation that starts at or before `offset`."""

@@ -1,6 +1,6 @@
 """Every load, store, atomic and copy passes through here. Addresses are flat, and hold active lanes only."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +8,25 @@ import torch
 import triton.language as tl
 
 from tilewire.interpreter import _raw as raw
-from tilewire.interpreter._access import locate
+from tilewire.interpreter._access import Piece, locate
 from tilewire.interpreter._floats import Array
-from tilewire.interpreter._heap import open_heaps
+from tilewire.interpreter._modes import LOAD, STORE, VOLATILE_LOAD, Mode
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 
-def _admit(addresses: Array, itemsize: int, pointer: tl.dtype | None, writes: bool) -> None:
-    for heap, owner, lanes in locate(addresses, itemsize, pointer, "writes" if writes else "reads"):
+def _locate(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> list[Piece]:
+    pieces = list(locate(addresses, size, pointer, mode))
+    for heap, owner, lanes in pieces:
         if heap and heap.meters and owner != heap.rank:
-            heap.count(owner, lanes - heap.bases[owner], itemsize, writes)
+            heap.count(owner, lanes, size, mode)
+    return pieces
+
+
+def _admit(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> None:
+    """Announce a plain access to `size` bytes at each address."""
+    pieces = _locate(addresses, size, pointer, mode)
+    if checker := scheduler.program.work.checker:
+        checker.access(pieces, size, lambda: mode)
 
 
 def _note_read(addresses: Array, values: Array, polled: bool) -> None:
@@ -26,55 +35,76 @@ def _note_read(addresses: Array, values: Array, polled: bool) -> None:
 
 
 def load(addresses: Array, dtype: np.dtype[Any], pointer: tl.dtype, volatile: bool) -> Array:
-    _admit(addresses, dtype.itemsize, pointer, writes=False)
+    if volatile:
+        return atomic(addresses, pointer, VOLATILE_LOAD, lambda: raw.load(addresses, dtype))
+    _admit(addresses, dtype.itemsize, pointer, LOAD)
     values = raw.load(addresses, dtype)
-    _note_read(addresses, values, volatile)
+    _note_read(addresses, values, polled=False)
     return values
 
 
 def store(addresses: Array, values: Array, pointer: tl.dtype) -> None:
-    _admit(addresses, values.itemsize, pointer, writes=True)
+    _admit(addresses, values.itemsize, pointer, STORE)
     raw.store(addresses, values)
 
 
 def atomic(
-    kind: str, addresses: Array, pointer: tl.dtype, sem: str, scope: str, perform: Callable[[], Array]
+    addresses: Array,
+    pointer: tl.dtype,
+    mode: Mode,
+    perform: Callable[[], Array],
+    expected: Array | None = None,
 ) -> Array:
-    """Let `perform` do an atomic "load", "store" or "update", and return the values that it found."""
-    itemsize = max(pointer.element_ty.primitive_bitwidth // 8, 1)
-    _admit(addresses, itemsize, pointer, writes=kind != "load")
-    old = perform()
-    if kind != "store":
-        _note_read(addresses, old, polled=True)
-    return old
+    """Let `perform` make an atomic access, and return what it found. A compare-and-swap gives `expected`."""
+    size = max(pointer.element_ty.primitive_bitwidth // 8, 1)
+    pieces = _locate(addresses, size, pointer, mode)
+    found: list[Array] = []
 
+    def step() -> Mode:
+        found.append(perform())
+        failed = expected is not None and (raw.bits(found[0]) != raw.bits(expected)).all()
+        return mode._replace(kind="load") if failed else mode
 
-def box_addresses(address: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
-    addresses = np.array([address], np.int64)
-    for length, stride in zip(shape, strides, strict=True):
-        addresses = (addresses[:, None] + np.arange(length) * stride).ravel()
-    return addresses.view(np.uint64)
+    if checker := scheduler.program.work.checker:
+        if mode.kind == "update":
+            checker.refuse_remote_update(pieces, mode)
+        checker.access(pieces, size, step)
+    else:
+        step()
+    if mode.kind != "store":
+        _note_read(addresses, found[0], polled=True)
+    return found[0]
 
 
 def admit_box(
     address: int,
     shape: Sequence[int],
     strides: Sequence[int],
-    itemsize: int,
+    size: int,
     pointer: tl.dtype | None,
-    writes: bool,
+    mode: Mode,
 ) -> None:
-    """Announce an access to a strided box. Unless someone counts its elements, two corners stand for it."""
-    if any(heap.meters for heap in open_heaps):
-        addresses = box_addresses(address, shape, strides)
-    else:
-        extent = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-        addresses = np.array([address, address + extent], np.uint64)
-    _admit(addresses, itemsize, pointer, writes)
+    """Announce a plain access to a box of elements of `size` bytes. Strides count bytes."""
+    dimensions = sorted(zip(strides, shape, strict=True))
+    if not scheduler.program.work.checker and not any(heap.meters for heap in scheduler.heaps):
+        # Only its bounds matter.
+        _admit(np.array([address], np.uint64), size + sum(s * (n - 1) for s, n in dimensions), pointer, mode)
+        return
+    rows = np.array([address], np.int64)
+    for stride, length in dimensions:
+        if stride == size and rows.size == 1:
+            size *= length
+        elif stride and length > 1:
+            rows = (np.arange(length)[:, None] * stride + rows).ravel()
+    _admit(rows.view(np.uint64), size, pointer, mode)
+
+
+def admit_tensors(uses: Iterable[tuple[torch.Tensor, Mode]]) -> None:
+    for tensor, mode in uses:
+        strides = [stride * tensor.itemsize for stride in tensor.stride()]
+        admit_box(tensor.data_ptr(), tensor.shape, strides, tensor.itemsize, None, mode)
 
 
 def copy(dst: torch.Tensor, src: torch.Tensor) -> None:
-    for tensor, writes in (src, False), (dst, True):
-        strides = [stride * tensor.itemsize for stride in tensor.stride()]
-        admit_box(tensor.data_ptr(), tensor.shape, strides, tensor.itemsize, None, writes)
+    admit_tensors([(src, LOAD), (dst, STORE)])
     dst.data.copy_(src.data)

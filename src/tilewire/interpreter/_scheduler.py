@@ -5,16 +5,24 @@ nothing to do, it chooses who is next and wakes or starts that thread. A launch 
 wholly on the host's thread.
 """
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
+from tilewire.errors import TilewireError
 from tilewire.interpreter import _raw as raw
 from tilewire.interpreter._floats import Array
+
+if TYPE_CHECKING:
+    from tilewire.interpreter._checker import Checker
+    from tilewire.interpreter._heap import Heap
+    from tilewire.interpreter._loops import WhileLoop
 
 _PATIENCE_S = 0.05
 _PATIENCE_PER_PROGRAM_S = 0.02  # a look at the clock costs about 1 ms, so a crowd takes fewer each
@@ -23,19 +31,34 @@ _MIN_NAP_S, _MAX_NAP_S = 5e-5, 2e-3
 
 
 class Work:
-    """One launch or copy: `size` programs that may start once all that it comes `after` has finished."""
+    """A launch, a copy or the like: programs that may start once all that it comes `after` has finished."""
 
-    def __init__(self, name: str, grid: tuple[int, int, int], body: Callable[[], object]) -> None:
-        self.name, self.grid = name, grid
+    def __init__(
+        self,
+        name: str,
+        body: Callable[[], object],
+        tensors: list[tuple[str, torch.Tensor]],
+        grid: tuple[int, int, int] | None = None,
+    ) -> None:
+        self.name, self.tensors = name, tensors  # holding the named tensors keeps their memory
         self.body: Callable[[], object] | None = body
-        self.size = self.unfinished = grid[0] * grid[1] * grid[2]
+        self.is_kernel, self.grid = grid is not None, grid or (1, 1, 1)
+        self.size = self.unfinished = math.prod(self.grid)
         self.started = 0
         self.after: list[Work] = []
-        self.awaited = False  # by the host, whose thread may therefore get stuck in one of its programs
+        # The checker that follows its programs sets the rest.
+        self.checker: Checker | None = None
+        self.order: Sequence[int] = range(self.size)
+        self.urgency = 0.0
+        self.resident_limit: int | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self.started < self.size and not any(earlier.unfinished for earlier in self.after)
 
     def retire(self) -> None:
         """Let go of the arguments, so that their memory can be freed."""
-        self.unfinished, self.body, self.after = 0, None, []
+        self.unfinished, self.body, self.tensors, self.after = 0, None, [], []
 
 
 class Program:
@@ -43,12 +66,10 @@ class Program:
         self.work, self.index = work, index
         width, height, _ = work.grid
         self.ids = (index % width, index // width % height, index // (width * height))
-        self.loops: list[Any] = []  # the `while` loops that it is in
+        self.loops: list[WhileLoop] = []  # that it is in
 
     def __str__(self) -> str:
-        return (
-            f"program {self.index if self.work.size == self.work.grid[0] else self.ids} of {self.work.name}"
-        )
+        return f"program {self.index} of {self.work.name}" if self.work.is_kernel else self.work.name
 
 
 @dataclass
@@ -57,6 +78,7 @@ class Watch:
 
     addresses: Array
     seen: Array
+    wanted: Array | None = None
 
     def changed(self) -> bool:
         return raw.load(self.addresses, self.seen.dtype).tobytes() != self.seen.tobytes()
@@ -73,8 +95,10 @@ class Sleeper:
     """A thread that has given up the baton: a paused program, or the host if `program` is None."""
 
     program: Program | None
-    ready: Callable[[], bool]
-    deadline: float = float("inf")
+    watches: Sequence[Watch] = ()
+    deadline: float = math.inf
+    stuck: bool = True  # whether it can get no further until watched memory changes
+    thread: int = field(default_factory=threading.get_ident)
     baton: threading.Lock = field(default_factory=_held_lock)
 
 
@@ -87,59 +111,73 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.queue: list[Work] = []
-        self.alarms: list[Array] = []
+        self.heaps: list[Heap] = []  # of the open worlds
+        self.checkers: list[Checker] = []
         self._paused: list[Sleeper] = []
-        self._host: Sleeper | None = None
+        self._awaited: Sequence[Work] = ()
+        self._host: Sleeper | None = None  # None while the host's thread is inside a program
         self._error: BaseException | None = None
 
-    def finish(self, works: Iterable[Work]) -> None:
-        """Run queued work, on behalf of the host, until all of `works` have finished."""
-        works = list(works)
-        for work in works:
-            work.awaited = True
-        host = Sleeper(None, lambda: not any(work.unfinished for work in works))
-        while True:
-            self._host = host
-            turn = self._choose()
-            if isinstance(turn, Program) and turn.work.awaited:
-                self._host = None
-                self._run(turn)
-            else:
-                self._yield(host, turn)
-                if self._error is None or not self._paused:
-                    break
-        if self._error is not None:
-            for work in self.queue:
-                work.retire()
-            self.queue.clear()
-            try:
-                raise self._error
-            finally:
-                self._error = None
+    @property
+    def running(self) -> bool:
+        return bool(self._awaited)
 
-    def pause(self, watches: list[Watch], patience_s: float | None = None) -> None:
-        """Run others until watched memory changes, an alarm goes off or patience runs out."""
+    def finish(self, works: Sequence[Work]) -> None:
+        """Run queued work, on behalf of the host, until all of `works` have finished."""
+        self._awaited, host = works, Sleeper(None)
+        try:
+            while True:
+                self._host = host
+                turn = self._choose()
+                # The host's thread may get stuck in a program only if the host waits for that one anyway.
+                if isinstance(turn, Program) and turn.work in works:
+                    self._host = None
+                    self._run(turn)
+                    continue
+                self._yield(host, turn)
+                if self._error is None:
+                    return
+                if not self._paused:
+                    self._abandon_queue()
+                    raise self._error
+        finally:
+            self._awaited, self._error = (), None
+
+    def pause(self, watches: Sequence[Watch], patience_s: float | None = None) -> None:
+        """Run others until watched memory changes, an alarm goes off or patience runs out.
+
+        Without `patience_s` the program is stuck, and is resumed only so that it can look at the clock.
+        """
+        program, stuck = self.program, patience_s is None
         if patience_s is None:
             patience_s = min(max(_PATIENCE_S, _PATIENCE_PER_PROGRAM_S * len(self._paused)), _MAX_PATIENCE_S)
-        program = self.program
-        sleeper = Sleeper(program, lambda: any(map(Watch.changed, watches)), time.monotonic() + patience_s)
+        sleeper = Sleeper(program, watches, time.monotonic() + patience_s, stuck)
         self._paused.append(sleeper)
         self._yield(sleeper, self._choose())
         self.program = program
         if self._error is not None:
             raise _Abandoned
 
+    def _abandon_queue(self) -> None:
+        for work in self.queue:
+            work.retire()
+        self.queue.clear()
+
     def _run(self, program: Program) -> None:
         self.program, work = program, program.work
         assert work.body is not None
         try:
+            for checker in self.checkers:
+                checker.started(program)
             with np.errstate(all="ignore"):
                 work.body()
         except BaseException as error:
             if self._error is None:
-                error.add_note(f"in {program}")
+                if not isinstance(error, TilewireError):
+                    error.add_note(f"in {program}")
                 self._error = error
-            return
+        for checker in self.checkers:
+            checker.finished(program)
         work.unfinished -= 1
         if not work.unfinished:
             self.queue.remove(work)
@@ -168,12 +206,17 @@ class Scheduler:
 
     def _choose(self) -> Program | Sleeper:
         """Who runs next; sleeps until someone can."""
-        idle_since = time.monotonic()
+        idle_since, first_look = time.monotonic(), True
         while self._error is None:
             try:
                 now = time.monotonic()
                 if turn := self._ready() or self._start() or self._impatient(now):
                     break
+                for checker in self.checkers:
+                    checker.idle(
+                        self._paused, sum(w.size - w.started for w in self.queue if w.is_due), first_look
+                    )
+                first_look = False
                 time.sleep(min(max((now - idle_since) / 4, _MIN_NAP_S), _MAX_NAP_S))
             except BaseException as error:
                 self._error = error
@@ -185,19 +228,21 @@ class Scheduler:
         return turn
 
     def _ready(self) -> Sleeper | None:
-        if self._host is not None and self._host.ready():
+        if self._host is not None and not any(work.unfinished for work in self._awaited):
             return self._host
-        return next((sleeper for sleeper in self._paused if sleeper.ready()), None)
+        return next((sleeper for sleeper in self._paused if any(map(Watch.changed, sleeper.watches))), None)
 
     def _start(self) -> Program | None:
-        for work in self.queue:
-            if work.started < work.size and not any(earlier.unfinished for earlier in work.after):
-                work.started += 1
-                return Program(work, work.started - 1)
-        return None
+        resident = len(self._paused)
+        due = [work for work in self.queue if resident < (work.resident_limit or math.inf) and work.is_due]
+        if not due:
+            return None
+        work = max(due, key=lambda work: work.urgency)
+        work.started += 1
+        return Program(work, work.order[work.started - 1])
 
     def _impatient(self, now: float) -> Sleeper | None:
-        alarmed = any(alarm[0] for alarm in self.alarms)
+        alarmed = any(heap.alarm[0] for heap in self.heaps)
         return next((sleeper for sleeper in self._paused if alarmed or sleeper.deadline <= now), None)
 
 

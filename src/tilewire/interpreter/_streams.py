@@ -28,6 +28,8 @@ class Event:
 
     def synchronize(self) -> None:
         _finish(list(self._after))
+        for checker in scheduler.checkers:
+            checker.synchronized(self._after)
 
 
 class Stream:
@@ -63,6 +65,8 @@ class Stream:
     def submit(self, work: Work) -> None:
         with _host:
             work.after, self._after = self._after, [work]
+            for checker in reversed(scheduler.checkers):
+                checker.submitted(work)
             scheduler.queue.append(work)
             if self is _default:
                 _finish([work])
@@ -79,6 +83,8 @@ def current_stream() -> Stream:
 def synchronize() -> None:
     """Finish the work on every stream."""
     _finish(list(scheduler.queue))
+    for checker in scheduler.checkers:
+        checker.synchronized(None)
 
 
 def copy(dst: torch.Tensor, src: torch.Tensor) -> None:
@@ -88,4 +94,4 @@ def copy(dst: torch.Tensor, src: torch.Tensor) -> None:
             f"cannot copy {src.dtype} {tuple(src.shape)} to {dst.dtype} {tuple(dst.shape)}: they must match"
         )
     if dst.numel():
-        current_stream().submit(Work("a copy", (1, 1, 1), lambda: memory.copy(dst, src)))
+        current_stream().submit(Work("a copy", lambda: memory.copy(dst, src), [("dst", dst), ("src", src)]))

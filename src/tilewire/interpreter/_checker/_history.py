@@ -1,0 +1,166 @@
+"""The accesses to one memory that a later access might still race with."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewire.errors import TilewireError
+from tilewire.interpreter._checker import _clocks as clocks
+from tilewire.interpreter._checker._clocks import Clock
+from tilewire.interpreter._checker._footprint import Footprint
+from tilewire.interpreter._floats import Array
+
+
+class Record(NamedTuple):
+    """One comb of one access. A log keeps each field in an array of its own."""
+
+    low: int
+    high: int
+    length: int
+    stride: int
+    mode: int
+    component: int
+    tick: int
+    released: int  # where the clock that it released is kept, or 0
+    site: int
+    launch: int
+    program: int
+
+
+LOW, HIGH, _, _, MODE, COMPONENT, TICK, RELEASED, *_ = range(len(Record._fields))
+COMB = slice(0, MODE)
+
+_RECORDS = 1 << 21
+_CLOCK_WORDS = 1 << 25
+_FIRST_COLLECTION = 1 << 18
+_FEW_COMBS = 4
+
+
+def _full() -> TilewireError:
+    return TilewireError("the race checker's history is full; world.barrier() empties it")
+
+
+class Log:
+    WORDS = 1 + len(Record._fields) * _RECORDS
+
+    def __init__(self, words: Array) -> None:
+        self._count = words[:1]
+        self.table = words[1:].reshape(-1, _RECORDS)
+        self._lows, self._highs = self.table[LOW], self.table[HIGH]
+
+    @property
+    def records(self) -> Array:
+        return self.table[:, : self._count.item()]
+
+    def near(self, low: int, high: int) -> Array:
+        """The indices of the records that may touch the bytes from `low` to `high`."""
+        count = self._count.item()
+        near: Array = ((self._lows[:count] < high) & (self._highs[:count] > low)).nonzero()[0]
+        return near
+
+    def starting_at(self, low: int) -> Array:
+        found: Array = (self._lows[: self._count.item()] == low).nonzero()[0]
+        return found
+
+    def append(self, combs: Array, details: tuple[int, ...]) -> None:
+        start = self._count.item()
+        stop = start + combs.shape[1]
+        if stop > _RECORDS:
+            raise _full()
+        self.table[COMB, start:stop] = combs
+        self.table[MODE:, start:stop] = np.array(details)[:, None]
+        self._count[0] = stop
+
+    def keep(self, wanted: Callable[[Array], Array]) -> None:
+        if self._count.item():
+            kept = self.records[:, wanted(self.records)]
+            self.table[:, : kept.shape[1]] = kept
+            self._count[0] = kept.shape[1]
+
+
+class History:
+    """Lives in zero-filled memory, which may be shared; the caller then holds a lock."""
+
+    NBYTES = 8 * (2 * Log.WORDS + _CLOCK_WORDS)
+
+    def __init__(self, buffer: Any, offset: int, ranks: int) -> None:
+        words = np.frombuffer(buffer, np.int64, self.NBYTES // 8, offset)
+        self.reads, self.writes = Log(words[: Log.WORDS]), Log(words[Log.WORDS : 2 * Log.WORDS])
+        # Released clocks, each after its length. Word 0 counts the words used, word 1 those last found live.
+        self._clocks = words[2 * Log.WORDS :]
+        self._ranks = ranks
+
+    def unordered(self, log: Log, footprint: Footprint, clock: Clock) -> Array | None:
+        """The records near `footprint` that do not happen before `clock`, if there are any."""
+        near = log.near(footprint.low, footprint.high)
+        if near.size:
+            near = near[log.table[TICK][near] > clocks.read(clock, log.table[COMPONENT][near])]
+        return log.table[:, near] if near.size else None
+
+    def add(self, log: Log, footprint: Footprint, details: tuple[int, ...], clock: Clock) -> None:
+        """Record an access, in place of an earlier one that could tell nothing more, so that loops fit."""
+        if footprint.combs.shape[1] > _FEW_COMBS:
+            log.append(footprint.combs, details)
+            return
+        mode, rank = details[0], details[1] % self._ranks
+        for comb in footprint.combs.T.tolist():
+            alike = log.starting_at(comb[LOW])
+            if alike.size:
+                alike = alike[log.table[TICK][alike] <= clocks.read(clock, log.table[COMPONENT][alike])]
+            for index in alike[::-1].tolist():
+                old = log.table[: COMPONENT + 1, index].tolist()
+                if old[COMB] == comb and old[MODE] == mode and old[COMPONENT] % self._ranks == rank:
+                    log.table[MODE:, index] = details
+                    break
+            else:
+                log.append(np.array(comb)[:, None], details)
+
+    def overwrite(self, footprint: Footprint) -> None:
+        """After a store, reading these bytes no longer acquires what was released through them before."""
+        table = self.writes.table
+        near = self.writes.near(footprint.low, footprint.high)
+        near = near[table[RELEASED][near] != 0]
+        if near.size:
+            run = (footprint.starts.searchsorted(table[LOW][near], "right") - 1).clip(0)
+            covered = (table[LOW][near] >= footprint.low) & (table[HIGH][near] <= footprint.stops[run])
+            covered |= (table[COMB, near] == footprint.combs[:, :1]).all(axis=0)
+            table[RELEASED][near[covered]] = 0
+
+    def release(self, clock: Clock) -> int:
+        """Keep `clock` for those who acquire; returns where."""
+        if self._clocks.item(0) > min(2 * self._clocks.item(1) + _FIRST_COLLECTION, _CLOCK_WORDS // 2):
+            self._collect()
+        return self._keep(clock)
+
+    def released(self, place: int) -> Clock:
+        return self._clocks[place + 1 : place + 1 + self._clocks.item(place)].copy()
+
+    def _keep(self, clock: Clock) -> int:
+        place = 2 + int(self._clocks.item(0))
+        if place + 1 + clock.size > _CLOCK_WORDS:
+            raise _full()
+        self._clocks[place] = clock.size
+        self._clocks[place + 1 : place + 1 + clock.size] = clock
+        self._clocks[0] += 1 + clock.size
+        return place
+
+    def _collect(self) -> None:
+        """Slide the clocks that records still name to the front."""
+        released = self.writes.records[RELEASED]
+        places, which = np.unique(released, return_inverse=True)
+        self._clocks[0] = 0
+        moved = [place and self._keep(self.released(place)) for place in places.tolist()]
+        released[:] = np.array(moved, np.int64)[which]
+        self._clocks[1] = self._clocks[0]
+        if self._clocks.item(0) > _CLOCK_WORDS // 2:
+            raise _full()
+
+    def forget_before(self, clock: Clock) -> None:
+        for log in self.reads, self.writes:
+            log.keep(lambda records: records[TICK] > clocks.read(clock, records[COMPONENT]))
+
+    def forget_bytes(self, low: int, high: int) -> None:
+        for log in self.reads, self.writes:
+            if log.near(low, high).size:
+                log.keep(lambda records: (records[LOW] >= high) | (records[HIGH] <= low))

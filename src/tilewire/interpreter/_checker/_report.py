@@ -1,0 +1,70 @@
+"""Puts what the checker finds into words."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+from tilewire.interpreter import _sites as sites
+from tilewire.interpreter._check import Check
+from tilewire.interpreter._checker._history import Record
+from tilewire.interpreter._checker._shadow import Shadow
+from tilewire.interpreter._modes import MODES
+from tilewire.interpreter._scheduler import Sleeper
+
+_SHOWN_WAITS = 4
+
+
+class Reporter:
+    def __init__(self, shadow: Shadow, check: Check, rank: int, name_address: Callable[[int], str]) -> None:
+        self._shadow, self._check, self._rank, self._name_address = shadow, check, rank, name_address
+
+    def race(self, address: int, old: Record, new: Record, missed: tuple[Record, Record] | None) -> str:
+        """`missed` is a flag's write and a read of it that would have ordered the two, were they stronger."""
+        lines = [f"race on {self._name_address(address)}", self._access(old), self._access(new)]
+        if MODES[old.mode].sem and MODES[new.mode].sem:
+            needed = "gpu" if self._rank_of(old) == self._rank else "sys"
+            lines.append(f'They are atomic towards each other only if both have scope="{needed}".')
+        elif missed:
+            lines.append("This flag does not order them: it takes a release and an acquire, in a scope that")
+            lines += ["holds both programs.", *map(self._access, missed)]
+        else:
+            lines.append("No signal and wait, stream, event or barrier orders the first before the second.")
+        return self._signed(lines)
+
+    def remote_update(self, address: int, access: Record) -> str:
+        headline = f"read-modify-write on {self._name_address(address)}, which some links cannot do"
+        return self._signed([headline, self._access(access)])
+
+    def deadlock(self, waits: str) -> str:
+        return self._signed(["deadlock: every program of every rank is waiting", waits])
+
+    def waits(self, paused: Sequence[Sleeper], unstarted: int) -> str:
+        lines, frames = [], sys._current_frames()
+        for sleeper in paused[:_SHOWN_WAITS]:
+            # Flags come last among what a hand-written loop reads.
+            watch = sleeper.watches[-1] if sleeper.watches else None
+            what = "in a loop that reads nothing"
+            if watch:
+                what = f"for {self._name_address(watch.addresses.item(0))}, which holds {watch.seen.item(0)}"
+                what += f", to reach {watch.wanted.item(0)}" if watch.wanted is not None else ", to change"
+                what += f" (and {watch.seen.size - 1} more)" if watch.seen.size > 1 else ""
+            site = sites.describe(sites.kernel_site(frames[sleeper.thread]))
+            lines.append(f"  rank {self._rank}, {sleeper.program}, waits {what}{site}")
+        if len(paused) > _SHOWN_WAITS:
+            lines.append(f"  rank {self._rank} has {len(paused) - _SHOWN_WAITS} more programs waiting")
+        if unstarted:
+            lines.append(
+                f"  rank {self._rank} has no room for {unstarted} more programs until one of these ends"
+            )
+        return "\n".join(lines)
+
+    def _rank_of(self, access: Record) -> int:
+        return access.component % len(self._shadow.seats)
+
+    def _access(self, access: Record) -> str:
+        rank = self._rank_of(access)
+        name, newline, calls = self._shadow.site(rank, access.site).partition("\n")
+        who = f"program {access.program} of {name} (launch {access.launch})" if access.launch else name
+        return f"  rank {rank}, {who}, {MODES[access.mode]}{newline}{calls}"
+
+    def _signed(self, lines: list[str]) -> str:
+        return "\n".join([*lines, f"Found with {self._check}."])
