@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,8 +11,8 @@ import triton.language as tl
 
 from tilewire.errors import RaceError
 from tilewire.interpreter import _sites as sites
-from tilewire.interpreter._floats import Array
 from tilewire.interpreter._modes import Mode
+from tilewire.interpreter._numbers import Array
 from tilewire.interpreter._scheduler import scheduler
 
 if TYPE_CHECKING:
@@ -38,6 +39,19 @@ class Piece(NamedTuple):
     heap: Heap | None
     owner: int
     addresses: Array
+
+
+@dataclass(slots=True)
+class Access:
+    """`size` bytes at each of `addresses`. The arrays have an element for each active lane."""
+
+    addresses: Array
+    size: int
+    mode: Mode
+    pieces: list[Piece]
+    found: Array | None = None  # what an atomic read
+    stored: Array | None = None  # what an atomic store of signed integers wrote
+    wanted: Array | None = None  # what a wait needs to find, at least
 
 
 def aim(heap: Heap, addresses: Array, ranks: Array) -> tuple[Array, Array]:
@@ -81,7 +95,8 @@ def _region(address: int, size: int, pointer: tl.dtype | None, mode: Mode) -> tu
                 nearest = heap.allocation_before(address - base)
                 if nearest and address - base + size <= nearest.stop:
                     return heap, owner, base + nearest.stop
-                place = f"byte {max(address - base, nearest.stop if nearest else 0)} of rank {owner}'s heap, outside any live allocation"
+                first = max(address - base, nearest.stop if nearest else 0)
+                place = f"byte {first} of rank {owner}'s heap, outside any live allocation"
                 if nearest:
                     place += f": the one before, {nearest.label}, ends at byte {nearest.stop}"
                 raise _stray(heap, mode, place)

@@ -14,9 +14,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewire.interpreter._builder import convert
 from tilewire.interpreter._emulator import Emulator
 from tilewire.interpreter._language import Patches, as_python, interpreting, semantic
+from tilewire.interpreter._numbers import convert
 from tilewire.interpreter._scheduler import Work
 from tilewire.interpreter._sites import run_program
 from tilewire.interpreter._streams import current_stream
@@ -79,8 +79,9 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
                 name, found = parameter.name, list[torch.Tensor]()
                 arguments[name] = _argument(arguments[name], parameter.annotation_type, found)
                 tensors += [(name, tensor) for tensor in found]
+        width, height, depth, *_ = *grid, 1, 1
         body = functools.partial(run_program, as_python(kernel), arguments)
-        current_stream().submit(Work(kernel.__name__, body, tensors, (*grid, 1, 1)[:3]))
+        current_stream().submit(Work(kernel.__name__, body, tensors, (width, height, depth)))
 
 
 def _define(patches: Patches) -> None:

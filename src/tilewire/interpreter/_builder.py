@@ -1,7 +1,8 @@
 """Triton's interpreter backend, with right answers for narrow floats and with all memory access observed."""
 
 import dataclasses
-import functools
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,103 +15,18 @@ from triton.runtime.interpreter import TensorHandle as Handle
 from tilewire.interpreter import _memory as memory
 from tilewire.interpreter import _raw as raw
 from tilewire.interpreter._access import RemotePointer
-from tilewire.interpreter._floats import HELD_AS_BITS, Array, decode, encode
+from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import LOAD, STORE, Mode
-from tilewire.interpreter._scheduler import scheduler
+from tilewire.interpreter._numbers import Array, convert, numpy_type, widen
+from tilewire.interpreter._scheduler import Watch, scheduler
 
 _SEMS = {"RELAXED": "relaxed", "ACQUIRE": "acquire", "RELEASE": "release", "ACQUIRE_RELEASE": "acq_rel"}
 _SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
-_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
-    "ADD": np.add,
-    "FADD": np.add,
-    "MIN": np.minimum,
-    "UMIN": np.minimum,
-    "MAX": np.maximum,
-    "UMAX": np.maximum,
-    "AND": np.bitwise_and,
-    "OR": np.bitwise_or,
-    "XOR": np.bitwise_xor,
-    "XCHG": lambda _, value: value,
-}
-_numpy_types: dict[str, np.dtype[Any]] = {}
+_POLL_NAP_S = 1e-3
 
 
-def numpy_type(dtype: tl.dtype) -> np.dtype[Any]:
-    if dtype.name not in _numpy_types:
-        _numpy_types[dtype.name] = stock._get_np_dtype(dtype)
-    return _numpy_types[dtype.name]
-
-
-def widen(value: Handle) -> Handle:
-    dtype = value.dtype.scalar
-    return Handle(decode(value.data, dtype), tl.float32) if dtype.name in HELD_AS_BITS else value
-
-
-def convert(values: Array, dtype: tl.dtype) -> Handle:
-    if dtype.name in HELD_AS_BITS:
-        return Handle(encode(values, dtype), dtype)
-    return Handle(values.astype(numpy_type(dtype), copy=False), dtype)
-
-
-class Lanes:
-    """The lanes of a block of pointers that a mask leaves active."""
-
-    def __init__(self, pointers: Handle, mask: Handle | None) -> None:
-        self._shape, self._active = pointers.data.shape, None
-        if mask is not None and not mask.data.all():
-            self._active = np.broadcast_to(mask.data, self._shape).astype(bool, copy=False)
-        self.pointer = pointers.dtype.scalar
-        self.element = self.pointer.element_ty
-        self.addresses = self.of(pointers)
-
-    def of(self, block: Handle) -> Array:
-        data: Array = block.data
-        if data.shape != self._shape:
-            data = np.broadcast_to(data, self._shape)
-        return data.ravel() if self._active is None else data[self._active]
-
-    def gather(self, read: Callable[[], Array], other: Handle | None = None) -> Handle:
-        """A block with what `read` gives in the active lanes, and `other` or 0 in the rest."""
-        if self._active is None:
-            return Handle(read().reshape(self._shape), self.element)
-        block = np.zeros(self._shape, numpy_type(self.element))
-        if other is not None:
-            block[...] = other.data
-        if self.addresses.size:
-            block[self._active] = read()
-        return Handle(block, self.element)
-
-    def atomic(self, mode: Mode, perform: Callable[[], Array], expected: Array | None = None) -> Handle:
-        return self.gather(lambda: memory.atomic(self.addresses, self.pointer, mode, perform, expected))
-
-
-def _read_modify_write(op: str, addresses: Array, values: Array, dtype: tl.dtype) -> Array:
-    if op == "XCHG" and values.itemsize >= 4:
-        return raw.integer_atomic(op, addresses, raw.bits(values)).view(values.dtype)
-    if values.dtype.kind in "iu" and values.itemsize >= 4:
-        return raw.integer_atomic(op, addresses, values)
-    if op == "XCHG" or dtype.name not in HELD_AS_BITS:
-        return raw.update(addresses, values, _COMBINE[op])
-    combine = _COMBINE[op]
-    return raw.update(
-        addresses, values, lambda a, b: encode(combine(decode(a, dtype), decode(b, dtype)), dtype)
-    )
-
-
-def atomic_load(pointers: Handle, mask: Handle | None, sem: str, scope: str) -> Handle:
-    lanes = Lanes(pointers, mask)
-    zeros = np.zeros(lanes.addresses.size, numpy_type(lanes.element))
-    # A swap of 0 for 0 changes nothing, and is the one ordered read that takes every type.
-    read = functools.partial(raw.compare_and_swap, lanes.addresses, zeros, zeros)
-    return lanes.atomic(Mode("load", sem, scope), read)
-
-
-def atomic_write(
-    kind: str, op: str, pointers: Handle, value: Handle, mask: Handle | None, sem: str, scope: str
-) -> Handle:
-    lanes = Lanes(pointers, mask)
-    write = functools.partial(_read_modify_write, op, lanes.addresses, lanes.of(value), lanes.element)
-    return lanes.atomic(Mode(kind, sem, scope), write)
+def _mode(kind: str, sem: Any, scope: Any) -> Mode:
+    return Mode(kind, _SEMS[sem.name], _SCOPES[scope.name])
 
 
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
@@ -168,6 +84,10 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         signed = f"i{lhs.data.itemsize}"
         return convert(lhs.data.view(signed) >> rhs.data.astype(signed), lhs.dtype.scalar)
 
+    def create_select(self, condition: Handle, lhs: Handle, rhs: Handle) -> Handle:
+        # The compiler's integers have no sign, and Triton's library mixes them here.
+        return Handle(np.where(condition.data, lhs.data, rhs.data.view(lhs.data.dtype)), lhs.dtype.scalar)
+
     def create_clampf(self, arg: Handle, low: Handle, high: Handle, nans: Any) -> Handle:
         return convert(
             super().create_clampf(widen(arg), widen(low), widen(high), nans).data, arg.dtype.scalar
@@ -190,37 +110,47 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_masked_load(
         self, pointers: Handle, mask: Handle | None, other: Handle | None, *hints: Any
     ) -> Handle:
-        lanes, volatile = Lanes(pointers, mask), hints[-1]
-        dtype = numpy_type(lanes.element)
-        return lanes.gather(lambda: memory.load(lanes.addresses, dtype, lanes.pointer, volatile), other)
+        return Lanes(pointers, mask).load(other, volatile=hints[-1])
 
     def create_store(self, pointers: Handle, value: Handle, *_: Any) -> None:
         self.create_masked_store(pointers, value, None)
 
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle | None, *_: Any) -> None:
-        lanes = Lanes(pointers, mask)
-        if lanes.addresses.size:
-            memory.store(lanes.addresses, lanes.of(value), lanes.pointer)
+        Lanes(pointers, mask).store(value)
 
     def create_atomic_load(self, pointers: Handle, mask: Handle | None, sem: Any, scope: Any) -> Handle:
-        return atomic_load(pointers, mask, _SEMS[sem.name], _SCOPES[scope.name])
+        return Lanes(pointers, mask).atomic_load(_mode("load", sem, scope))
 
     def create_atomic_store(
         self, pointers: Handle, value: Handle, mask: Handle, sem: Any, scope: Any
     ) -> None:
-        atomic_write("store", "XCHG", pointers, value, mask, _SEMS[sem.name], _SCOPES[scope.name])
+        Lanes(pointers, mask).atomic_store(_mode("store", sem, scope), value)
 
     def create_atomic_rmw(
         self, op: Any, pointers: Handle, value: Handle, mask: Handle | None, sem: Any, scope: Any
     ) -> Handle:
-        return atomic_write("update", op.name, pointers, value, mask, _SEMS[sem.name], _SCOPES[scope.name])
+        return Lanes(pointers, mask).update(_mode("update", sem, scope), op.name, value)
 
     def create_atomic_cas(
         self, pointers: Handle, expected: Handle, value: Handle, sem: Any, scope: Any
     ) -> Handle:
-        lanes = Lanes(pointers, None)
-        swap = functools.partial(raw.compare_and_swap, lanes.addresses, lanes.of(expected), lanes.of(value))
-        return lanes.atomic(Mode("update", _SEMS[sem.name], _SCOPES[scope.name]), swap, lanes.of(expected))
+        return Lanes(pointers, None).compare_and_swap(_mode("update", sem, scope), expected, value)
+
+    def create_atomic_poll(
+        self, pointers: Handle, expected: Handle, timeout_ns: Handle | None, sem: Any, scope: Any
+    ) -> Handle:
+        deadline = time.monotonic_ns() + timeout_ns.data.item() if timeout_ns is not None else math.inf
+        matched = np.zeros(pointers.data.shape, bool)
+        while True:
+            lanes = Lanes(pointers, Handle(~matched, tl.int1))
+            seen = lanes.atomic_load(_mode("load", sem, scope))
+            matched = matched | (seen.data == expected.data)
+            if matched.all() or time.monotonic_ns() >= deadline:
+                return Handle(matched, tl.int1)
+            lanes = Lanes(pointers, Handle(~matched, tl.int1))
+            scheduler.pause(
+                [Watch(lanes.addresses, lanes.of(seen))], None if timeout_ns is None else _POLL_NAP_S
+            )
 
     def create_descriptor_load(self, descriptor: Any, indices: list[Handle], *_: Any) -> Handle:
         element = descriptor.base.dtype.element_ty
@@ -244,7 +174,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     ) -> None:
         pointers, mask = descriptor.materialize_pointers(indices)
         mask = mask if isinstance(mask, Handle) else Handle(mask, tl.int1)
-        atomic_write("update", op.name, pointers, value, mask, "relaxed", "gpu")
+        Lanes(pointers, mask).update(Mode("update", "relaxed", "gpu"), op.name, value)
 
 
 def _window(descriptor: Any, indices: list[Handle], mode: Mode) -> tuple[tuple[slice, ...], Array] | None:

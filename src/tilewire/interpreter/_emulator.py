@@ -7,7 +7,8 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle as Handle
 
 from tilewire.interpreter._access import RemotePointer, aim
-from tilewire.interpreter._builder import Lanes, atomic_load, atomic_write
+from tilewire.interpreter._lanes import Lanes
+from tilewire.interpreter._modes import Mode
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 
@@ -18,10 +19,15 @@ def _like(shaped: tl.tensor, handle: Handle) -> tl.tensor:
 
 class Emulator:
     def load(self, ptr: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> tl.tensor:
-        return _like(ptr, atomic_load(ptr.handle, mask.handle, sem, scope))
+        flag, wanted = scheduler.program.expected
+        wanted = wanted if flag is ptr else None
+        return _like(ptr, Lanes(ptr.handle, mask.handle).atomic_load(Mode("load", sem, scope), wanted))
 
     def store(self, ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> None:
-        atomic_write("store", "XCHG", ptr.handle, value.handle, mask.handle, sem, scope)
+        Lanes(ptr.handle, mask.handle).atomic_store(Mode("store", sem, scope), value.handle)
+
+    def expect(self, flag: tl.tensor, wanted: tl.tensor) -> None:
+        scheduler.program.expected = flag, wanted.handle
 
     def clock(self) -> tl.tensor:
         return tl.tensor(Handle(np.array([time.monotonic_ns()]), tl.int64), tl.int64)

@@ -14,8 +14,8 @@ import torch
 from tilewire.errors import RaceError
 from tilewire.interpreter._check import Check
 from tilewire.interpreter._checker import Checker, shadow_size
-from tilewire.interpreter._floats import Array
 from tilewire.interpreter._modes import Mode
+from tilewire.interpreter._numbers import Array
 from tilewire.interpreter._scheduler import Work, scheduler
 from tilewire.interpreter._torch_ops import follow_torch
 

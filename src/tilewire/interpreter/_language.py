@@ -15,9 +15,9 @@ from triton.runtime.interpreter import TensorHandle as Handle
 from triton.runtime.jit import JITFunction
 
 from tilewire.interpreter import _shortcuts as shortcuts
-from tilewire.interpreter._builder import Builder, convert, widen
-from tilewire.interpreter._floats import HELD_AS_BITS
+from tilewire.interpreter._builder import Builder
 from tilewire.interpreter._loops import WhileLoop
+from tilewire.interpreter._numbers import HELD_AS_BITS, convert, widen
 from tilewire.interpreter._rewrite import rewrite
 
 semantic = TritonSemantic(Builder())

@@ -8,25 +8,26 @@ import torch
 import triton.language as tl
 
 from tilewire.interpreter import _raw as raw
-from tilewire.interpreter._access import Piece, locate
-from tilewire.interpreter._floats import Array
+from tilewire.interpreter._access import Access, locate
 from tilewire.interpreter._modes import LOAD, STORE, VOLATILE_LOAD, Mode
+from tilewire.interpreter._numbers import Array
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 
-def _locate(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> list[Piece]:
+def describe(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> Access:
+    """An access that is about to be made. Raises `RaceError` if it strays."""
     pieces = list(locate(addresses, size, pointer, mode))
     for heap, owner, lanes in pieces:
         if heap and heap.meters and owner != heap.rank:
             heap.count(owner, lanes, size, mode)
-    return pieces
+    return Access(addresses, size, mode, pieces)
 
 
 def _admit(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> None:
-    """Announce a plain access to `size` bytes at each address."""
-    pieces = _locate(addresses, size, pointer, mode)
+    """Announce a plain access."""
+    access = describe(addresses, size, pointer, mode)
     if checker := scheduler.program.work.checker:
-        checker.access(pieces, size, lambda: mode)
+        checker.access(access)
 
 
 def _note_read(addresses: Array, values: Array, polled: bool) -> None:
@@ -36,7 +37,9 @@ def _note_read(addresses: Array, values: Array, polled: bool) -> None:
 
 def load(addresses: Array, dtype: np.dtype[Any], pointer: tl.dtype, volatile: bool) -> Array:
     if volatile:
-        return atomic(addresses, pointer, VOLATILE_LOAD, lambda: raw.load(addresses, dtype))
+        return atomic(
+            describe(addresses, dtype.itemsize, pointer, VOLATILE_LOAD), lambda: raw.load(addresses, dtype)
+        )
     _admit(addresses, dtype.itemsize, pointer, LOAD)
     values = raw.load(addresses, dtype)
     _note_read(addresses, values, polled=False)
@@ -48,32 +51,22 @@ def store(addresses: Array, values: Array, pointer: tl.dtype) -> None:
     raw.store(addresses, values)
 
 
-def atomic(
-    addresses: Array,
-    pointer: tl.dtype,
-    mode: Mode,
-    perform: Callable[[], Array],
-    expected: Array | None = None,
-) -> Array:
-    """Let `perform` make an atomic access, and return what it found. A compare-and-swap gives `expected`."""
-    size = max(pointer.element_ty.primitive_bitwidth // 8, 1)
-    pieces = _locate(addresses, size, pointer, mode)
-    found: list[Array] = []
+def atomic(access: Access, instruction: Callable[[], Array], expected: Array | None = None) -> Array:
+    """Carry out an atomic, and return what it found. A compare-and-swap gives what it `expected`."""
 
-    def step() -> Mode:
-        found.append(perform())
-        failed = expected is not None and (raw.bits(found[0]) != raw.bits(expected)).all()
-        return mode._replace(kind="load") if failed else mode
+    def perform() -> None:
+        access.found = instruction()
+        if expected is not None and (raw.bits(access.found) != raw.bits(expected)).all():
+            access.mode = access.mode._replace(kind="load")
 
     if checker := scheduler.program.work.checker:
-        if mode.kind == "update":
-            checker.refuse_remote_update(pieces, mode)
-        checker.access(pieces, size, step)
+        checker.access(access, perform)
     else:
-        step()
-    if mode.kind != "store":
-        _note_read(addresses, found[0], polled=True)
-    return found[0]
+        perform()
+    assert access.found is not None
+    if access.mode.kind != "store":
+        _note_read(access.addresses, access.found, polled=True)
+    return access.found
 
 
 def admit_box(

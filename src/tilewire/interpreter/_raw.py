@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from triton._C.libtriton import interpreter as native
 
-from tilewire.interpreter._floats import Array
+from tilewire.interpreter._numbers import Array
 
 _ORDERED = native.MEM_SEMANTIC.ACQUIRE_RELEASE
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}

@@ -10,14 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from tilewire.errors import TilewireError
 from tilewire.interpreter import _raw as raw
-from tilewire.interpreter._floats import Array
+from tilewire.interpreter._numbers import Array
 
 if TYPE_CHECKING:
     from tilewire.interpreter._checker import Checker
@@ -67,6 +67,7 @@ class Program:
         width, height, _ = work.grid
         self.ids = (index % width, index // width % height, index // (width * height))
         self.loops: list[WhileLoop] = []  # that it is in
+        self.expected: tuple[Any, Any] = None, None  # its latest wait's flags, and the values wanted
 
     def __str__(self) -> str:
         return f"program {self.index} of {self.work.name}" if self.work.is_kernel else self.work.name

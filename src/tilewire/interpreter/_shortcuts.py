@@ -12,8 +12,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle as Handle
 
-from tilewire.interpreter._builder import numpy_type
-from tilewire.interpreter._floats import Array
+from tilewire.interpreter._numbers import Array, numpy_type
 
 Compute = Callable[[Array, Any], Array]
 
@@ -108,7 +107,7 @@ def operator(name: str, checked: Callable[..., tl.tensor]) -> Callable[..., tl.t
     def apply(left: tl.tensor, right: Any, _semantic: Any = None) -> tl.tensor:
         operand = _unwrap(right)
         if type(operand) is tl.tensor:
-            key: Hashable = (left.type.name, operand.type.name)
+            key: tuple[Any, ...] = (left.type.name, operand.type.name)
             value = operand.handle.data
         elif type(operand) is int or type(operand) is float:
             key, value = (left.type.name, type(operand), operand), operand

@@ -4,6 +4,7 @@ On a GPU each is a kernel on the current stream, and so it counts here.
 """
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +16,10 @@ from tilewire.interpreter._modes import LOAD, STORE, Mode
 from tilewire.interpreter._scheduler import Work, scheduler
 from tilewire.interpreter._streams import current_stream
 
-# These use only a tensor's shape, or only elements that their other arguments choose.
-_UNSEEN = ("_like", "new_", "set_", "resize", "is_", "sym_", "_unsafe_view", "record_stream")
-_UNSEEN += ("index", "gather", "scatter", "masked", "take", "put", "embedding")
+# These use only a tensor's shape, or only the elements that their other arguments choose.
+_UNSEEN = re.compile(
+    r"_like$|::(new_|set_|resize|is_|sym_|_unsafe_view|put|take)|index|gather|scatter|masked|embedding"
+)
 
 
 @functools.cache
@@ -25,7 +27,7 @@ def _arguments(op: Any) -> tuple[tuple[str, Mode], ...]:
     """How `op` uses each of its arguments; nothing if it is not to be seen."""
     name = op._schema.name
     reshapes = op.is_view or torch.Tag.inplace_view in op.tags
-    if reshapes or not name.startswith("aten::") or any(part in name for part in _UNSEEN):
+    if reshapes or not name.startswith("aten::") or _UNSEEN.search(name):
         return ()
     return tuple(
         (a.name, STORE if a.alias_info and a.alias_info.is_write else LOAD) for a in op._schema.arguments

@@ -9,6 +9,8 @@ from tilewire.language._memory import linear_program_id, pointee, rank, remote, 
 from tilewire.language._target import (
     atomic_load,
     atomic_store,
+    backend,
+    emulate,
     fence_descriptor_loads,
     finish_descriptor_stores,
     one_per_thread,
@@ -31,20 +33,28 @@ def release(flag, value, mask, SCOPE: tl.constexpr):
 
 
 @triton.jit
-def acquire(flag, value, mask, peers, SCOPE: tl.constexpr):
-    """Spin until every flag has reached `value`; returns whether they did, and what they held.
+def _is_late(seen, value, TAGGED: tl.constexpr):
+    return (seen ^ value) >> 32 != 0 if TAGGED else seen - value < 0
 
-    The arguments have been through `one_per_thread`.
+
+@triton.jit
+def spin(flag, value, mask, peers, SEM: tl.constexpr, SCOPE: tl.constexpr, TAGGED: tl.constexpr):
+    """Poll until every flag has reached `value`; returns whether they did, and what they held.
+
+    A `TAGGED` flag is 64 bits: data in the lower half, and in the upper a tag that must equal `value`'s.
+    The blocks have at least one element for each thread, as after `one_per_thread`.
     """
-    seen = atomic_load(flag, mask, "acquire", SCOPE)
-    late = mask & (seen - value < 0)
+    if backend() == "cpu" and not TAGGED:
+        emulate("expect", flag, value)
+    seen = atomic_load(flag, mask, SEM, SCOPE)
+    late = mask & _is_late(seen, value, TAGGED)
     waiting, again = any_of(late), tl.cast(True, tl.int1)
     polls, since = 0, tl.cast(0, tl.int64)
     while waiting & again:
         again, since = keep_waiting(peers, polls, since, flag, value, seen, late)
         polls += 1
-        seen = atomic_load(flag, mask, "acquire", SCOPE)
-        late = mask & (seen - value < 0)
+        seen = atomic_load(flag, mask, SEM, SCOPE)
+        late = mask & _is_late(seen, value, TAGGED)
         waiting = any_of(late)
     tl.debug_barrier()
     return again, seen
@@ -53,7 +63,7 @@ def acquire(flag, value, mask, peers, SCOPE: tl.constexpr):
 @triton.jit
 def reached(flag, value, mask, peers, SCOPE: tl.constexpr):
     flag, value, mask = one_per_thread(flag, value, mask)
-    arrived, _ = acquire(flag, value, mask, peers, SCOPE)
+    arrived, _ = spin(flag, value, mask, peers, "acquire", SCOPE, False)
     return arrived
 
 

@@ -20,6 +20,9 @@ class Emulator(Protocol):
     def store(self, ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> None:
         """An atomic store (not a read-modify-write)."""
 
+    def expect(self, flag: tl.tensor, wanted: tl.tensor) -> None:
+        """The loads of `flag` that follow wait for `wanted`, so the checker lets them see nothing later."""
+
     def clock(self) -> tl.tensor:
         """Monotonic nanoseconds, as an int64 scalar."""
 

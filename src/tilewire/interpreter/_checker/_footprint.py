@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilewire.interpreter._floats import Array
+from tilewire.interpreter._numbers import Array
 
 
 class Footprint:

@@ -9,7 +9,7 @@ from tilewire.errors import TilewireError
 from tilewire.interpreter._checker import _clocks as clocks
 from tilewire.interpreter._checker._clocks import Clock
 from tilewire.interpreter._checker._footprint import Footprint
-from tilewire.interpreter._floats import Array
+from tilewire.interpreter._numbers import Array
 
 
 class Record(NamedTuple):
@@ -26,15 +26,19 @@ class Record(NamedTuple):
     site: int
     launch: int
     program: int
+    value: int = 0  # of a signal
 
 
-LOW, HIGH, _, _, MODE, COMPONENT, TICK, RELEASED, *_ = range(len(Record._fields))
+LOW, HIGH, MODE, COMPONENT, TICK, RELEASED = map(
+    Record._fields.index, ("low", "high", "mode", "component", "tick", "released")
+)
 COMB = slice(0, MODE)
 
 _RECORDS = 1 << 21
 _CLOCK_WORDS = 1 << 25
 _FIRST_COLLECTION = 1 << 18
 _FEW_COMBS = 4
+_SIGNALS_PER_FLAG = 16
 
 
 def _full() -> TilewireError:
@@ -46,7 +50,7 @@ class Log:
 
     def __init__(self, words: Array) -> None:
         self._count = words[:1]
-        self.table = words[1:].reshape(-1, _RECORDS)
+        self.table = words[1 : self.WORDS].reshape(-1, _RECORDS)
         self._lows, self._highs = self.table[LOW], self.table[HIGH]
 
     @property
@@ -78,17 +82,22 @@ class Log:
             self.table[:, : kept.shape[1]] = kept
             self._count[0] = kept.shape[1]
 
+    def forget_bytes(self, low: int, high: int) -> None:
+        if self._count.item() and self.near(low, high).size:
+            self.keep(lambda records: (records[LOW] >= high) | (records[HIGH] <= low))
+
 
 class History:
     """Lives in zero-filled memory, which may be shared; the caller then holds a lock."""
 
-    NBYTES = 8 * (2 * Log.WORDS + _CLOCK_WORDS)
+    NBYTES = 8 * (3 * Log.WORDS + _CLOCK_WORDS)
 
     def __init__(self, buffer: Any, offset: int, ranks: int) -> None:
         words = np.frombuffer(buffer, np.int64, self.NBYTES // 8, offset)
-        self.reads, self.writes = Log(words[: Log.WORDS]), Log(words[Log.WORDS : 2 * Log.WORDS])
+        # `signals` has each flag's latest release stores, in order, as far back as any other write to it.
+        self._logs = self.reads, self.writes, self.signals = [Log(words[i * Log.WORDS :]) for i in range(3)]
         # Released clocks, each after its length. Word 0 counts the words used, word 1 those last found live.
-        self._clocks = words[2 * Log.WORDS :]
+        self._clocks = words[3 * Log.WORDS :]
         self._ranks = ranks
 
     def unordered(self, log: Log, footprint: Footprint, clock: Clock) -> Array | None:
@@ -98,12 +107,13 @@ class History:
             near = near[log.table[TICK][near] > clocks.read(clock, log.table[COMPONENT][near])]
         return log.table[:, near] if near.size else None
 
-    def add(self, log: Log, footprint: Footprint, details: tuple[int, ...], clock: Clock) -> None:
+    def add(self, log: Log, footprint: Footprint, record: Record, clock: Clock) -> None:
         """Record an access, in place of an earlier one that could tell nothing more, so that loops fit."""
+        details = record[MODE:]
         if footprint.combs.shape[1] > _FEW_COMBS:
             log.append(footprint.combs, details)
             return
-        mode, rank = details[0], details[1] % self._ranks
+        mode, rank = record.mode, record.component % self._ranks
         for comb in footprint.combs.T.tolist():
             alike = log.starting_at(comb[LOW])
             if alike.size:
@@ -115,6 +125,20 @@ class History:
                     break
             else:
                 log.append(np.array(comb)[:, None], details)
+
+    def add_signal(self, signal: Record) -> None:
+        table, earlier = self.signals.table, self.signals.starting_at(signal.low)
+        if earlier.size < _SIGNALS_PER_FLAG:
+            self.signals.append(np.array(signal[COMB])[:, None], signal[MODE:])
+        else:
+            table[:, earlier[:-1]] = table[:, earlier[1:]]
+            table[:, earlier[-1]] = signal
+
+    def visible_signals(self, offset: int, clock: Clock) -> list[Record]:
+        """Those that a read of this flag may see: from the last that happens before `clock`, oldest first."""
+        signals = self.signals.table[:, self.signals.starting_at(offset)]
+        known = (signals[TICK] <= clocks.read(clock, signals[COMPONENT])).nonzero()[0]
+        return list(map(Record._make, signals[:, known[-1] if known.size else 0 :].T.tolist()))
 
     def overwrite(self, footprint: Footprint) -> None:
         """After a store, reading these bytes no longer acquires what was released through them before."""
@@ -147,20 +171,20 @@ class History:
 
     def _collect(self) -> None:
         """Slide the clocks that records still name to the front."""
-        released = self.writes.records[RELEASED]
-        places, which = np.unique(released, return_inverse=True)
+        mentions = self.writes.records[RELEASED], self.signals.records[RELEASED]
+        places = np.unique(np.concatenate(mentions))
         self._clocks[0] = 0
         moved = [place and self._keep(self.released(place)) for place in places.tolist()]
-        released[:] = np.array(moved, np.int64)[which]
+        for released in mentions:
+            released[:] = np.array(moved, np.int64)[places.searchsorted(released)]
         self._clocks[1] = self._clocks[0]
         if self._clocks.item(0) > _CLOCK_WORDS // 2:
             raise _full()
 
     def forget_before(self, clock: Clock) -> None:
-        for log in self.reads, self.writes:
+        for log in self._logs:
             log.keep(lambda records: records[TICK] > clocks.read(clock, records[COMPONENT]))
 
     def forget_bytes(self, low: int, high: int) -> None:
-        for log in self.reads, self.writes:
-            if log.near(low, high).size:
-                log.keep(lambda records: (records[LOW] >= high) | (records[HIGH] <= low))
+        for log in self._logs:
+            log.forget_bytes(low, high)

@@ -63,7 +63,7 @@ class Reporter:
     def _access(self, access: Record) -> str:
         rank = self._rank_of(access)
         name, newline, calls = self._shadow.site(rank, access.site).partition("\n")
-        who = f"program {access.program} of {name} (launch {access.launch})" if access.launch else name
+        who = f"program {access.program} of launch {access.launch} of {name}" if access.launch else name
         return f"  rank {rank}, {who}, {MODES[access.mode]}{newline}{calls}"
 
     def _signed(self, lines: list[str]) -> str:

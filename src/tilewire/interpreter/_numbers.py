@@ -1,4 +1,4 @@
-"""The floating-point types that numpy lacks. They are held as bits and computed in fp32."""
+"""Triton's types in numpy. The floats that numpy lacks are held as bits and computed in fp32."""
 
 import functools
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from numpy.typing import NDArray
+from triton.runtime import interpreter as stock
+from triton.runtime.interpreter import TensorHandle as Handle
 
 Array = NDArray[Any]
 
@@ -17,6 +19,7 @@ _FP8 = {
     "fp8e5b16": torch.float8_e5m2fnuz,
 }
 HELD_AS_BITS = frozenset({"bf16", *_FP8})
+_numpy_types: dict[str, np.dtype[Any]] = {}
 
 
 @functools.cache
@@ -44,3 +47,20 @@ def encode(values: Array, dtype: tl.dtype) -> Array:
         return rounded
     largest = torch.finfo(_FP8[dtype.name]).max
     return torch.from_numpy(values).clamp(-largest, largest).to(_FP8[dtype.name]).view(torch.uint8).numpy()
+
+
+def numpy_type(dtype: tl.dtype) -> np.dtype[Any]:
+    if dtype.name not in _numpy_types:
+        _numpy_types[dtype.name] = stock._get_np_dtype(dtype)
+    return _numpy_types[dtype.name]
+
+
+def widen(value: Handle) -> Handle:
+    dtype = value.dtype.scalar
+    return Handle(decode(value.data, dtype), tl.float32) if dtype.name in HELD_AS_BITS else value
+
+
+def convert(values: Array, dtype: tl.dtype) -> Handle:
+    if dtype.name in HELD_AS_BITS:
+        return Handle(encode(values, dtype), dtype)
+    return Handle(values.astype(numpy_type(dtype), copy=False), dtype)

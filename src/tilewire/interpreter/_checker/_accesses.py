@@ -1,0 +1,178 @@
+"""Holds each access against the history: what it acquires, whether it races, and what it releases."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tilewire.interpreter import _sites as sites
+from tilewire.interpreter._checker._clocks import Clock, join
+from tilewire.interpreter._checker._footprint import Footprint
+from tilewire.interpreter._checker._history import COMB, COMPONENT, MODE, RELEASED, History, Record
+from tilewire.interpreter._modes import CODES, CONFLICTS, SYNCHRONISES, Mode
+from tilewire.interpreter._numbers import Array
+
+if TYPE_CHECKING:
+    from tilewire.interpreter._access import Access, Piece
+    from tilewire.interpreter._checker._report import Reporter
+    from tilewire.interpreter._checker._shadow import Shadow
+    from tilewire.interpreter._heap import Heap
+    from tilewire.interpreter._scheduler import Program
+
+_FLAG_LANES = 64  # an atomic with more lanes is taken to carry data
+
+
+@dataclass
+class Thread:
+    """A running program."""
+
+    program: Program
+    launch: int  # of its kernel, from 1; 0 for other work
+    origin: sites.Site  # of other work
+    component: int
+    clock: Clock
+    # By the writer's component: a write of a flag, and a read of it that did not acquire.
+    missed: dict[int, tuple[Record, Record]] = field(default_factory=dict)
+
+
+class _Place(NamedTuple):
+    history: History
+    base: int  # the address from which the history's offsets count
+    addresses: Array
+    footprint: Footprint
+
+
+class Accesses:
+    def __init__(self, heap: Heap, shadow: Shadow, reporter: Reporter, remote_atomics: bool) -> None:
+        self.private = History(mmap.mmap(-1, History.NBYTES, mmap.MAP_PRIVATE), 0, heap.ranks)
+        self._heap, self._shadow, self._reporter = heap, shadow, reporter
+        self._remote_atomics = remote_atomics
+        self._site_numbers: dict[tuple[str, sites.Site], int] = {}
+
+    def check(self, thread: Thread, access: Access, perform: Callable[[], None] | None) -> None:
+        """An atomic brings `perform`, so that memory and its history change in one step."""
+        site, heap = self._site_number(thread), self._heap
+        owners = [piece.owner for piece in access.pieces if piece.heap is heap]
+        if access.mode.kind == "update" and not self._remote_atomics:
+            self._refuse_if_remote(thread, access, site)
+        places = [self._place(piece, access.size) for piece in access.pieces]
+        if owners:
+            self._shadow.lock(min(owners), max(owners))
+        try:
+            if perform:
+                perform()
+            if access.mode.sem and access.mode.kind != "store":
+                for place in places:
+                    self._acquire(thread, access, place, site)
+            for place in places:
+                self._look_for_race(thread, access.mode, place, site)
+                self._record(thread, access, place, site)
+        finally:
+            if owners:
+                self._shadow.unlock()
+
+    def _place(self, piece: Piece, size: int) -> _Place:
+        history, base = self.private, 0
+        if piece.heap is self._heap:
+            history, base = self._shadow.histories[piece.owner], self._heap.bases[piece.owner]
+        return _Place(history, base, piece.addresses, Footprint(piece.addresses.view(np.int64) - base, size))
+
+    def _refuse_if_remote(self, thread: Thread, access: Access, site: int) -> None:
+        for heap, owner, addresses in access.pieces:
+            if heap is self._heap and owner != self._heap.rank:
+                update = _new_record(thread, access.mode, site)
+                raise self._heap.fault(self._reporter.remote_update(addresses.item(0), update))
+
+    def _acquire(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
+        history, footprint, is_flag = place.history, place.footprint, access.addresses.size <= _FLAG_LANES
+        if not (access.mode.acquires or is_flag):
+            return
+        if access.wanted is not None and is_flag:
+            rest = [
+                a - place.base for a in place.addresses.tolist() if not self._rewind(thread, access, place, a)
+            ]
+            if not rest:
+                return
+            if len(rest) < place.addresses.size:
+                footprint = Footprint(np.array(rest), access.size)
+        writes = history.unordered(history.writes, footprint, thread.clock)
+        if writes is None:
+            return
+        writes = writes[:, footprint.touches(writes[COMB])]
+        acquired = self._related(SYNCHRONISES, access.mode, writes)
+        for released in set(writes[RELEASED][acquired].tolist()) - {0}:
+            thread.clock = join(thread.clock, history.released(released))
+        if is_flag and not acquired.all():
+            read = _new_record(thread, access.mode, site)
+            for write in map(Record._make, writes[:, ~acquired][:, -_FLAG_LANES:].T.tolist()):
+                thread.missed[write.component] = write, read
+
+    def _rewind(self, thread: Thread, access: Access, place: _Place, address: int) -> bool:
+        """Let a wait see the first signal that satisfies it, as it would have with other timing.
+
+        A later signal orders more, such as the next round's write before this round's read.
+        """
+        assert access.wanted is not None and access.found is not None
+        lanes, sign = access.addresses == address, 1 << 8 * access.size - 1
+        wanted = access.wanted[lanes].tolist()
+        for signal in place.history.visible_signals(address - place.base, thread.clock):
+            if not any((signal.value - value) & sign for value in wanted):
+                same_rank = signal.component % self._heap.ranks == self._heap.rank
+                if not SYNCHRONISES[CODES[access.mode], signal.mode, int(same_rank)]:
+                    return False
+                access.found[lanes] = signal.value
+                thread.clock = join(thread.clock, place.history.released(signal.released))
+                return True
+        return False
+
+    def _look_for_race(self, thread: Thread, mode: Mode, place: _Place, site: int) -> None:
+        history, base, _, footprint = place
+        for log in (history.writes, history.reads) if mode.writes else (history.writes,):
+            records = history.unordered(log, footprint, thread.clock)
+            if records is None or not (conflicts := self._related(CONFLICTS, mode, records)).any():
+                continue
+            records = records[:, conflicts]
+            for racing in records[:, footprint.touches(records[COMB])].T:
+                old, new = Record._make(racing.tolist()), _new_record(thread, mode, site)
+                missed = thread.missed.get(old.component)
+                missed = missed if missed and missed[0].tick >= old.tick else None
+                address = base + footprint.first_shared(racing[COMB])
+                raise self._heap.fault(self._reporter.race(address, old, new, missed))
+
+    def _record(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
+        history, base, addresses, footprint = place
+        mode = access.mode
+        record = _new_record(thread, mode, site, history.release(thread.clock) if mode.releases else 0)
+        if mode.kind == "store":
+            history.overwrite(footprint)
+        if mode.releases and access.stored is not None and access.addresses.size <= _FLAG_LANES:
+            values = dict(zip(access.addresses.tolist(), access.stored.tolist(), strict=True))
+            for address in set(addresses.tolist()):
+                low = address - base
+                history.add_signal(record._replace(low=low, high=low + access.size, value=values[address]))
+        elif mode.writes:
+            history.signals.forget_bytes(footprint.low, footprint.high)
+        history.add(history.writes if mode.writes else history.reads, footprint, record, thread.clock)
+
+    def _related(self, relation: Array, mode: Mode, records: Array) -> Array:
+        same_rank = (records[COMPONENT] % self._heap.ranks == self._heap.rank).view(np.uint8)
+        related: Array = relation[CODES[mode]][records[MODE], same_rank]
+        return related
+
+    def _site_number(self, thread: Thread) -> int:
+        key = name, site = thread.program.work.name, thread.origin or sites.kernel_site()
+        if (number := self._site_numbers.get(key)) is None:
+            number = self._site_numbers[key] = self._shadow.publish_site(name + sites.describe(site))
+        return number
+
+
+def _new_record(thread: Thread, mode: Mode, site: int, released: int = 0) -> Record:
+    """With no bytes yet."""
+    component, tick = thread.component, thread.clock.item(thread.component)
+    return Record(
+        0, 0, 0, 0, CODES[mode], component, tick, released, site, thread.launch, thread.program.index
+    )

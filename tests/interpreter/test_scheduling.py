@@ -1,0 +1,136 @@
+"""Programs that wait for each other, streams, copies, and the count of link bytes."""
+
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import tilewire as tw
+from tilewire import interpreter
+from tilewire.interpreter._scheduler import scheduler
+
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+
+
+@triton.jit
+def take_turns_backwards(turn, order, STYLE: tl.constexpr):
+    mine = tl.num_programs(0) - 1 - tl.program_id(0)
+    if STYLE == "compare and swap":
+        while tl.atomic_cas(turn, mine, mine) != mine:
+            pass
+    elif STYLE == "volatile":
+        seen = tl.load(turn, volatile=True)
+        while seen != mine:
+            seen = tl.load(turn, volatile=True)
+    else:
+        polls = 0
+        while tl.atomic_add(turn, 0) != mine:
+            polls += 1
+    tl.store(order + tl.atomic_add(turn, 1), tl.program_id(0))
+
+
+@pytest.mark.parametrize("style", ["compare and swap", "volatile", "counting"])
+def test_hand_written_spins_let_later_programs_run(interpreted, style):
+    turn, order = torch.zeros(1, dtype=torch.int32), torch.zeros(6, dtype=torch.int32)
+    take_turns_backwards[(6,)](turn, order, style)
+    assert order.tolist() == [5, 4, 3, 2, 1, 0]
+
+
+def test_a_launch_that_never_waits_starts_no_thread(interpreted, monkeypatch):
+    @triton.jit
+    def count(out):
+        i = 0
+        while i < 5:
+            i += tl.load(out + 1)
+        tl.atomic_add(out, i)
+
+    monkeypatch.delattr(threading.Thread, "start")
+    out = torch.tensor([0, 1], dtype=torch.int32)
+    count[(4,)](out)
+    assert out[0] == 20
+
+
+@triton.jit
+def advance(turn, mine):
+    while tl.atomic_cas(turn, mine, mine + 1) != mine:
+        pass
+
+
+def test_streams_interleave_and_run_only_when_the_host_waits(interpreted):
+    turn, streams = torch.zeros(1, dtype=torch.int32), [interpreter.Stream(), interpreter.Stream()]
+    for stream, turns in zip(streams, [(1, 4), (2, 3)], strict=True):
+        with stream:
+            assert interpreter.current_stream() is stream
+            for mine in turns:
+                advance[(1,)](turn, mine)
+    assert turn.item() == 0
+    advance[(1,)](turn, 0)
+    interpreter.current_stream().wait_stream(streams[1])
+    assert turn.item() >= 4
+    interpreter.synchronize()
+    assert turn.item() == 5
+
+
+def test_an_event_orders_a_strided_copy(interpreted):
+    first, second = interpreter.Stream(), interpreter.Stream()
+    turn, gate = torch.zeros(4, 4, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    out = torch.zeros(2, 4, dtype=torch.int32)
+    with first:
+        advance[(1,)](gate, 1)
+        advance[(1,)](turn[2], 0)
+        second.wait_event(first.record_event())
+    with second:
+        interpreter.copy(out[1], turn[:, 0])
+    advance[(1,)](gate, 0)
+    second.synchronize()
+    assert out.tolist() == [[0, 0, 0, 0], [0, 0, 1, 0]]
+    with pytest.raises(ValueError, match=r"\(4, 4\) to torch.int32 \(2, 4\)"):
+        interpreter.copy(out, turn)
+
+
+@triton.jit
+def relay(flags, peers):
+    """The last program of rank 0 starts a chain that passes through every program of every rank."""
+    program, me = tl.program_id(0), tw.rank(peers)
+    if (me != 0) | (program != tl.num_programs(0) - 1):
+        tw.wait(flags + program, 1, peers)
+    if me + 1 < tw.size(peers):
+        tw.signal(flags + program, 1, me + 1, peers)
+    elif program > 0:
+        tw.signal(flags + program - 1, 1, 0, peers)
+
+
+def run_relay(world):
+    flags = world.zeros(5, dtype=torch.int32)
+    world.launch(relay, (5,), flags, world.peers)
+    return flags.sum().item()
+
+
+def test_waits_span_programs_and_processes(ranks):
+    assert ranks(3).run(run_relay) == [4, 5, 5]
+
+
+@triton.jit
+def move(x, theirs, peers):
+    i = tl.arange(0, 64)
+    tw.put(x + 64 + i, x + i, 1, peers, mask=i < 10)
+    tw.get(x + 64 + i, x + i, 2, peers)
+    theirs.load([2, 0])
+
+
+def count_bytes(world):
+    x = world.zeros(8, 16)
+    (heap,) = scheduler.heaps
+    start, on_rank_1 = x.data_ptr() - heap.bases[world.rank], world._engine.on_peer(x, 1)
+    with heap.traffic() as everything, heap.traffic(start, start + 64) as first_row:
+        if world.rank == 0:
+            move[(1,)](x, TensorDescriptor.from_tensor(on_rank_1[:3], [4, 8]), world.peers)
+            interpreter.copy(on_rank_1[:, :2], x[:, :2])
+    return [(dict(+meter.loaded), dict(+meter.stored)) for meter in (everything, first_row)]
+
+
+def test_traffic_counts_the_bytes_that_cross_the_link(ranks):
+    assert ranks(3).run(count_bytes)[0] == [({1: 32, 2: 256}, {1: 40 + 64}), ({2: 64}, {1: 8})]
