@@ -34,7 +34,9 @@ else:
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
+        value = globals()[name] = getattr(
+            importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name
+        )
         return value
 
     def __dir__() -> list[str]:

@@ -25,7 +25,7 @@ BARRIERS_PASSED = PROGRESS + MAX_PROGRAMS  # [program]
 DISTANCES = BARRIERS_PASSED + MAX_BARRIER_PROGRAMS  # [peer]: from our heap to the peer's
 
 HEAP_ALIGNMENT = tl.constexpr(256)  # in bytes; also the unit of DISTANCES
-TICKET_BITS = tl.constexpr(20)  # one call adds 2**TICKET_BITS to TICKETS
+TICKET_BITS = tl.constexpr(24)  # one call adds 2**TICKET_BITS to TICKETS
 
 # The header, at the start of every heap. Each word has one writer: the rank that indexes it.
 GREETING_WORDS = tl.constexpr(4)

@@ -54,7 +54,9 @@ def remote(ptr, peer, peers):
     if backend() == "cpu":
         ptr, peer = emulate("check_remote", ptr, tl.cast(peer, tl.int32), peers)
     # Adding a whole number of aligned units keeps what the compiler knows about alignment and contiguity.
-    ELEMENTS_PER_UNIT: tl.constexpr = layout.HEAP_ALIGNMENT // ((ptr.dtype.element_ty.primitive_bitwidth + 7) // 8)
+    ELEMENTS_PER_UNIT: tl.constexpr = layout.HEAP_ALIGNMENT // (
+        (ptr.dtype.element_ty.primitive_bitwidth + 7) // 8
+    )
     return ptr + tl.load(word(peers, layout.DISTANCES) + peer) * ELEMENTS_PER_UNIT
 
 

@@ -33,7 +33,9 @@ class Control:
         self.delivered = False  # whether the user's thread has been given the fault
         self._alarm = board.alarm
 
-    def exchange(self, topic: str, value: _T, *, timeout: float | None = None, progress: int = -1) -> list[_T]:
+    def exchange(
+        self, topic: str, value: _T, *, timeout: float | None = None, progress: int = -1
+    ) -> list[_T]:
         """Every rank's `value`. All must come with the same `topic`."""
         try:
             met = self.board.exchange(

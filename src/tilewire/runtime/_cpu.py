@@ -15,6 +15,8 @@ from tilewire.runtime._steps import Launch
 
 
 class CpuDevice(Device):
+    compiles = False
+
     def __init__(self, settings: Settings, control: Control, regions: Regions) -> None:
         self.torch_device = torch.device("cpu")
         # Two programs are the fewest that can disagree with each other.

@@ -41,6 +41,7 @@ class Device(ABC):
     torch_device: torch.device
     hardware: Hardware
     has_atomics: bool
+    compiles: bool
     heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
 
     @abstractmethod
@@ -61,7 +62,9 @@ class Device(ABC):
         """Make the kernel ready; the result is called as `start(*args, stream=stream)`."""
 
     @abstractmethod
-    def load_user_kernel(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def load_user_kernel(
+        self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None: ...
 
     @abstractmethod
     def stream_identity(self) -> Any:

@@ -28,7 +28,9 @@ class Partition:
     def __init__(self, device: Any, resource: Any) -> None:
         self.sms: int = resource.sm.smCount
         flags = _driver().CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-        self._context = _call("cuGreenCtxCreate", _call("cuDevResourceGenerateDesc", [resource], 1), device, flags)
+        self._context = _call(
+            "cuGreenCtxCreate", _call("cuDevResourceGenerateDesc", [resource], 1), device, flags
+        )
 
     def new_stream(self) -> torch.cuda.Stream:
         flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING

@@ -29,6 +29,8 @@ class Engine:
         self.control, self.device, self.peers = control, device, table
         self.hardware, self.has_atomics = device.hardware, device.has_atomics
         self.plans: dict[Any, Any] = {}  # the operations' decisions, by call
+        self.last_plan: Any = None
+        self.rehearsed: set[Any] = set()
         self.closed = self.rehearsing = False
 
         heap = device.heaps[self.rank]
@@ -38,6 +40,10 @@ class Engine:
         self._workspace = {torch.uint8: heap[regions.workspace : regions.tensors]}
         self._streams: dict[int, Stream] = {}
         self._last_identity, self._last_stream = device.stream_identity(), device.current_stream()
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._workspace[torch.uint8].numel()
 
     def workspace(self, dtype: torch.dtype) -> torch.Tensor:
         """The whole workspace, as a vector. Every call finds it free on every rank, and must leave it so."""
@@ -54,7 +60,7 @@ class Engine:
 
     def on_peer(self, tensor: torch.Tensor, peer: int) -> torch.Tensor:
         """The symmetric `tensor` as it lies on `peer`, for a copy engine."""
-        if self.rehearsing:
+        if self.rehearsing or tensor.numel() == 0:
             return tensor
         heap = self.device.heaps[peer].view(tensor.dtype)
         offset = (tensor.data_ptr() - self._heap_start) // tensor.element_size()
@@ -63,7 +69,7 @@ class Engine:
     def rehearsal(self) -> "Engine":
         """An engine that takes meta tensors, and loads their kernels without running anything."""
         twin = copy.copy(self)
-        twin.rehearsing = True
+        twin.rehearsing, twin.plans = True, {}
         twin._workspace = {torch.uint8: torch.empty_like(self.workspace(torch.uint8), device="meta")}
         return twin
 
@@ -155,4 +161,8 @@ class Engine:
             current.wait_stream(side)
 
     def _stream_index(self, step: Launch | Copy) -> int:
-        return 1 if isinstance(step, Launch) and step.follower and not self.hardware.has_followers else step.stream
+        return (
+            1
+            if isinstance(step, Launch) and step.follower and not self.hardware.has_followers
+            else step.stream
+        )

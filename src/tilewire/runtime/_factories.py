@@ -21,7 +21,9 @@ class Factories(ABC):
     @abstractmethod
     def _allocate(self, name: str, like: torch.Tensor, fill: Fill | None) -> torch.Tensor: ...
 
-    def _make(self, name: str, args: tuple[Any, ...], options: dict[str, Any], fill: Fill | None) -> torch.Tensor:
+    def _make(
+        self, name: str, args: tuple[Any, ...], options: dict[str, Any], fill: Fill | None
+    ) -> torch.Tensor:
         asked = options.pop("device", None)
         if asked is not None and torch.device(asked) not in (self.device, torch.device(self.device.type)):
             raise ValueError(f"world.{name} allocates on {self.device}; got device={asked!r}")
@@ -69,7 +71,10 @@ class Factories(ABC):
         """A symmetric tensor of integers, as `torch.randint(high, size)` or `(low, high, size)`."""
         named = {key: options[key] for key in ("low", "high", "size") if key in options}
         return self._make(
-            "randint", bounds, options, lambda out: torch.randint(*bounds, **named, generator=generator, out=out)
+            "randint",
+            bounds,
+            options,
+            lambda out: torch.randint(*bounds, **named, generator=generator, out=out),
         )
 
     def empty_like(self, input: torch.Tensor, **options: Any) -> torch.Tensor:

@@ -19,7 +19,9 @@ from tilewire.runtime._steps import Launch
 # Ranks that share a process would otherwise each compile the same kernel, taking turns at the GIL.
 _loading = threading.Lock()
 
-COLD_CAPTURE = "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
+COLD_CAPTURE = (
+    "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
+)
 
 
 def compile_options(launch: Launch, hardware: Hardware) -> dict[str, Any]:
@@ -40,7 +42,14 @@ def _specialisation(arg: Any) -> Any:
     return arg is None
 
 
+def kernel_key(launch: Launch, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Triton's own look-up of a compiled kernel costs more than its launch."""
+    return launch.kernel.fn, launch.follower, *map(_specialisation, args), *launch.constants.values()
+
+
 class GpuDevice(Device):
+    compiles = True
+
     def __init__(
         self, settings: Settings, control: Control, regions: Regions, partition: "_driver.Partition | None"
     ) -> None:
@@ -97,9 +106,10 @@ class GpuDevice(Device):
             _driver.copy_rows(dst, src, stream.cuda_stream)
 
     def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
-        # Triton's own look-up costs more than the launch.
-        key = (launch.kernel.fn, launch.follower, *map(_specialisation, args), *launch.constants.values())
-        compiled, constexprs = self._kernels.get(key) or self._kernels.setdefault(key, self._compile(launch, args))
+        key = kernel_key(launch, args)
+        compiled, constexprs = self._kernels.get(key) or self._kernels.setdefault(
+            key, self._compile(launch, args)
+        )
         run = compiled[launch.programs, 1, 1]
 
         def start(*args: Any, stream: Stream | None) -> None:
@@ -111,7 +121,9 @@ class GpuDevice(Device):
         if self.is_capturing():
             raise TilewireError(f"the kernel {launch.kernel.__name__} {COLD_CAPTURE}")
         with _loading, torch.cuda.device(self._index):
-            compiled = launch.kernel.run(*args, grid=(1,), warmup=True, **compile_options(launch, self.hardware))
+            compiled = launch.kernel.run(
+                *args, grid=(1,), warmup=True, **compile_options(launch, self.hardware)
+            )
             compiled[1, 1, 1]  # loads it
             if self.hardware.has_followers:
                 _driver.prefer_shared_memory(compiled.function)

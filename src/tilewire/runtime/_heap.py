@@ -49,7 +49,9 @@ class SymmetricHeap:
         self._dropped: set[int] = set()  # here, but not yet on every rank
         control.locate = self._name_flag
 
-    def allocate(self, name: str, like: torch.Tensor, fill: Callable[[torch.Tensor], Any] | None) -> torch.Tensor:
+    def allocate(
+        self, name: str, like: torch.Tensor, fill: Callable[[torch.Tensor], Any] | None
+    ) -> torch.Tensor:
         """A tensor with the shape, strides and type of the dense tensor `like`, filled on every rank."""
         request = f"{name}({tuple(like.shape)}, dtype={like.dtype})"
         nbytes = math.prod(like.shape) * like.dtype.itemsize
@@ -72,7 +74,9 @@ class SymmetricHeap:
         block = self._device.heaps[self._control.rank][offset : offset + max(nbytes, 1)]
         storage = torch.from_dlpack(block).untyped_storage()
         weakref.finalize(storage, self._just_dropped.append, offset).atexit = False
-        tensor = torch.empty(0, dtype=like.dtype, device=block.device).set_(storage, 0, like.shape, like.stride())
+        tensor = torch.empty(0, dtype=like.dtype, device=block.device).set_(
+            storage, 0, like.shape, like.stride()
+        )
         if fill:
             fill(tensor)
         self._meet("an allocation's end", None)

@@ -77,7 +77,9 @@ def _find_store(group: Any) -> tuple[dist.Store, int, int]:
 
 
 def _connect_to_launcher() -> tuple[dist.Store, int, int]:
-    missing = [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    missing = [
+        name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
+    ]
     if missing:
         raise ValueError(
             f"tw.init found no process group and no launcher ({', '.join(missing)} not set); "

@@ -36,7 +36,9 @@ def pin(memory: SharedMemory, nbytes: int) -> torch.Tensor:
     cudart = torch.cuda.cudart()
     status = int(cudart.cudaHostRegister(memory.address, nbytes, _PORTABLE_AND_MAPPED))
     if status:
-        raise TilewireError(f"could not pin {nbytes:,} bytes of host memory (error {status}); lower heap_size")
+        raise TilewireError(
+            f"could not pin {nbytes:,} bytes of host memory (error {status}); lower heap_size"
+        )
     span = _Span(memory.address, nbytes, memory)
     weakref.finalize(span, cudart.cudaHostUnregister, memory.address).atexit = False
     return torch.as_tensor(span, device="cuda")

@@ -90,7 +90,9 @@ def serve(assignment: Assignment, stdout: Any, stderr: Any) -> None:
     os.environ.update(assignment.environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and ends the ranks
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // assignment.size)))
+    torch.set_num_threads(
+        max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // assignment.size))
+    )
     if assignment.settings.mode == "split":
         _serve_partitions(assignment)
     else:

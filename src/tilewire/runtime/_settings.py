@@ -51,7 +51,9 @@ def resolve_mode(mode: str) -> str:
     if mode == "auto":
         return "gpu" if gpus else "cpu"
     if mode != "cpu" and not gpus:
-        raise ValueError(f"mode={mode!r} needs a GPU, and torch {torch.__version__} sees none; use mode='cpu'")
+        raise ValueError(
+            f"mode={mode!r} needs a GPU, and torch {torch.__version__} sees none; use mode='cpu'"
+        )
     if mode == "split" and torch.version.hip:
         raise ValueError("mode='split' needs an NVIDIA GPU; use mode='gpu', where ranks can share a card")
     return mode

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-_SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("program_and_kind", "i8"), ("tile", "i8"), ("name", "S16")])
+_SPAN = np.dtype(
+    [("start", "i8"), ("end", "i8"), ("program_and_kind", "i8"), ("tile", "i8"), ("name", "S16")]
+)
 _KINDS = ("compute", "comm", "wait")
 
 

@@ -60,7 +60,9 @@ class World(Factories):
         self._control = control = Control(board, max(settings.timeout, DEFAULT_TIMEOUT))
         self._watchdog = Watchdog(control, on_ignored_fault)
         try:
-            control.require_equal("ranks start with different options", control.exchange("start-up", settings))
+            control.require_equal(
+                "ranks start with different options", control.exchange("start-up", settings)
+            )
             regions = Regions.plan(settings, self.size)
             self._device: Device = (
                 CpuDevice(settings, control, regions)
@@ -110,14 +112,14 @@ class World(Factories):
         engine.begin()
         self._control.activity = f"launch({getattr(kernel, '__name__', kernel)})"
         if self.mode == "split":
-            self._device.load_user_kernel(tilewire_local_advance_epoch, (1,), (self._table,), {"num_warps": 1})
+            self._device.load_user_kernel(
+                tilewire_local_advance_epoch, (1,), (self._table,), {"num_warps": 1}
+            )
             self._device.load_user_kernel(kernel, grid, args, kwargs)
         engine.meet_threads()
         tilewire_local_advance_epoch[(1,)](self._table, num_warps=1)
         compiled = kernel[grid](*args, **kwargs)
         engine.meet_threads()
-        if self.mode == "cpu":
-            self._control.raise_if_failed()
         return compiled
 
     def stream(self) -> Stream:

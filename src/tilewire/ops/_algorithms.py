@@ -1,0 +1,103 @@
+"""Every operation's algorithms: when each can run, and the bytes that it sends over the link."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+from tilewire.ops._problem import Problem
+from tilewire.runtime._engine import Engine
+from tilewire.runtime._regions import PACKETS_PER_PEER
+
+LARGEST_PACKET_MESSAGE = 4 * PACKETS_PER_PEER
+
+Obstacle = Callable[[Problem, Engine], str | None]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    # The mean, over ranks, of the bytes sent to other ranks, for each byte that one rank contributes.
+    traffic: Callable[[int], Fraction]
+    obstacle: Obstacle = lambda problem, engine: None
+    # `auto` takes only those that add in fp32 in rank order, so that its choice never shows in a sum.
+    automatic: bool = True
+
+
+def _to_everyone(ranks: int) -> Fraction:
+    return Fraction(ranks - 1)
+
+
+def _scattered(ranks: int) -> Fraction:
+    return Fraction(ranks - 1, ranks)
+
+
+def _scattered_and_gathered(ranks: int) -> Fraction:
+    return 2 * _scattered(ranks)
+
+
+def _needs_atomics(problem: Problem, engine: Engine) -> str | None:
+    if engine.has_atomics:
+        return None
+    return f"needs world.has_atomics, which is False with link={engine.link!r}"
+
+
+def _needs_small_words(problem: Problem, engine: Engine) -> str | None:
+    if problem.dtype.itemsize > 4:
+        return f"takes types of up to 4 bytes, and this is {problem.dtype}"
+    if problem.input_bytes > LARGEST_PACKET_MESSAGE:
+        return f"takes up to {LARGEST_PACKET_MESSAGE:,} bytes, and this is {problem.input_bytes:,}"
+    return None
+
+
+def _needs_sum(problem: Problem, engine: Engine) -> str | None:
+    return None if problem.option("op") == "sum" else f"takes op='sum', and this is {problem.option('op')!r}"
+
+
+ALGORITHMS: dict[str, dict[str, Algorithm]] = {
+    "all_reduce": {
+        "low_latency": Algorithm(lambda ranks: 2 * _to_everyone(ranks), _needs_small_words),
+        "one_shot": Algorithm(_to_everyone),
+        "two_shot": Algorithm(_scattered_and_gathered),
+        "ring": Algorithm(_scattered_and_gathered, automatic=False),
+        "pipelined": Algorithm(_scattered_and_gathered, _needs_sum),
+    },
+    "reduce_scatter": {"one_shot": Algorithm(_scattered), "pipelined": Algorithm(_scattered, _needs_sum)},
+    "all_gather": {"one_shot": Algorithm(_to_everyone), "pipelined": Algorithm(_to_everyone)},
+    "all_to_all": {"one_shot": Algorithm(_scattered)},
+    "broadcast": {"one_shot": Algorithm(_scattered)},
+    "all_reduce_rms_norm": {
+        "one_shot": Algorithm(_to_everyone),
+        "two_shot": Algorithm(_scattered_and_gathered),
+    },
+    "matmul_all_reduce": {
+        "unfused": Algorithm(_scattered_and_gathered),  # or what its all-reduce sends
+        "atomic": Algorithm(_to_everyone, _needs_atomics, automatic=False),
+        "one_shot": Algorithm(_to_everyone),
+        "two_shot": Algorithm(_scattered_and_gathered),
+        "pipelined": Algorithm(_scattered_and_gathered),
+    },
+    "matmul_reduce_scatter": dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_scattered)),
+    "all_gather_matmul": dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_to_everyone)),
+    "matmul_all_gather": dict.fromkeys(
+        ("unfused", "epilogue", "specialized", "producer_consumer", "overlapped", "pipelined"),
+        Algorithm(_to_everyone),
+    ),
+}
+
+
+def usable(problem: Problem, engine: Engine) -> list[str]:
+    algorithms = ALGORITHMS[problem.operation].items()
+    return [name for name, algorithm in algorithms if not algorithm.obstacle(problem, engine)]
+
+
+def require_usable(problem: Problem, name: str, engine: Engine) -> None:
+    algorithm = ALGORITHMS[problem.operation].get(name)
+    obstacle = algorithm.obstacle(problem, engine) if algorithm else "does not exist"
+    if obstacle:
+        choices = ", ".join(map(repr, ["auto", *usable(problem, engine)]))
+        raise ValueError(f"{problem.operation}: algorithm={name!r} {obstacle}; use one of {choices}")
+
+
+def link_bytes(problem: Problem, algorithm: str, ranks: int) -> Fraction:
+    """The bytes that one rank sends to the others, on average."""
+    contributed = (problem.collective() if problem.is_gemm else problem).input_bytes
+    return contributed * ALGORITHMS[problem.operation][algorithm].traffic(ranks)

@@ -1,0 +1,200 @@
+"""All-gather + GEMM: the column-parallel layer under sequence parallelism."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewire.ops import _all_gather as all_gather
+from tilewire.ops import _rounds as rounds
+from tilewire.ops._arguments import Output, dense, enter, resized
+from tilewire.ops._config import Config
+from tilewire.ops._gemm import (
+    ALONE,
+    CONSUMER,
+    Feed,
+    Gemm,
+    check_operands,
+    gemm_options,
+    given,
+    product,
+    row_dimension,
+    vendor,
+    with_aligned_rows,
+)
+from tilewire.ops._kernels.move import tilewire_all_gather_in_turn
+from tilewire.ops._pipeline import RECEIVE, SEND, Pipeline, chunk_length, ranges, within_segments
+from tilewire.ops._plan import Plan, plan_call
+from tilewire.ops._problem import Problem
+from tilewire.ops._work import run
+from tilewire.runtime import World
+from tilewire.runtime._engine import Engine
+from tilewire.runtime._steps import Launch, Step
+
+_NAME = "all_gather_matmul"
+
+Tensors = torch.Tensor | Sequence[torch.Tensor]
+
+
+class _Layer(NamedTuple):
+    b: torch.Tensor
+    bias: torch.Tensor | None
+    out: torch.Tensor  # [batches * ranks, m, n]
+
+
+def all_gather_matmul(
+    a: torch.Tensor,
+    b: Tensors,
+    world: World,
+    *,
+    dim: int = -2,
+    return_gathered: bool = False,
+    bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
+    out: Tensors | None = None,
+    algorithm: str = "auto",
+    config: Config | None = None,
+) -> Any:
+    """All ranks' `a`, joined along `dim`, times this rank's `b`: (..., M/W, K) and (K, N) give (..., M, N).
+
+    `dim` is any dimension but the last. With a list for `b`, such as Q, K and V, one gather serves all and
+    the result is a list; `bias` and `out` are then lists too. With `return_gathered` it returns
+    `(result, gathered a)`. The algorithms are "unfused", "overlapped" and "pipelined".
+    """
+    several = isinstance(b, list | tuple)
+    weights, biases, outs = (
+        _one_for_each(b, name, value) for name, value in (("b", b), ("bias", bias), ("out", out))
+    )
+    for weight, offset in zip(weights, biases, strict=True):
+        engine = enter(_NAME, world, a=a, b=weight, **given(bias=offset))
+        check_operands(_NAME, a, weight, offset)
+    dim = row_dimension(_NAME, dim, a)
+    batches, m, k = math.prod(a.shape[:dim]), math.prod(a.shape[dim:-1]), a.shape[-1]
+    shapes, segments = (a.shape, *(weight.shape for weight in weights)), batches * engine.size
+    options = (("dim", dim), *gemm_options(a, bias))
+    problem = Problem(_NAME, a.dtype, shapes, options, segments, m, sum(w.shape[1] for w in weights), k)
+    plan = plan_call(
+        engine,
+        problem,
+        algorithm,
+        config,
+        (a, dim),
+        lambda w, y: all_gather_matmul(y, b, w, dim=dim, bias=bias, algorithm=algorithm, config=config),
+    )
+    whole = resized(a.shape, dim, a.shape[dim] * engine.size)
+    outputs = [
+        Output(_NAME, given_out, (*whole[:-1], weight.shape[1]), a, a, *weights, *biases)
+        for weight, given_out in zip(weights, outs, strict=True)
+    ]
+    layers = [
+        _Layer(weight, offset, output.target.detach().view(segments, m, weight.shape[1]))
+        for weight, offset, output in zip(weights, biases, outputs, strict=True)
+    ]
+    gathered = _multiply(engine, plan, a.detach().reshape(batches, m, k), layers, return_gathered)
+    results = [output.result() for output in outputs]
+    result = results if several else results[0]
+    return (result, gathered.contiguous().view(whole)) if return_gathered else result
+
+
+def reference(
+    a_shards: Sequence[torch.Tensor], b: torch.Tensor, dim: int = -2, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """What a rank gets, from all ranks' `a` and its own `b`."""
+    return product(torch.cat(list(a_shards), dim), b, bias)
+
+
+def _one_for_each(b: Any, name: str, value: Any) -> list[Any]:
+    if not isinstance(b, list | tuple):
+        return [value]
+    if not b:
+        raise ValueError(f"{_NAME}: b is an empty list; give at least one weight")
+    if value is None:
+        return [None] * len(b)
+    if not isinstance(value, list | tuple) or len(value) != len(b):
+        raise ValueError(f"{_NAME}: b is a list of {len(b)}, so {name} must be a list of {len(b)} too")
+    return list(value)
+
+
+def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer], keep: bool) -> torch.Tensor:
+    """`a` is [batches, m, k]. Returns it gathered, as [batches * ranks, m, k], if it is to be kept."""
+    (batches, m, k), ranks = a.shape, engine.size
+    padded_k = rounds.cdiv(k * a.element_size(), 16) * 16 // a.element_size()
+    piece = Pipeline.capacity(engine, a) // max(batches * padded_k, 1)  # rows of each segment
+    if (
+        plan.algorithm == "unfused"
+        or piece == 0
+        or any(0 in (*a.shape, layer.b.shape[1]) for layer in layers)
+    ):
+        gathered = a
+        if ranks > 1:
+            gathered = a.new_empty(batches * ranks, m, k)
+            run(
+                engine,
+                plan,
+                all_gather.calls(engine, dense(a), gathered, m * k, plan.collective, plan.tuning.comm_sms),
+            )
+        for layer in layers:
+            vendor(gathered, layer.b, layer.bias, layer.out)
+        return gathered.clone() if keep and ranks == 1 else gathered
+    if ranks == 1:
+        run(
+            engine,
+            plan,
+            [[Gemm(engine, plan.tuning, a, b, bias).launch(out, ALONE) for b, bias, out in layers]],
+        )
+        return a.clone() if keep else a
+
+    kept = []
+    for top, bottom in ranges(m, piece):
+        shard = dense(a[:, top:bottom]) if padded_k == k else with_aligned_rows(a[:, top:bottom])
+        gathered = shard.new_empty(batches * ranks, bottom - top, padded_k)
+        gemms = [
+            (Gemm(engine, plan.tuning, gathered[..., :k], b, bias, ranks), out[:, top:bottom])
+            for b, bias, out in layers
+        ]
+        feed = _pipelined if plan.algorithm == "pipelined" else _overlapped
+        run(engine, plan, [feed(engine, plan, shard, gathered, gemms)])
+        kept = [*kept, gathered[..., :k]] if keep else [gathered]
+    return torch.cat(kept, 1) if len(kept) > 1 else kept[0]
+
+
+def _overlapped(
+    engine: Engine,
+    plan: Plan,
+    shard: torch.Tensor,
+    gathered: torch.Tensor,
+    gemms: list[tuple[Gemm, torch.Tensor]],
+) -> list[Step]:
+    vector = 16 // shard.element_size()
+    programs, span = rounds.deal(engine, shard.numel(), shard.element_size(), plan.tuning.comm_sms, vector)
+    args = (shard, gathered, engine.workspace(shard.dtype), shard.numel(), shard[0].numel(), span)
+    constants = {"RANKS": engine.size, **rounds.constants(engine, vector, beside_gemm=True)}
+    gather = Launch(tilewire_all_gather_in_turn, programs, (*args, engine.offset_of(shard)), constants)
+    feed = Feed(programs, shard.shape[2], programs * span)
+    return [
+        gather,
+        *(gemm.launch(out, CONSUMER, feed, follower=i == 0) for i, (gemm, out) in enumerate(gemms)),
+    ]
+
+
+def _pipelined(
+    engine: Engine,
+    plan: Plan,
+    shard: torch.Tensor,
+    gathered: torch.Tensor,
+    gemms: list[tuple[Gemm, torch.Tensor]],
+) -> list[Step]:
+    (batches, m, k), ranks, line = shard.shape, engine.size, Pipeline(engine, shard)
+    rows, by_rank = shard.view(-1, k), gathered.view(batches, ranks, m, k)
+    length = chunk_length(engine, len(rows), rows[0].nbytes)
+    chunks, outbox = ranges(len(rows), length), line.room(*rows.shape)
+    offered = [line.offer(SEND, outbox[start:stop], rows[start:stop]) for start, stop in chunks]
+    for turn, holder in enumerate([engine.rank, *line.others]):
+        source = (outbox if turn else rows).view(batches, m, k)
+        for index, (start, stop) in enumerate(chunks):
+            parts = within_segments(start, stop, m)
+            copies = [(by_rank[i, holder, low:high], source[i, low:high], holder) for i, low, high in parts]
+            line.fetch(RECEIVE, offered[index] if turn == 1 else None, copies)
+            line.report(turn * len(chunks) + index + 1)
+    feed = Feed(1, k, length * k)
+    return line.finish(gathered, *(gemm.launch(out, CONSUMER, feed) for gemm, out in gemms))

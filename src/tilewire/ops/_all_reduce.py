@@ -1,0 +1,154 @@
+"""All-reduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewire.ops import _rounds as rounds
+from tilewire.ops._arguments import Output, dense, enter, require_reduction
+from tilewire.ops._config import Config
+from tilewire.ops._kernels.all_reduce import tilewire_all_reduce, tilewire_all_reduce_ring
+from tilewire.ops._kernels.packets import tilewire_all_reduce_packets
+from tilewire.ops._pipeline import COLLECT, RECEIVE, Pipeline, chunk_length, ranges
+from tilewire.ops._plan import plan_call
+from tilewire.ops._problem import Problem
+from tilewire.ops._rounds import NO_GATE, Gate, cdiv
+from tilewire.ops._work import GREETING_ONLY, Calls, complete
+from tilewire.runtime import World
+from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
+from tilewire.runtime._regions import PACKETS_PER_PEER
+from tilewire.runtime._steps import Launch, Step
+
+_PACKET_WARPS = 4
+
+
+def all_reduce(
+    x: torch.Tensor,
+    world: World,
+    *,
+    op: str = "sum",
+    out: torch.Tensor | None = None,
+    algorithm: str = "auto",
+    config: Config | None = None,
+    async_op: bool = False,
+) -> Any:
+    """Reduce `x`, of any shape, over all ranks; every rank gets the result, of that shape.
+
+    `op` is "sum", "avg", "min" or "max". `out` may be `x`. The algorithms "low_latency", "one_shot",
+    "two_shot" and "pipelined" add in fp32 in rank order and agree bit for bit; "ring" rounds at each hop.
+    With `async_op` it returns a `Work`.
+    """
+    engine = enter("all_reduce", world, x=x)
+    require_reduction("all_reduce", x, op)
+    problem = Problem("all_reduce", x.dtype, (x.shape,), (("op", op),))
+    plan = plan_call(
+        engine,
+        problem,
+        algorithm,
+        config,
+        (x, 0),
+        lambda w, y: all_reduce(y, w, op=op, algorithm=algorithm, config=config),
+    )
+    x = dense(x)
+    output = Output("all_reduce", out, x.shape, x, in_place=x)
+    return complete(
+        engine,
+        plan,
+        calls(engine, x, output.target, op, plan.algorithm, plan.tuning.comm_sms),
+        async_op,
+        output,
+    )
+
+
+def reference(xs: Sequence[torch.Tensor], op: str = "sum") -> torch.Tensor:
+    """What every rank gets, from all ranks' inputs."""
+    combine = {"min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
+    total, *rest = (x.float() if x.is_floating_point() else x for x in xs)
+    for x in rest:
+        total = combine(total, x)
+    if op == "avg":
+        # Given a Python number, torch multiplies by its reciprocal on a GPU.
+        ranks = total.new_full((1,) * total.ndim, len(xs))
+        total = torch.div(total, ranks, rounding_mode=None if total.is_floating_point() else "trunc")
+    return total.to(xs[0].dtype)
+
+
+def calls(
+    engine: Engine, x: torch.Tensor, out: torch.Tensor, op: str, algorithm: str, programs: int
+) -> Calls:
+    """`x` and `out` are dense."""
+    if x.numel() == 0:
+        return GREETING_ONLY
+    if algorithm == "low_latency":
+        return [[_packets(engine, x, out, op, programs)]]
+    if algorithm == "ring":
+        return [[_ring(engine, x, out, op, programs)]]
+    if algorithm == "pipelined":
+        x, flat = x.detach().view(-1), out.detach().view(-1)
+        pieces = ranges(x.numel(), Pipeline.capacity(engine, x) // 16 * 16)
+        return (pipeline(engine, x[a:b], flat[a:b], flat, programs) for a, b in pieces)
+    return [[shots(engine, x, out, op, algorithm, programs)]]
+
+
+def shots(
+    engine: Engine,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    op: str,
+    algorithm: str,
+    programs: int,
+    gate: Gate = NO_GATE,
+) -> Launch:
+    count, one_shot = x.numel(), algorithm == "one_shot"
+    vector = rounds.vector(x, count)
+    programs, span = rounds.deal(
+        engine, count, x.element_size(), programs, vector * (1 if one_shot else engine.size)
+    )
+    # In one shot, peers would still be reading an input that we overwrite.
+    x_offset = NOT_SYMMETRIC if one_shot and x.data_ptr() == out.data_ptr() else engine.offset_of(x)
+    args = (x, out, engine.workspace(x.dtype), count, span, x_offset, engine.offset_of(out), *gate)
+    follower = gate.producers > 0
+    constants = {"SHOTS": 1 if one_shot else 2, "OP": op, "RANKS": engine.size}
+    constants |= rounds.constants(engine, vector, beside_gemm=follower)
+    return Launch(tilewire_all_reduce, programs, args, constants, follower=follower)
+
+
+def _ring(engine: Engine, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:
+    vector = rounds.vector(x, x.numel())
+    programs, span = rounds.deal(engine, x.numel(), x.element_size(), programs, vector * engine.size)
+    constants = {"OP": op, "RANKS": engine.size, **rounds.constants(engine, vector)}
+    return Launch(
+        tilewire_all_reduce_ring, programs, (x, out, engine.workspace(x.dtype), x.numel(), span), constants
+    )
+
+
+def _packets(engine: Engine, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:
+    block = 2048 if engine.hardware.arch == "cpu" else 64 * _PACKET_WARPS
+    constants = {"OP": op, "RANKS": engine.size, "CAPACITY": PACKETS_PER_PEER, "BLOCK": block}
+    constants |= {"num_warps": _PACKET_WARPS, "num_stages": 1}
+    programs = min(programs, cdiv(x.nbytes, 4 * block))
+    return Launch(tilewire_all_reduce_packets, programs, (x, out, engine.packets, x.numel()), constants)
+
+
+def pipeline(
+    engine: Engine,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    whole_out: torch.Tensor,
+    programs: int,
+    *gemm: Launch,
+    gate: Gate = NO_GATE,
+) -> list[Step]:
+    """Two shots by copy engine, on flat tensors. `out` is this call's piece of `whole_out`."""
+    line, count, ranks = Pipeline(engine, x, *gemm, gate=gate), x.numel(), engine.size
+    full = 16 // x.element_size()
+    for start, stop in ranges(count, chunk_length(engine, count, x.element_size(), full * ranks)):
+        share = cdiv(stop - start, full * ranks) * full
+        cuts = [slice(min(start + r * share, stop), min(start + (r + 1) * share, stop)) for r in range(ranks)]
+        mine = out[cuts[engine.rank]]
+        line.after_tiles(stop, count)
+        inbox = line.reduce([x[cut] for cut in cuts], mine, share, rounds.vector(x, count), programs)
+        step = line.offer(RECEIVE, inbox[engine.rank, : mine.numel()], mine)
+        line.fetch(COLLECT, step, [(out[cuts[r]], inbox[r, : out[cuts[r]].numel()], r) for r in line.others])
+    return line.finish(whole_out)

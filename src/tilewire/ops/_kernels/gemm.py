@@ -1,0 +1,196 @@
+"""The persistent GEMM, which can feed a collective tile by tile, or be fed by one.
+
+`a` is [segments, m, k] and `c` is [segments, m, n]. The segments are [rows, shards]: a tile never straddles
+two shards, so it depends on, or goes to, one rank.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewire.language import gemm_tile, span_begin, span_end, tile_coords
+from tilewire.language._target import (
+    admit_follower,
+    fence_descriptor_loads,
+    finish_descriptor_stores,
+    outlast_leader,
+)
+from tilewire.ops._kernels.protocol import LAST_STEP, begin, kernel, producer_ids, report, reported
+
+ALONE = tl.constexpr(0)
+PRODUCER = tl.constexpr(1)
+CONSUMER = tl.constexpr(2)
+
+
+class Tiling(NamedTuple):
+    m: Any
+    n: Any
+    k: Any
+    segments: Any
+    shards: Any
+    group_m: Any
+    whole_tiles: Any  # the rest would leave most of the last wave idle, so each is split in two
+
+
+class Feed(NamedTuple):
+    """The all-gather that a consumer follows: `producers` programs, which report after each round."""
+
+    producers: Any
+    row_size: Any
+    round_size: Any
+
+
+@triton.jit
+def with_bias(total, bias, column, n):
+    if bias is not None:
+        at = column + tl.arange(0, total.shape[1])
+        total += tl.load(bias + at, mask=at < n).to(tl.float32)[None, :]
+    return total
+
+
+@triton.jit
+def _place(call, tile, tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ROLE: tl.constexpr):
+    """A tile's segment, row and column, and how many ranks on from ours its shard is.
+
+    A producer takes the shards in turn, so that every rank has something to receive from the start. A
+    consumer takes them one after another, as they arrive, and its own first.
+    """
+    bands_in_segment = tl.cdiv(tiling.m, BLOCK_M)
+    bands_in_shard = tiling.segments // tiling.shards * bands_in_segment
+    position, column = tile_coords(
+        tile, bands_in_shard * tiling.shards, tl.cdiv(tiling.n, BLOCK_N), tiling.group_m
+    )
+    if ROLE == CONSUMER:
+        turn, band = position // bands_in_shard, position % bands_in_shard
+    else:
+        turn, band = position % tiling.shards + 1, position // tiling.shards
+    segment = band // bands_in_segment * tiling.shards + (call.me + turn) % tiling.shards
+    return segment, band % bands_in_segment * BLOCK_M, column * BLOCK_N, turn
+
+
+@triton.jit
+def _gathered(call, feed, tiling, segment, row, turn, BLOCK_M: tl.constexpr):
+    """Wait for a tile's rows of `a`; false after a fault."""
+    rows = segment // tiling.shards * tiling.m + tl.minimum(row + BLOCK_M, tiling.m)
+    rounds = tl.cdiv(
+        tl.cast(tiling.segments // tiling.shards * tiling.m, tl.int64) * feed.row_size, feed.round_size
+    )
+    step = turn * rounds + tl.cdiv(rows.to(tl.int64) * feed.row_size, feed.round_size)
+    arrived = reported(call, step, producer_ids() < feed.producers)
+    fence_descriptor_loads()
+    return arrived
+
+
+@triton.jit
+def _store(c, total, tiling, segment, row, column, segment_stride):
+    if segment_stride is None:
+        c.store([segment, row, column], total.to(c.dtype).reshape(1, total.shape[0], total.shape[1]))
+    else:  # rows that are not 16-byte aligned have no descriptor
+        rows = row + tl.arange(0, total.shape[0])[:, None]
+        columns = column + tl.arange(0, total.shape[1])[None, :]
+        at = segment * tl.cast(segment_stride, tl.int64) + rows.to(tl.int64) * tiling.n + columns
+        tl.store(c + at, total, mask=(rows < tiling.m) & (columns < tiling.n))
+
+
+@triton.jit
+def multiply(
+    call, a, b, half_b, c, bias, segment_stride, tiling, feed, A_T, B_T, PRECISION, BLOCK_M, BLOCK_N, ROLE
+):
+    """A producer reports how many of its tiles are in memory. Tiles are stored in halves, to leave shared
+    memory for another stage."""
+    HALF: tl.constexpr = BLOCK_N // 2
+    # A flattened loop loads the next tile during this one's epilogue, which would be before a consumer's wait.
+    for tile in tl.range(call.program, tiling.whole_tiles, call.programs, flatten=ROLE != CONSUMER):
+        segment, row, column, turn = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        if ROLE == CONSUMER:
+            intact = _gathered(call, feed, tiling, segment, row, turn, BLOCK_M)
+        timed = span_begin(call.peers)
+        total = with_bias(
+            gemm_tile(a, b, row, column, tiling.k, A_T, B_T, PRECISION, segment), bias, column, tiling.n
+        )
+        if ROLE == CONSUMER:
+            total = tl.where(intact, total, float("nan"))
+        if ROLE == PRODUCER:  # the tile before this one has long been stored, so this does not stall
+            finish_descriptor_stores()
+            report(call, tile // call.programs)
+        left, right = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, HALF)), (0, 2, 1)))
+        _store(c, left, tiling, segment, row, column, segment_stride)
+        _store(c, right, tiling, segment, row, column + HALF, segment_stride)
+        span_end(timed, call.peers, "compute", "multiply", tile)
+
+    tiles = tiling.segments * tl.cdiv(tiling.m, BLOCK_M) * tl.cdiv(tiling.n, BLOCK_N)
+    tile = tiling.whole_tiles + call.program // 2
+    if tile < tiles:
+        if ROLE == PRODUCER:
+            finish_descriptor_stores()
+            report(call, tiling.whole_tiles // call.programs)
+        segment, row, column, turn = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        column += call.program % 2 * HALF
+        if ROLE == CONSUMER:
+            intact = _gathered(call, feed, tiling, segment, row, turn, BLOCK_M)
+        timed = span_begin(call.peers)
+        half = with_bias(
+            gemm_tile(a, half_b, row, column, tiling.k, A_T, B_T, PRECISION, segment), bias, column, tiling.n
+        )
+        if ROLE == CONSUMER:
+            half = tl.where(intact, half, float("nan"))
+        _store(c, half, tiling, segment, row, column, segment_stride)
+        span_end(timed, call.peers, "compute", "multiply", tile)
+    if ROLE == PRODUCER:
+        finish_descriptor_stores()
+        report(call, LAST_STEP)
+
+
+@kernel
+def tilewire_gemm(
+    a,
+    b,
+    half_b,
+    c,
+    bias,
+    segment_stride: tl.int64,
+    m: tl.int32,
+    n: tl.int32,
+    k: tl.int32,
+    segments: tl.int32,
+    shards: tl.int32,
+    group_m: tl.int32,
+    whole_tiles: tl.int32,
+    producers: tl.int32,
+    row_size: tl.int32,
+    round_size: tl.int64,
+    peers,
+    ticket: tl.int64,
+    A_T: tl.constexpr,
+    B_T: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    ROLE: tl.constexpr,
+):
+    if ROLE == PRODUCER:
+        admit_follower()
+    tiling = Tiling(m, n, k, segments, shards, group_m, whole_tiles)
+    feed = Feed(producers, row_size, round_size)
+    stride = None if DESCRIBED else segment_stride
+    multiply(
+        begin(peers, ticket),
+        a,
+        b,
+        half_b,
+        c,
+        bias,
+        stride,
+        tiling,
+        feed,
+        A_T,
+        B_T,
+        PRECISION,
+        BLOCK_M,
+        BLOCK_N,
+        ROLE,
+    )
+    if ROLE == CONSUMER:
+        outlast_leader()

@@ -1,0 +1,200 @@
+"""The protocol that every operation follows.
+
+Calls are numbered on the device, so a graph replay is a new call. A call has three parts.
+
+1. `agree`. Program 0 sends a greeting to every rank: the call's signature, and where its tensors lie on the
+   heap. Every program waits for all greetings before it touches a peer's tensors or gives a result. There
+   are two sets of greetings, used in turn; a rank cannot be two calls ahead, as each call hears from all.
+2. Steps. A program talks only to its twins, the programs with its id on the other ranks. It alone writes
+   the flag [program, rank] on each of them, with `post`; they read it with `heard`. The flag holds
+   the call's number and a step within the call, in 64 bits, so it only grows and is never cleared.
+3. `finish`. Each program posts a last step after its last access to any heap, and waits for its twins'. So
+   when a call ends on one rank, every workspace is free, and no peer touches that rank's tensors.
+
+A kernel that feeds another on the same rank does so in the same way, with `report` and `reported`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewire.language import _layout as layout
+from tilewire.language import rank, remote, size, span_begin, span_end
+from tilewire.language._faults import fail, healthy
+from tilewire.language._memory import pointee, word
+from tilewire.language._signals import reached, release, spin
+from tilewire.language._target import atomic_store, threads, uniform
+
+LAST_STEP = tl.constexpr(2**layout.TICKET_BITS.value - 1)
+NOT_SYMMETRIC = tl.constexpr(-1)
+LOW_HALF = tl.constexpr(2**32 - 1)
+
+
+def kernel(fn: Callable[..., None]) -> Any:
+    """`triton.jit`, with no integer compiled in: a new size must never mean a new compilation."""
+    integers = [name for name, kind in fn.__annotations__.items() if kind is tl.int32 or kind is tl.int64]
+    return triton.jit(fn, do_not_specialize=integers)
+
+
+class Call(NamedTuple):
+    """One program's place in one call. `program` counts among the `programs` that share its role."""
+
+    peers: Any
+    number: Any
+    signature: Any
+    me: Any
+    ranks: Any
+    program: Any
+    programs: Any
+
+
+@triton.jit
+def begin_as(peers, ticket, program, programs):
+    # The programs of a call add 2**TICKET_BITS in all, so each sees the same upper bits whenever it comes.
+    ticket = tl.cast(ticket, tl.int64)
+    share = 1 + tl.where(tl.program_id(0) == 0, ticket & LOW_HALF, 0)
+    drawn = tl.atomic_add(word(peers, layout.TICKETS), share, sem="relaxed", scope="gpu")
+    return Call(
+        peers, (drawn >> layout.TICKET_BITS) + 1, ticket >> 32, rank(peers), size(peers), program, programs
+    )
+
+
+@triton.jit
+def begin(peers, ticket):
+    return begin_as(peers, ticket, tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def _greet(call, source_offset, target_offset, SEM: tl.constexpr):
+    GREETINGS: tl.constexpr = layout.MAX_RANKS * layout.GREETING_WORDS
+    index = tl.arange(0, GREETINGS if threads() < GREETINGS else threads())
+    peer, field = index // layout.GREETING_WORDS, index % layout.GREETING_WORDS
+    present = (peer < call.ranks) & (field < 3)
+    content = tl.where(field == 0, call.signature, tl.where(field == 1, source_offset, target_offset))
+    mine = call.number << 32 | content & LOW_HALF
+    greetings = pointee(call.peers, layout.HEADER) + layout.GREETINGS + call.number % 2 * GREETINGS
+    if call.program == 0:
+        seat = greetings + call.me * layout.GREETING_WORDS + field
+        seats = remote(seat, tl.minimum(peer, call.ranks - 1), call.peers)
+        atomic_store(seats, mine, present & healthy(call.peers), SEM, "sys")
+    arrived, theirs = spin(greetings + index, mine, present, call.peers, "acquire", "sys", True)
+
+    differs = present & (theirs != mine)
+    disagreements = tl.sum(tl.where(differs, 1 << 8 * field, 0))  # a count for each field, in a byte each
+    if arrived & (disagreements & 0xFF != 0):
+        stranger = tl.max(tl.where(differs & (field == 0), peer.to(tl.int64) << 32 | theirs & LOW_HALF, 0))
+        fail(call.peers, layout.MISMATCH, stranger >> 32, call.signature, stranger & LOW_HALF)
+        arrived = False
+    return arrived, disagreements & 0xFF00 == 0, disagreements & 0xFF0000 == 0
+
+
+@triton.jit
+def agree(call, source_offset, target_offset):
+    """Whether all ranks make this call, and whether its input and its output are symmetric on all of them."""
+    span = span_begin(call.peers)
+    agreed, same_source, same_target = _greet(call, source_offset, target_offset, "release")
+    span_end(span, call.peers, "wait", "wait to begin")
+    return (
+        agreed,
+        same_source & (source_offset != NOT_SYMMETRIC),
+        same_target & (target_offset != NOT_SYMMETRIC),
+    )
+
+
+@triton.jit
+def agree_quickly(call):
+    """`agree` for a call that lets no peer read its memory, and so has nothing to release."""
+    agreed, _, _ = _greet(call, NOT_SYMMETRIC, NOT_SYMMETRIC, "relaxed")
+    return agreed
+
+
+@triton.jit
+def _stamp(call, step):
+    return (call.number << layout.TICKET_BITS) + step
+
+
+@triton.jit
+def _flags(call):
+    return pointee(call.peers, layout.HEADER) + layout.STEPS + call.program * layout.MAX_RANKS
+
+
+@triton.jit
+def _others(call):
+    everyone = tl.arange(0, layout.MAX_RANKS)
+    return tl.minimum(everyone, call.ranks - 1), (everyone < call.ranks) & (everyone != call.me)
+
+
+@triton.jit
+def post_to(call, step, peer, mask):
+    release(
+        remote(_flags(call) + call.me, peer, call.peers),
+        _stamp(call, step),
+        mask & healthy(call.peers),
+        "sys",
+    )
+
+
+@triton.jit
+def post(call, step):
+    """Tell the twins that this program has done everything up to `step`, which counts from 1."""
+    others, present = _others(call)
+    post_to(call, step, others, present)
+
+
+@triton.jit
+def heard_from(call, step, peer, mask):
+    span = span_begin(call.peers)
+    arrived = reached(_flags(call) + peer, _stamp(call, step), mask, call.peers, "sys")
+    span_end(span, call.peers, "wait", "wait for peers")
+    return arrived
+
+
+@triton.jit
+def heard(call, step):
+    """Wait until every twin has posted `step`; false after a fault."""
+    others, present = _others(call)
+    return heard_from(call, step, others, present)
+
+
+@triton.jit
+def report(call, step, mask=True):
+    """Tell this rank's consumers that this program has done everything up to `step`."""
+    release(word(call.peers, layout.PROGRESS) + call.program, _stamp(call, step), mask, "gpu")
+
+
+@triton.jit
+def producer_ids():
+    return tl.arange(0, layout.MAX_PROGRAMS)
+
+
+@triton.jit
+def reported(call, steps, mask):
+    """Wait until each of `producer_ids()` in `mask` has reported its step; false after a fault."""
+    span = span_begin(call.peers)
+    progress = word(call.peers, layout.PROGRESS) + producer_ids()
+    arrived = reached(progress, _stamp(call, steps), mask, call.peers, "gpu")
+    span_end(span, call.peers, "wait", "wait for tiles")
+    return arrived
+
+
+@triton.jit
+def poison(out, count):
+    """Set every bit, which is NaN in every floating-point type."""
+    start = out.to(tl.pointer_type(tl.int8))
+    nbytes = tl.cast(count, tl.int64) * (out.dtype.element_ty.primitive_bitwidth // 8)
+    tl.debug_barrier()
+    for first in range(0, nbytes, 1024):
+        at = first + tl.arange(0, 1024)
+        tl.store(start + at, -1, mask=at < nbytes)
+
+
+@triton.jit
+def finish(call, out, count):
+    """End the call. After a fault, poison all `count` elements of `out` and return false."""
+    post(call, LAST_STEP)
+    intact = heard(call, LAST_STEP) & uniform(healthy(call.peers))
+    if not intact:
+        poison(out, count)
+    return intact

@@ -1,0 +1,81 @@
+"""The one-warp kernels that pace copy engines, and the sum between two copies.
+
+A stream could wait on a flag by itself, but only for a value fixed when a graph is captured, and with no
+timeout. These kernels follow the ordinary protocol, with a `lane` in place of the program's id.
+"""
+
+import triton.language as tl
+
+from tilewire.language import span_begin, span_end
+from tilewire.language._faults import healthy
+from tilewire.ops._kernels.protocol import agree, begin, begin_as, finish, heard, kernel, post, report
+from tilewire.ops._kernels.rounds import Gate, known_multiple, multiplied, widen
+
+
+@kernel
+def tilewire_begin(peers, ticket: tl.int64):
+    agree(begin(peers, ticket), -1, -1)
+
+
+@kernel
+def tilewire_finish(out, count: tl.int64, peers, ticket: tl.int64):
+    finish(begin(peers, ticket), out, count)
+
+
+@kernel
+def tilewire_await_tiles(
+    stop: tl.int64,
+    segment: tl.int64,
+    shards: tl.int32,
+    producers: tl.int32,
+    band: tl.int64,
+    group_m: tl.int32,
+    tiles_n: tl.int32,
+    whole_tiles: tl.int32,
+    peers,
+    ticket: tl.int64,
+):
+    multiplied(
+        begin(peers, ticket), Gate(producers, band, group_m, tiles_n, whole_tiles), stop, segment, shards
+    )
+
+
+@kernel
+def tilewire_post(lane: tl.int32, step: tl.int32, peers, ticket: tl.int64):
+    post(begin_as(peers, ticket, lane, 1), step)
+
+
+@kernel
+def tilewire_await_peers(lane: tl.int32, step: tl.int32, peers, ticket: tl.int64):
+    heard(begin_as(peers, ticket, lane, 1), step)
+
+
+@kernel
+def tilewire_report(step: tl.int32, peers, ticket: tl.int64):
+    report(begin(peers, ticket), step, healthy(peers))
+
+
+@kernel
+def tilewire_sum_shares(
+    own,
+    shares,
+    out,
+    count: tl.int64,
+    stride: tl.int64,
+    peers,
+    ticket: tl.int64,
+    RANKS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Add `own` and the other ranks' rows of `shares`, in fp32, in rank order."""
+    call = begin(peers, ticket)
+    count, stride = known_multiple(count, VECTOR), known_multiple(stride, VECTOR)
+    timed = span_begin(peers)
+    for first in range(tl.cast(call.program, tl.int64) * BLOCK, count, call.programs * BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        for peer in tl.static_range(RANKS):
+            x = widen(tl.load((own if call.me == peer else shares + peer * stride) + at, mask=at < count))
+            total = x if peer == 0 else total + x  # noqa: F821 (0 + -0.0 would lose the sign)
+        tl.store(out + at, total, mask=at < count)
+    span_end(timed, peers, "comm", "reduce")

@@ -1,0 +1,126 @@
+"""GEMM + all-gather of the columns, also called all-scatter: the column-parallel layer with a whole output."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tilewire.ops import _all_gather as all_gather
+from tilewire.ops import _rounds as rounds
+from tilewire.ops._arguments import Output, enter
+from tilewire.ops._config import Config
+from tilewire.ops._gemm import ALONE, PRODUCER, Gemm, check_operands, gemm_options, given, product, vendor
+from tilewire.ops._heuristics import Tuning
+from tilewire.ops._kernels.fused import tilewire_fused_gemm_scatter, tilewire_fused_gemm_specialized
+from tilewire.ops._pipeline import Pipeline, ranges
+from tilewire.ops._plan import Plan, plan_call
+from tilewire.ops._problem import Problem
+from tilewire.ops._work import Calls, run
+from tilewire.runtime import World
+from tilewire.runtime._engine import Engine
+from tilewire.runtime._steps import Launch
+
+_NAME = "matmul_all_gather"
+
+
+def matmul_all_gather(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    world: World,
+    *,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    algorithm: str = "auto",
+    config: Config | None = None,
+) -> torch.Tensor:
+    """All ranks' `a @ b`, side by side on every rank: (..., M, K) and (K, N/W) give (..., M, N).
+
+    `bias` is (N,), or this rank's (N/W,) of it. The algorithms are "unfused", "epilogue", "specialized",
+    "producer_consumer", "overlapped" and "pipelined".
+    """
+    engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
+    check_operands(_NAME, a, b, bias, column_shards=engine.size)
+    (k, n), m = b.shape, math.prod(a.shape[:-1])
+    problem = Problem(_NAME, a.dtype, (a.shape, b.shape), gemm_options(a, bias), 1, m, n, k)
+    plan = plan_call(
+        engine,
+        problem,
+        algorithm,
+        config,
+        (a, a.ndim - 2),
+        lambda w, y: matmul_all_gather(y, b, w, bias=bias, algorithm=algorithm, config=config),
+    )
+    output = Output(_NAME, out, (*a.shape[:-1], engine.size * n), a, a, b, bias)
+    if bias is not None and len(bias) != n:
+        bias = bias[engine.rank * n : (engine.rank + 1) * n]
+    rows, result = a.detach().reshape(m, k), output.target.detach().view(m, engine.size, n)
+    run(engine, plan, _calls(engine, plan, rows, b, bias, result))
+    return output.result()
+
+
+def reference(
+    a_copies: Sequence[torch.Tensor], b_shards: Sequence[torch.Tensor], bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """What every rank gets, from all ranks' operands and the whole bias."""
+    biases = [None] * len(b_shards) if bias is None else bias.tensor_split(len(b_shards))
+    return torch.cat([product(*operands) for operands in zip(a_copies, b_shards, biases, strict=True)], -1)
+
+
+def _calls(
+    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> Calls:
+    (m, ranks, n), tuning, algorithm = out.shape, plan.tuning, plan.algorithm
+    row = n * ranks if algorithm == "epilogue" else n
+    piece = Pipeline.capacity(engine, out) // max(row, 1) // 16 * 16  # rows; it keeps each piece aligned
+    if (
+        algorithm == "unfused"
+        or 0 in (*a.shape, n)
+        or (piece == 0 and algorithm in ("epilogue", "pipelined"))
+    ):
+        shard = out if ranks == 1 else rounds.scratch(engine, out, m * n)
+        vendor(a, b, bias, shard)
+        if ranks > 1:
+            yield from all_gather.calls(engine, shard, out, n, plan.collective, tuning.comm_sms)
+    elif ranks == 1:
+        yield [Gemm(engine, tuning, a[None], b, bias).launch(out.view(-1), ALONE)]
+    elif algorithm == "epilogue":
+        for top, bottom in ranges(m, piece):
+            gemm = Gemm(engine, tuning, a[top:bottom], b, bias)
+            yield [gemm.launch_fused(tilewire_fused_gemm_scatter, out[top:bottom])]
+    elif algorithm == "pipelined":
+        for top, bottom in ranges(m, piece):
+            gemm, shard = Gemm(engine, tuning, a[None, top:bottom], b, bias), out.new_empty(bottom - top, n)
+            yield all_gather.pipeline(
+                engine, shard, out[top:bottom], out, gemm.launch(shard, PRODUCER), gate=gemm.gate
+            )
+    else:
+        gemm, shard = Gemm(engine, tuning, a[None], b, bias), rounds.scratch(engine, out, m * n)
+        if algorithm == "specialized":
+            yield [_specialized(engine, tuning, gemm, shard, out)]
+            return
+        gather = all_gather.one_shot(engine, shard, out, n, tuning.comm_sms, gemm.gate)
+        if algorithm == "producer_consumer":
+            gather = dataclasses.replace(gather, follower=False, stream=1)
+        yield [gemm.launch(shard, PRODUCER), gather]
+
+
+def _specialized(
+    engine: Engine, tuning: Tuning, gemm: Gemm, shard: torch.Tensor, out: torch.Tensor
+) -> Launch:
+    vector = rounds.vector(shard, gemm.n)
+    movers, span = rounds.deal(
+        engine, shard.numel(), shard.element_size(), tuning.comm_sms, vector, engine.size
+    )
+    tensors, described = gemm.tensors(shard.view(1, gemm.m, gemm.n))
+    args = (*tensors, shard, out, engine.workspace(out.dtype), gemm.m, gemm.n, gemm.k, tuning.group_m)
+    args += (gemm.whole_tiles, gemm.programs, span, engine.offset_of(shard))
+    block = rounds.constants(engine, vector)["BLOCK"]
+    constants = {
+        **gemm.constants,
+        "DESCRIBED": described,
+        "RANKS": engine.size,
+        "VECTOR": vector,
+        "BLOCK": block,
+    }
+    return Launch(tilewire_fused_gemm_specialized, gemm.programs + movers, args, constants)

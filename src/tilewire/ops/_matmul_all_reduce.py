@@ -1,0 +1,96 @@
+"""GEMM + all-reduce: the row-parallel layer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tilewire.ops import _all_reduce as all_reduce
+from tilewire.ops import _rounds as rounds
+from tilewire.ops._arguments import Output, enter
+from tilewire.ops._config import Config
+from tilewire.ops._gemm import ALONE, PRODUCER, Gemm, check_operands, gemm_options, given, product, vendor
+from tilewire.ops._kernels.fused import tilewire_fused_gemm_atomic
+from tilewire.ops._pipeline import Pipeline, ranges
+from tilewire.ops._plan import Plan, plan_call
+from tilewire.ops._problem import Problem
+from tilewire.ops._work import Calls, run
+from tilewire.runtime import World
+from tilewire.runtime._engine import Engine
+
+_NAME = "matmul_all_reduce"
+
+
+def matmul_all_reduce(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    world: World,
+    *,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    algorithm: str = "auto",
+    config: Config | None = None,
+) -> torch.Tensor:
+    """The sum over ranks of `a @ b`, on every rank: (..., M, K/W) and (K/W, N) give (..., M, N).
+
+    `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "one_shot", "two_shot", "pipelined"
+    and "atomic", whose rounding depends on timing.
+    """
+    engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
+    check_operands(_NAME, a, b, bias)
+    (k, n), m = b.shape, math.prod(a.shape[:-1])
+    problem = Problem(_NAME, a.dtype, (a.shape, b.shape), gemm_options(a, bias), 1, m, n, k)
+    plan = plan_call(
+        engine,
+        problem,
+        algorithm,
+        config,
+        (a, a.ndim - 2),
+        lambda w, y: matmul_all_reduce(y, b, w, bias=bias, algorithm=algorithm, config=config),
+    )
+    output = Output(_NAME, out, (*a.shape[:-1], n), a, a, b, bias)
+    rows, result = a.detach().reshape(m, k), output.target.detach().view(m, n)
+    run(engine, plan, _calls(engine, plan, rows, b, bias if engine.rank == 0 else None, result))
+    return output.result()
+
+
+def reference(
+    a_shards: Sequence[torch.Tensor], b_shards: Sequence[torch.Tensor], bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """What every rank gets: each partial product rounded to the output type, then added in fp32."""
+    return all_reduce.reference(partial_products(a_shards, b_shards, bias))
+
+
+def partial_products(
+    a_shards: Sequence[torch.Tensor], b_shards: Sequence[torch.Tensor], bias: torch.Tensor | None
+) -> list[torch.Tensor]:
+    shards = enumerate(zip(a_shards, b_shards, strict=True))
+    return [product(a, b, bias if rank == 0 else None) for rank, (a, b) in shards]
+
+
+def _calls(
+    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> Calls:
+    (m, n), tuning, algorithm = out.shape, plan.tuning, plan.algorithm
+    piece = Pipeline.capacity(engine, out) // max(n, 1) // 16 * 16  # rows; it keeps each piece aligned
+    if algorithm == "unfused" or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined")):
+        partial = out if engine.size == 1 else rounds.scratch(engine, out, m * n)
+        vendor(a, b, bias, partial)
+        if engine.size > 1:
+            yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)
+    elif engine.size == 1:
+        yield [Gemm(engine, tuning, a[None], b, bias).launch(out, ALONE)]
+    elif algorithm == "atomic":
+        for top, bottom in ranges(m, piece):
+            gemm = Gemm(engine, tuning, a[top:bottom], b, bias)
+            yield [gemm.launch_fused(tilewire_fused_gemm_atomic, out[top:bottom])]
+    elif algorithm == "pipelined":
+        for top, bottom in ranges(m, piece):
+            gemm, rows = Gemm(engine, tuning, a[None, top:bottom], b, bias), out[top:bottom].view(-1)
+            partial = torch.empty_like(rows)
+            launch = gemm.launch(partial, PRODUCER)
+            yield all_reduce.pipeline(engine, partial, rows, out, tuning.comm_sms, launch, gate=gemm.gate)
+    else:
+        gemm, partial = Gemm(engine, tuning, a[None], b, bias), rounds.scratch(engine, out, m * n)
+        reduce = all_reduce.shots(engine, partial, out, "sum", algorithm, tuning.comm_sms, gemm.gate)
+        yield [gemm.launch(partial, PRODUCER), reduce]

@@ -1,0 +1,109 @@
+"""GEMM + reduce-scatter: the row-parallel layer under sequence parallelism."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tilewire.ops import _reduce_scatter as reduce_scatter
+from tilewire.ops import _rounds as rounds
+from tilewire.ops._arguments import Output, enter, resized
+from tilewire.ops._config import Config
+from tilewire.ops._gemm import (
+    ALONE,
+    PRODUCER,
+    Gemm,
+    check_operands,
+    gemm_options,
+    given,
+    row_dimension,
+    vendor,
+)
+from tilewire.ops._matmul_all_reduce import partial_products
+from tilewire.ops._pipeline import Pipeline, ranges
+from tilewire.ops._plan import Plan, plan_call
+from tilewire.ops._problem import Problem
+from tilewire.ops._work import Calls, run
+from tilewire.runtime import World
+from tilewire.runtime._engine import Engine
+
+_NAME = "matmul_reduce_scatter"
+
+
+def matmul_reduce_scatter(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    world: World,
+    *,
+    dim: int = -2,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    algorithm: str = "auto",
+    config: Config | None = None,
+) -> torch.Tensor:
+    """This rank's slice of the sum over ranks of `a @ b`: (..., M, K/W) and (K/W, N) give (..., M/W, N).
+
+    `dim` is the dimension to split: any but the last. `bias` (N,) is added once: rank 0's. The algorithms
+    are "unfused", "overlapped" and "pipelined".
+    """
+    engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
+    check_operands(_NAME, a, b, bias)
+    dim = row_dimension(_NAME, dim, a, divisible_by=engine.size)
+    (k, n), batches, m = b.shape, math.prod(a.shape[:dim]), math.prod(a.shape[dim:-1]) // engine.size
+    options = (("dim", dim), *gemm_options(a, bias))
+    problem = Problem(_NAME, a.dtype, (a.shape, b.shape), options, batches * engine.size, m, n, k)
+    plan = plan_call(
+        engine,
+        problem,
+        algorithm,
+        config,
+        (a, dim),
+        lambda w, y: matmul_reduce_scatter(y, b, w, dim=dim, bias=bias, algorithm=algorithm, config=config),
+    )
+    shape = resized((*a.shape[:-1], n), dim, a.shape[dim] // engine.size)
+    output = Output(_NAME, out, shape, a, a, b, bias)
+    segments, result = a.detach().reshape(problem.segments, m, k), output.target.detach().view(batches, m, n)
+    run(engine, plan, _calls(engine, plan, segments, b, bias if engine.rank == 0 else None, result))
+    return output.result()
+
+
+def reference(
+    a_shards: Sequence[torch.Tensor],
+    b_shards: Sequence[torch.Tensor],
+    rank: int,
+    dim: int = -2,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """What `rank` gets: each partial product rounded to the output type, then added in fp32."""
+    return reduce_scatter.reference(partial_products(a_shards, b_shards, bias), rank, dim)
+
+
+def _calls(
+    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> Calls:
+    (batches, m, n), ranks, tuning, algorithm = out.shape, engine.size, plan.tuning, plan.algorithm
+    piece = Pipeline.capacity(engine, out) // max(batches * ranks * n, 1)  # rows of each segment
+    if algorithm == "unfused" or 0 in (*a.shape, n) or (piece == 0 and algorithm == "pipelined"):
+        product = out if ranks == 1 else rounds.scratch(engine, out, ranks * out.numel())
+        vendor(a, b, bias, product)
+        if ranks > 1:
+            yield from reduce_scatter.calls(
+                engine, product, out, m * n, "sum", plan.collective, tuning.comm_sms
+            )
+    elif ranks == 1:
+        yield [Gemm(engine, tuning, a, b, bias).launch(out, ALONE)]
+    elif algorithm == "pipelined":
+        for top, bottom in ranges(m, piece):
+            gemm, rows = Gemm(engine, tuning, a[:, top:bottom], b, bias, ranks), out[:, top:bottom].flatten(1)
+            product = out.new_empty(batches, ranks, rows.shape[1])
+            launch = gemm.launch(product.view(-1), PRODUCER)
+            yield reduce_scatter.pipeline(
+                engine, product, rows, 0, rows.numel(), out, tuning.comm_sms, launch, gate=gemm.gate
+            )
+    else:
+        gemm, product = (
+            Gemm(engine, tuning, a, b, bias, ranks),
+            rounds.scratch(engine, out, ranks * out.numel()),
+        )
+        reduce = reduce_scatter.one_shot(engine, product, out, m * n, "sum", tuning.comm_sms, gemm.gate)
+        yield [gemm.launch(product, PRODUCER), reduce]

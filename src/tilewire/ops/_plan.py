@@ -1,0 +1,118 @@
+"""Deciding how a call runs, once for each distinct call."""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewire.errors import TilewireError
+from tilewire.ops._algorithms import require_usable
+from tilewire.ops._config import Config
+from tilewire.ops._costs import cheapest
+from tilewire.ops._heuristics import Tuning, tune
+from tilewire.ops._problem import Problem
+from tilewire.runtime._engine import Engine
+from tilewire.runtime._gpu import COLD_CAPTURE
+
+_MOST_PLANS = 4096
+_MOST_REHEARSED_ELEMENTS = 1 << 28
+
+
+@dataclass(frozen=True)
+class Plan:
+    algorithm: str
+    collective: str  # the algorithm of the communication, where it runs on its own
+    tuning: Tuning
+    description: str
+    signature: int  # 31 bits of the description, for kernels to compare
+
+
+def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config | None) -> Plan:
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"{problem.operation}: config must be a tw.Config; got {config!r}")
+    if algorithm == "auto":
+        algorithm = cheapest(problem, engine)
+    require_usable(problem, algorithm, engine)
+    description = f"{problem}, algorithm={algorithm!r}" + (
+        f", config={config}" if config and config._given() else ""
+    )
+    return Plan(
+        algorithm=algorithm,
+        collective=cheapest(problem.collective(), engine) if problem.is_gemm else algorithm,
+        tuning=tune(problem, algorithm, config or Config(), engine),
+        description=description,
+        signature=zlib.crc32(description.encode()) >> 2 | 1 << 30,
+    )
+
+
+def plan_call(
+    engine: Engine,
+    problem: Problem,
+    algorithm: str,
+    config: Config | None,
+    tokens: tuple[torch.Tensor, int],
+    again: Callable[[Any, torch.Tensor], Any],
+) -> Plan:
+    """The plan of a call. `tokens` is the input and dimension that a server varies from call to call.
+
+    `again(world, x)` must repeat the call with `x` as that input.
+    """
+    key = (problem, algorithm, config)
+    plan: Plan | None = engine.plans.get(key)
+    if plan is None:
+        plan = make_plan(engine, problem, algorithm, config)
+        if not engine.rehearsing:
+            if engine.device.is_capturing():
+                raise TilewireError(f"{problem} {COLD_CAPTURE}")
+            _load_for_any_token_count(engine, key, *tokens, again)
+            engine.control.board.remember_call(plan.signature, plan.description)
+        if len(engine.plans) >= _MOST_PLANS:
+            del engine.plans[next(iter(engine.plans))]
+        engine.plans[key] = plan
+    if not engine.rehearsing:
+        engine.control.activity, engine.last_plan = plan.description, plan
+    return plan
+
+
+def _load_for_any_token_count(
+    engine: Engine,
+    key: tuple[Problem, str, Config | None],
+    x: torch.Tensor,
+    dim: int,
+    again: Callable[[Any, torch.Tensor], Any],
+) -> None:
+    """Algorithms and tiles change with the size. Compile them all now, and never in the middle of serving."""
+    if not engine.device.compiles or x.ndim == 0:
+        return
+    problem, algorithm, config = key
+    others = x.shape[:dim] + x.shape[dim + 1 :]
+    by_columns = x.ndim > 1 and x.stride(-1) != 1
+    weights = problem.shapes[1:] if problem.is_gemm else ()
+    family = (
+        problem.operation,
+        x.dtype,
+        others,
+        dim,
+        by_columns,
+        weights,
+        problem.options,
+        algorithm,
+        config,
+    )
+    if family in engine.rehearsed:
+        return
+    if len(engine.rehearsed) >= _MOST_PLANS:
+        engine.rehearsed.clear()
+    engine.rehearsed.add(family)
+    twin, per_token = engine.rehearsal(), max(1, math.prod(others))
+    for power in range(_MOST_REHEARSED_ELEMENTS.bit_length() - (per_token * engine.size).bit_length()):
+        for count in (1 << power, (1 << power) + 1):
+            shape = [*others[:dim], count * engine.size, *others[dim:]]
+            blank = torch.empty(shape, dtype=x.dtype, device="meta")
+            try:
+                again(twin, blank.mT.contiguous().mT if by_columns else blank)
+            except ValueError:  # too large for the algorithm that was asked for
+                return

@@ -1,0 +1,78 @@
+"""How a collective kernel's data is dealt to its programs. Every rank must come to the same answer."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewire.ops._kernels.rounds import SLOTS
+from tilewire.runtime._engine import Engine
+
+WARPS = 8
+# A follower's two warps on each of an SM's four schedulers, beside the GEMM's, in 512 registers a lane.
+FOLLOWER_REGISTERS = 80
+_LOADS_IN_FLIGHT = 8  # for each thread
+
+_MOST_SLOT_BYTES = 96 << 20
+SPAN_BYTES = 128 << 10  # large enough to amortise a post, small enough that staged data stays in L2
+_INTERPRETED_SPAN_BYTES = 16 << 10
+_SHORTEST_SPAN_BYTES = 16 << 10
+
+
+class Gate(NamedTuple):
+    """The arguments that tell a collective about the GEMM that feeds it."""
+
+    producers: int = 0
+    band: int = 1
+    group_m: int = 1
+    tiles_n: int = 1
+    whole_tiles: int = 0
+
+
+NO_GATE = Gate()
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def slot_bytes(engine: Engine) -> int:
+    """The first part of the workspace holds the slots."""
+    return min(engine.workspace_bytes // 2, _MOST_SLOT_BYTES) // 256 * 256
+
+
+def scratch(engine: Engine, like: torch.Tensor, count: int) -> torch.Tensor:
+    """Room for a GEMM's product: after the slots, where peers can read it, if it fits and the link is fast."""
+    start = slot_bytes(engine) // like.element_size()
+    room = engine.workspace(like.dtype)[start : start + count]
+    if engine.link == "device" and room.numel() == count:
+        return room
+    return torch.empty(count, dtype=like.dtype, device=like.device)
+
+
+def vector(tensor: torch.Tensor, run: int) -> int:
+    """Elements in one access, where contiguous runs are `run` long."""
+    full = 16 // tensor.element_size()
+    return full if run % full == 0 else 1
+
+
+def deal(
+    engine: Engine, count: int, itemsize: int, programs: int, multiple: int, width: int = 1
+) -> tuple[int, int]:
+    """The programs to use, up to `programs`, and their span: a multiple of `multiple` elements.
+
+    A program handles `width` spans at once, one for each rank where that is not 1.
+    """
+    wanted = _INTERPRETED_SPAN_BYTES if engine.hardware.arch == "cpu" else SPAN_BYTES
+    shortest = 256 if engine.hardware.arch == "cpu" else _SHORTEST_SPAN_BYTES
+    unit, room = multiple * itemsize * width, slot_bytes(engine) // SLOTS.value
+    units = count // multiple + (count % multiple > 0)
+    programs = max(1, min(programs, units, cdiv(units * unit, shortest), room // max(unit, shortest)))
+    longest = max(1, min(wanted, room // programs) // unit)
+    rounds = cdiv(units, programs * longest)
+    return programs, cdiv(units, programs * rounds) * multiple
+
+
+def constants(engine: Engine, vector: int, *, beside_gemm: bool = False) -> dict[str, Any]:
+    block = 4096 if engine.hardware.arch == "cpu" else WARPS * 32 * _LOADS_IN_FLIGHT * vector
+    registers = FOLLOWER_REGISTERS if beside_gemm else 128
+    return {"VECTOR": vector, "BLOCK": block, "num_warps": WARPS, "num_stages": 1, "maxnreg": registers}

@@ -1,0 +1,83 @@
+"""Compiles the operations' kernels for a GPU that is not there, from the launches that they really make."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tilewire as tw
+from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.runtime._device import Hardware
+from tilewire.runtime._engine import Engine
+from tilewire.runtime._gpu import compile_options, kernel_key
+from tilewire.runtime._regions import Regions
+from tilewire.runtime._settings import make_settings
+
+TARGETS = {
+    "sm_90": (GPUTarget("cuda", 90, 32), Hardware("H100", "sm_90", 132, 232448)),
+    "sm_100": (GPUTarget("cuda", 100, 32), Hardware("B200", "sm_100", 148, 232448)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Hardware("MI300X", "gfx942", 304, 65536)),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), Hardware("MI355X", "gfx950", 256, 163840)),
+}
+EVERY_ALGORITHM = [(operation, algorithm) for operation, algorithms in ALGORITHMS.items() for algorithm in algorithms]
+
+
+class AbsentGpu:
+    """Notes each kernel that an operation loads, and runs nothing."""
+
+    torch_device, has_atomics = torch.device("meta"), True
+
+    def __init__(self, hardware, heap_bytes, compiles):
+        self.hardware, self.compiles, self.loaded = hardware, compiles, {}
+        self.heaps = [torch.empty(heap_bytes, dtype=torch.uint8, device="meta")] * 8
+
+    def load(self, launch, args):
+        self.loaded.setdefault(kernel_key(launch, args), (launch, args))
+        return lambda *args, stream: None
+
+    def __getattr__(self, name):
+        return lambda *args: SimpleNamespace(wait_stream=id) if name.endswith("_stream") else None
+
+
+def absent_world(arch, size=4, *, link="device", traced=False, rehearses=False):
+    settings = make_settings("cpu", link)
+    regions = Regions.plan(settings, size)
+    device = AbsentGpu(TARGETS[arch][1], regions.end, rehearses)
+    board = SimpleNamespace(remember_call=lambda *call: None)
+    control = SimpleNamespace(rank=0, size=size, board=board, raise_if_failed=lambda: None)
+    peers = torch.empty(1, dtype=torch.uint64 if traced else torch.int64, device="meta")
+    return SimpleNamespace(_engine=Engine(settings, control, device, regions, peers), loaded=device.loaded)
+
+
+def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **options):
+    def blank(*shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x = blank(8 if algorithm == "low_latency" else tokens, 4096)
+    operands = {"all_reduce_rms_norm": (x, x, blank(4096))}.get(operation, (x,))
+    if "matmul" in operation:
+        operands = (x, blank(2048, 4096).T)
+    getattr(tw, operation)(*operands, world, algorithm=algorithm, **options)
+
+
+@contextmanager
+def compiling_for(arch):
+    driver = SimpleNamespace(
+        get_current_target=lambda: TARGETS[arch][0], get_current_device=lambda: arch, get_current_stream=id
+    )
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(None)
+
+
+def compile_loaded(world):
+    hardware = world._engine.hardware
+    with compiling_for(hardware.arch):
+        return [
+            launch.kernel.run(*args, grid=(1,), warmup=True, **compile_options(launch, hardware))
+            for launch, args in world.loaded.values()
+        ]
