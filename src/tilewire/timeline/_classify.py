@@ -4,6 +4,8 @@ import re
 
 from tilewire.timeline._model import Kind
 
+ANONYMOUS_NAMESPACE = r"\(anonymous namespace\)::|<unnamed>::"
+
 # Matched against the function's name alone: a template argument or parameter type says nothing.
 # Mangled names hold the same words between digits, so no pattern relies on `::` or a word boundary.
 _COMMUNICATION = re.compile(
@@ -39,5 +41,5 @@ def kind_of(name: str) -> Kind:
         return Kind.COPY
     if _OTHER.match(name):
         return Kind.OTHER
-    function = re.split(r"[<(]", name.replace("(anonymous namespace)::", ""), maxsplit=1)[0]
+    function = re.split(r"[<(]", re.sub(ANONYMOUS_NAMESPACE, "", name), maxsplit=1)[0]
     return Kind.COMM if _COMMUNICATION.search(function) else Kind.COMPUTE

@@ -5,9 +5,9 @@ import io
 import json
 from collections.abc import Iterator
 
-from tilewire.timeline._figures import Breakdown, Json
-from tilewire.timeline._layout import rows, zero_times
-from tilewire.timeline._model import MISSING, Device, Kind
+from tilewire.timeline._figures import Json
+from tilewire.timeline._layout import marks, rows, zero_times
+from tilewire.timeline._model import MISSING, PERFETTO_EXPORT, Device, Kind
 from tilewire.timeline._text import printable
 
 _PLACE = ("file", "rank", "device")
@@ -51,7 +51,8 @@ def perfetto_text(devices: list[Device]) -> str:
         for pid, (device, zero) in enumerate(zip(devices, zero_times(devices), strict=True), start=1)
         for event in _device_events(device, pid, zero)
     )
-    return '{"displayTimeUnit": "ns", "traceEvents": [\n' + ",\n".join(events) + "\n]}\n"
+    header = json.dumps({"tilewire": {"format": PERFETTO_EXPORT}, "displayTimeUnit": "ns"})
+    return header[:-1] + ', "traceEvents": [\n' + ",\n".join(events) + "\n]}\n"
 
 
 def _device_events(device: Device, pid: int, zero: int) -> Iterator[str]:
@@ -63,18 +64,13 @@ def _device_events(device: Device, pid: int, zero: int) -> Iterator[str]:
         return f'{fields[:-1]}, "ts": {_microseconds(start - zero)}, "dur": {_microseconds(end - start)}}}'
 
     yield metadata("process_name", 0, f"{device.title} ({device.file})")
-    time = Breakdown.of(device)
-    marks = {
-        "kernels overlap": time.concurrent,
-        "hidden communication": time.overlap,
-        "exposed communication": time.exposed_comm,
-    }
-    for tid, (title, cover) in enumerate(marks.items(), start=1):
+    marked = marks(device)
+    for tid, (_, title, cover) in enumerate(marked, start=1):
         yield metadata("thread_name", tid, title)
         for start, end in zip(cover.starts.tolist(), cover.ends.tolist(), strict=True):
             yield span(tid, title, "mark", start, end, {})
     # Perfetto drops a slice that crosses another on its track, so such kernels get tracks of their own.
-    for tid, (title, spans) in enumerate(rows(device), start=len(marks) + 1):
+    for tid, (title, spans) in enumerate(rows(device), start=len(marked) + 1):
         yield metadata("thread_name", tid, title)
         for name, kind, start, end, step in spans[["name", "kind", "start", "end", "iteration"]].tolist():
             args = {} if step == MISSING else {"iteration": step}

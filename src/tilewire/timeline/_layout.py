@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilewire.timeline._intervals import group_by
+from tilewire.timeline._figures import Breakdown
+from tilewire.timeline._intervals import Cover, group_by
 from tilewire.timeline._model import TILE_TRACE, Device, Kind, Spans, natural_order
 
 
@@ -15,13 +16,24 @@ def zero_times(devices: list[Device]) -> list[int]:
     Files that were recorded at the same time share a clock. Otherwise each starts at its first kernel.
     """
     begins = [device.epoch + device.origin for device in devices]
-    ends: dict[str, int] = {}
-    for device in devices:
+    ends: dict[int, int] = {}  # by beginning, which the devices of one file share
+    for device, begin in zip(devices, begins, strict=True):
         end = device.epoch + int(device.spans["end"].max(initial=device.origin))
-        ends[device.file] = max(end, ends.get(device.file, end))
+        ends[begin] = max(end, ends.get(begin, end))
     if max(begins) > min(ends.values()):
         return [device.origin for device in devices]
     return [min(begins) - device.epoch for device in devices]
+
+
+def marks(device: Device) -> list[tuple[str, str, Cover]]:
+    """The kind, title and extent of each thing that a timeline marks above the kernels."""
+    time = Breakdown.of(device)
+    every = [
+        ("hidden", "hidden communication", time.overlap),
+        ("exposed", "exposed communication", time.exposed_comm),
+        ("concurrent", "kernels overlap", time.concurrent),
+    ]
+    return [mark for mark in every if mark[2].length]
 
 
 def rows(device: Device) -> Iterator[tuple[str, Spans]]:

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -105,7 +106,9 @@ def _reading(inputs: list[_Input], options: ReadOptions) -> Iterator[Iterator[Tr
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
     # Forked, because any other start method runs the caller's script again.
-    pool = ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("fork"))
+    context = multiprocessing.get_context("fork")
+    # Ctrl-C reaches the workers too. They just end, and leave the reporting to this process.
+    pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
     try:
         yield pool.map(_read, inputs, [options] * len(inputs))
     except BrokenProcessPool:

@@ -15,6 +15,7 @@ Label = int | str | None
 
 MISSING = -(1 << 63)
 TILE_TRACE = "tile-trace"
+PERFETTO_EXPORT = "overlap-export"
 
 
 class Kind(IntEnum):
@@ -103,7 +104,7 @@ def as_label(value: Any) -> Label:
 
 def as_int(value: Any) -> int | None:
     """A count or id that fits in a span's field, however it is spelled."""
-    label = as_label(value)
+    label = value if type(value) is int else as_label(value)
     return label if isinstance(label, int) and abs(label) < -MISSING else None
 
 

@@ -1,6 +1,7 @@
 """Numbers and times as files spell them, read exactly: nothing here passes through a float."""
 
 import decimal
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -45,6 +46,7 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
     return "," if votes < 0 else "."
 
 
+@functools.lru_cache(256)
 def parse_unit(text: str) -> int | None:
     """A time unit as a power of ten of nanoseconds: 3 for `us`, `µs` or `microseconds`."""
     word = unicodedata.normalize("NFKC", text).strip().lower()

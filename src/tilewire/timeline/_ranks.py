@@ -13,7 +13,7 @@ def mark_waits(devices: list[Device]) -> None:
     The k-th run of a communication kernel is taken as the same collective on each device, if all ran it
     equally often. Clocks on different hosts disagree, but a collective ends on all ranks at about the same
     moment: each clock is shifted by the median difference of those ends. A run counts only if, on the
-    shifted clocks, there is an instant at which every rank is inside it.
+    shifted clocks, all ranks are inside it at some instant, and they leave closer together than they came.
     """
     if not _are_one_job(devices):
         return
@@ -31,7 +31,8 @@ def mark_waits(devices: list[Device]) -> None:
     shift = np.sort(ends - ends[0], axis=1)[:, [ends.shape[1] // 2]]
     starts, ends = starts - shift, ends - shift
     last_arrival = starts.max(axis=0)
-    waits = np.where(last_arrival < ends.min(axis=0), last_arrival - starts, 0)
+    is_joint = (last_arrival < ends.min(axis=0)) & (np.ptp(ends, axis=0) <= np.ptp(starts, axis=0) // 2)
+    waits = np.where(is_joint, last_arrival - starts, 0)
     stragglers = starts.argmax(axis=0)
     for device, own, wait in zip(devices, rows, waits, strict=True):
         device.spans["wait"][own] = wait

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from tilewire.timeline._classify import ANONYMOUS_NAMESPACE
 from tilewire.timeline._figures import Json
 from tilewire.timeline._model import title
 from tilewire.timeline._numbers import format_time
@@ -139,7 +140,7 @@ def pair(found: Json, origin: int) -> str:
 
 def short(name: str) -> str:
     """A C++ name without the parts that every one of them starts with."""
-    return re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name) or name
+    return re.sub(f"^void |at::native::|{ANONYMOUS_NAMESPACE}", "", name) or name
 
 
 def _execution(side: Json) -> str:

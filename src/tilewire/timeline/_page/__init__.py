@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from tilewire.timeline import _wording
-from tilewire.timeline._figures import Breakdown, Json
-from tilewire.timeline._intervals import Cover, Ints, group_by
-from tilewire.timeline._layout import rows, zero_times
+from tilewire.timeline._figures import Json
+from tilewire.timeline._intervals import Ints, group_by
+from tilewire.timeline._layout import marks, rows, zero_times
 from tilewire.timeline._model import MISSING, Device, Kind, Spans
 
 _ROWS_IN_A_TABLE = 200
@@ -39,15 +39,10 @@ def _asset(name: str) -> str:
 
 
 def _device(entry: Json, device: Device, zero: int) -> Json:
-    time = Breakdown.of(device)
-    marks = {
-        "communication": {"hidden": time.overlap, "exposed": time.exposed_comm},
-        "kernels overlap": {"concurrent": time.concurrent},
-    }
+    # A row each: on one row, whichever was drawn last would hide the others when zoomed out.
     mark_rows = [
-        {"title": title, "series": [_mark(kind, cover, zero) for kind, cover in covers.items()]}
-        for title, covers in marks.items()
-        if any(cover.length for cover in covers.values())
+        {"title": title, "series": [{"kind": kind, **_times(cover.starts, cover.ends, zero)}]}
+        for kind, title, cover in marks(device)
     ]
     span_rows = [
         {"title": title, "series": [_series(spans[own], zero) for own in group_by(spans["kind"]).values()]}
@@ -70,10 +65,6 @@ def _device(entry: Json, device: Device, zero: int) -> Json:
         "rows": mark_rows + span_rows,
         "tables": [table for table in tables if table["rows"]],
     }
-
-
-def _mark(kind: str, cover: Cover, zero: int) -> Json:
-    return {"kind": kind, **_times(cover.starts, cover.ends, zero)}
 
 
 def _series(spans: Spans, zero: int) -> Json:

@@ -5,7 +5,7 @@ const LEGEND = {
   fused: "fused",
   copy: "copy",
   wait: "waiting",
-  hidden: "communication hidden by compute",
+  hidden: "hidden communication",
   exposed: "exposed communication",
   concurrent: "kernels overlap",
 };

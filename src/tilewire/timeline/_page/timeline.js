@@ -1,6 +1,6 @@
 "use strict";
 
-const GUTTER = 150; // pixels for row titles
+const GUTTER = 160; // pixels for row titles
 const AXIS = 24;
 const HEADING = 24;
 const MIN_VIEW_NS = 10;

@@ -4,7 +4,7 @@ import itertools
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -12,10 +12,10 @@ from typing import IO
 from tilewire.timeline._model import Device
 from tilewire.timeline._problems import Notes, TraceError
 from tilewire.timeline._readers.builder import Builder, ReadOptions
-from tilewire.timeline._readers.csv_trace import is_trace_header, read_csv
+from tilewire.timeline._readers.csv_trace import is_trace_header, missing_columns, read_csv
 from tilewire.timeline._readers.log import LOOKS_LIKE_RECORD, LogReader
 from tilewire.timeline._readers.unpack import GZIP_MAGIC, unpacked
-from tilewire.timeline._tables import find_table
+from tilewire.timeline._tables import Table, find_table
 from tilewire.timeline._text import as_utf8, peek, printable, read_chunks, split_lines
 
 _HEAD_BYTES = 1 << 18
@@ -97,23 +97,37 @@ def _read_text(chunks: Iterator[bytes], builder: Builder) -> None:
     if (start := _json_start(head, builder)) is not None:
         _read_json(itertools.chain([next(chunks)[start:]], chunks), builder)
         return
-    if len(_CONTROL_BYTE.findall(head.rstrip(b"\0")[:4096] or head)) > min(len(head), 4096) // 32 + 1:
+    if _is_binary(head):
         raise _unknown(builder.file, is_binary=True)
 
     lines = split_lines(chunks, builder.notes)
-    if builder.options.pattern is None and find_table(split_lines([head], Notes()), is_trace_header):
-        table = find_table(lines, is_trace_header)
-        if table:
-            read_csv(table, builder)
+    is_csv = builder.options.pattern is None and _table_in(head, is_trace_header)
+    if is_csv and (table := find_table(lines, is_trace_header)):
+        read_csv(table, builder)
     else:
         LogReader(builder).read(lines)  # last, because its first record may be anywhere
-    if not builder.format:
-        raise TraceError("no line matches --pattern") if builder.options.pattern else _unknown(builder.file)
+    if builder.format:
+        return
+    if builder.options.pattern:
+        raise TraceError("no line matches --pattern")
+    if table := _table_in(head, lambda cells: len(missing_columns(cells)) == 1):
+        missing, found = missing_columns(table.header)[0], ", ".join(table.header)[:200]
+        raise TraceError(f"this table has no {missing} column (it has: {found})")
+    raise _unknown(builder.file)
+
+
+def _table_in(head: bytes, is_header: Callable[[list[str]], bool]) -> Table | None:
+    return find_table(split_lines([head], Notes()), is_header)
+
+
+def _is_binary(head: bytes) -> bool:
+    sample = (head.rstrip(b"\0") or head)[:4096]  # a killed job's text can end in zeros
+    return len(_CONTROL_BYTE.findall(sample)) > len(sample) // 32 + 1
 
 
 def _json_start(head: bytes, builder: Builder) -> int | None:
     """Where a JSON trace starts, below any chatter. A log or table may hold JSON without being it."""
-    starts = [found.start() for found in _JSON_START.finditer(head)]
+    starts = [found.start() for found in itertools.islice(_JSON_START.finditer(head), 100)]
     if not starts:
         return None
     if key := _JSON_TRACE_KEY.search(head, starts[0]):
@@ -125,7 +139,7 @@ def _json_start(head: bytes, builder: Builder) -> int | None:
         return starts[0]
     if builder.options.pattern or LOOKS_LIKE_RECORD.search(head.decode(errors="replace")):
         return None
-    return None if find_table(split_lines([head], Notes()), is_trace_header) else starts[0]
+    return None if _table_in(head, is_trace_header) else starts[0]
 
 
 def _read_json(chunks: Iterator[bytes], builder: Builder) -> None:

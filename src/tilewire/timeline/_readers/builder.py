@@ -18,6 +18,7 @@ from tilewire.timeline._problems import Notes
 from tilewire.timeline._readers.host import Host
 
 NO_TIMESTAMP = "kernels with no usable timestamp, left out"
+_UNNAMED = "(unnamed)"
 _BY_NAME = -1
 _HOUR_NS = 3600 * 10**9
 _MICROSECONDS = 3
@@ -122,8 +123,10 @@ class Builder:
         """The devices that ran a kernel, in order of rank and id."""
         spans = np.frombuffer(self._rows, SPAN)
         names = Interner[str]()
-        tidy = [names[unicodedata.normalize("NFC", name).strip() or "(unnamed)"] for name in self._names]
+        tidy = [names[_tidy(name)] for name in self._names]
         spans["name"] = np.array(tidy, np.int64)[spans["name"]]
+        if _UNNAMED in names:
+            self.notes.add(f"kernels with no name are listed as {_UNNAMED}")
         self._classify(spans, list(names))
         keep = (spans["kind"] != Kind.OTHER) & self._has_timestamp(spans)
         kernel_starts = spans["start"][keep & (spans["kind"] <= Kind.FUSED)]
@@ -167,3 +170,8 @@ class Builder:
             return np.ones_like(stamped)
         self.notes.count(NO_TIMESTAMP, times=int((~stamped & (spans["kind"] <= Kind.FUSED)).sum()))
         return stamped
+
+
+def _tidy(name: str) -> str:
+    """One spelling for names that look the same."""
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ").strip() or _UNNAMED

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from tilewire.timeline._model import Kind, Label, as_int, as_label
+from tilewire.timeline._model import PERFETTO_EXPORT, TILE_TRACE, Kind, Label, as_int, as_label
 from tilewire.timeline._numbers import parse_time, whole_ns
 from tilewire.timeline._problems import TraceError
 from tilewire.timeline._readers.builder import Builder, Identity
@@ -77,7 +77,10 @@ class ChromeTrace:
 
     def set_header(self, key: str, value: Any) -> None:
         self._header[key] = value
-        if key == "tilewire" and isinstance(value, dict):
+        written_as = _field(value, "format") if key == "tilewire" else None
+        if written_as == PERFETTO_EXPORT:  # its marks would be counted as kernels
+            raise TraceError("this was written by --perfetto; give the trace that it was made from")
+        if written_as == TILE_TRACE:
             version = as_int(value.get("version"))
             if version is None or version > TILE_TRACE_VERSION:
                 raise TraceError(
@@ -102,7 +105,7 @@ class ChromeTrace:
         builder, header = self._builder, self._header
         builder.notes.count("begin events with no end, left out", times=sum(map(len, self._open.values())))
         builder.epoch = as_int(header.get("baseTimeNanoseconds")) or 0
-        if _field(header.get("tilewire"), "format") == "tile-trace":
+        if _field(header.get("tilewire"), "format") == TILE_TRACE:
             self._tracks.add_tile_spans(header["tilewire"])
             return
         rank = as_int(_field(header.get("distributedInfo"), "rank"))
@@ -149,8 +152,8 @@ class ChromeTrace:
             self._host.call(name, *self._times(event), as_int(event.tid), as_int(_args(event).correlation))
 
     def _host_span(self, event: _Event) -> None:
-        if (name := _name(event)).startswith(STEP_PREFIX):
-            self._host.step(name, *self._times(event))
+        if type(event.name) is str and event.name.startswith(STEP_PREFIX):
+            self._host.step(event.name, *self._times(event))
 
     def _other_span(self, event: _Event) -> None:
         pid, args, name = _label(event.pid), _args(event), _name(event)

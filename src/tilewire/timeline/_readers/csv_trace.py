@@ -23,6 +23,7 @@ _HEADINGS = {
     "rank": ("rank",),
 }
 _TIMES = ("start", "end", "duration")
+_REQUIRED = (("name",), ("start",), ("end", "duration"))
 # Tables with these look like traces, but list host calls (nsys) or a kernel once per counter (rocprofv3).
 _NOT_A_TRACE = {"tpri", "countername"}
 _SAMPLED_ROWS = 1000
@@ -37,8 +38,12 @@ class _Columns:
 
 
 def is_trace_header(cells: list[str]) -> bool:
-    roles = _find_columns(cells).index.keys() if len(cells) >= 3 else set[str]()
-    return {"name", "start"} <= roles and not roles.isdisjoint({"end", "duration"})
+    return len(cells) >= len(_REQUIRED) and not missing_columns(cells)
+
+
+def missing_columns(header: list[str]) -> list[str]:
+    roles = _find_columns(header).index.keys()
+    return [" or ".join(choices) for choices in _REQUIRED if roles.isdisjoint(choices)]
 
 
 def _find_columns(header: list[str]) -> _Columns:
@@ -52,7 +57,7 @@ def _find_columns(header: list[str]) -> _Columns:
             index = columns.index[role] = words.index(word)
             if (unit := headings[index][1]) is not None:
                 columns.unit[role] = unit
-            elif header[index].lower() in ("start_timestamp", "end_timestamp"):  # rocprofv3
+            elif word in ("starttimestamp", "endtimestamp") and "kernelname" in words:  # rocprofv3
                 columns.unit[role] = 0
     return columns
 
@@ -86,7 +91,9 @@ def read_csv(table: Table, builder: Builder) -> None:
     for line, row in itertools.chain(sample, table.rows):
         fitted = _fit(row, table, columns.index)
         if fitted is None:
-            builder.notes.count("rows that do not fit the header, left out", line)
+            swallowed = "".join(row).count("\n")  # by a quote that was left open
+            for number in range(line, line + swallowed + 1):
+                builder.notes.count("rows that do not fit the header, left out", number)
             continue
         if _TOTAL.fullmatch(row[0]) or _TOTAL.fullmatch(fitted["name"]):
             builder.notes.count("rows of totals, left out", line)
@@ -145,6 +152,6 @@ def _fit(row: list[str], table: Table, index: dict[str, int]) -> dict[str, str] 
 def _device(builder: Builder, cell: str, rank: int | None) -> tuple[int | None, Label]:
     numbered = _NUMBERED_DEVICE.fullmatch(cell)
     device = (int(numbered[2]) if numbered else as_label(cell)) or 0
-    if (rank, device) not in builder.identities:
+    if numbered or (rank, device) not in builder.identities:
         builder.identities[rank, device] = Identity(device, rank, numbered[1] if numbered else None)
     return rank, device

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tilewire.timeline._problems import TraceError
 
 MAX_DEPTH = 100
+MAX_VALUE_BYTES = 8 << 20
+_MAX_STEPS = 500_000  # one for each nested container, and each value that needs repair
 
 BLANK = re.compile(rb"(?:[\s\x00]++|//[^\n]*+)*+")
 KEY = re.compile(rb'("(?:[^"\\\n]++|\\.)*+")\s*+:')
@@ -16,7 +18,8 @@ _SOUND_STRING = rb'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9
 
 # A quote ends a string only if what follows fits the container, here named by its closing bracket.
 _AFTER_STRING = {
-    b"}": rb'(?=\s*+(?:,\s*+(?:"[^"]*+(?:"\s*+(?::|\Z)|\Z)|//|\Z)|,?\s*+\}\s*+(?:[,\]}{`]|\Z)|\Z))',
+    b"}": rb'(?=\s*+(?:,\s*+(?:"(?:[^"\\]++|\\.?)*+(?:"\s*+(?::|\Z)|\Z)|//|\Z)'
+    rb"|,?\s*+\}\s*+(?:[,\]}{`]|\Z)|\Z))",
     b"]": rb"(?=\s*+(?:[,\]]|\Z))",
 }
 _ESCAPED_STRING = {
@@ -46,6 +49,11 @@ def too_deep() -> TraceError:
     return TraceError(f"its JSON is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
+def too_large() -> TraceError:
+    limit = f"{MAX_VALUE_BYTES >> 20} MiB or {_MAX_STEPS:,} nested values"
+    return TraceError(f"one event is larger than the limit of {limit}")
+
+
 def skip_blank(data: bytes, at: int) -> int:
     return _match(BLANK, data, at).end()
 
@@ -55,7 +63,7 @@ def repair(data: bytes, at: int, depth: int) -> tuple[bytes, int, set[str]]:
     parts: list[bytes] = []
     closers: list[bytes] = []
     faults: set[str] = set()
-    while True:
+    for _ in range(_MAX_STEPS):
         at = skip_blank(data, at)
         first = data[at : at + 1]
         if first in (b"{", b"["):
@@ -69,6 +77,7 @@ def repair(data: bytes, at: int, depth: int) -> tuple[bytes, int, set[str]]:
         at = _to_next_value(data, at, parts, closers, faults)
         if not closers:
             return _valid_utf8(b"".join(parts), faults), at, faults
+    raise too_large()
 
 
 def _to_next_value(data: bytes, at: int, parts: list[bytes], closers: list[bytes], faults: set[str]) -> int:

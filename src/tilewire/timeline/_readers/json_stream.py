@@ -13,10 +13,17 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from tilewire.timeline._problems import Notes, TraceError
-from tilewire.timeline._readers.json_repair import KEY, MAX_DEPTH, Broken, repair, skip_blank, too_deep
-
-MAX_VALUE_BYTES = 8 << 20
+from tilewire.timeline._problems import Notes
+from tilewire.timeline._readers.json_repair import (
+    KEY,
+    MAX_DEPTH,
+    MAX_VALUE_BYTES,
+    Broken,
+    repair,
+    skip_blank,
+    too_deep,
+    too_large,
+)
 
 _BATCH_BYTES = 1 << 20
 _LOOKAHEAD_BYTES = 1 << 14
@@ -116,6 +123,8 @@ class JsonStream:
                 raise self._stop()
             if first == closer:
                 break
+            if first in b",]}":  # no value starts so, and reading one would not advance
+                raise self._stop()
             yield
         if has_comma:
             self._notes.count("invalid JSON repaired (a trailing comma)")
@@ -149,7 +158,7 @@ class JsonStream:
             self._resume_at_next_object()
         except _UNREADABLE:
             pass
-        self._notes.count("events damaged beyond repair, left out")
+        self._notes.count("places damaged beyond repair, whose events are lost")
         return []
 
     def _repaired(self) -> bytes:
@@ -166,9 +175,7 @@ class JsonStream:
                 if end < trusted and end - self._at <= MAX_VALUE_BYTES:
                     raise
             if end - self._at > MAX_VALUE_BYTES:
-                raise TraceError(
-                    f"one event or value is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB"
-                )
+                raise too_large()
             if end < trusted:
                 break
             size = min(8 * (len(self._buffer) - self._at), MAX_VALUE_BYTES + _LOOKAHEAD_BYTES)

@@ -23,16 +23,18 @@ def _time(group: str) -> str:
     return rf"{about}(?P<{group}>{number})(?: ?(?P<{group}_unit>{UNIT_PATTERN})\b)?"
 
 
-# These see text in which every run of white space is one space.
-_HEAD = r"Thread (?P<thread>(?:(?!Thread )[\w#:.-]){1,40}) ?, ?iteration (?P<iteration>\d++)"
+_THREAD = r"(?:(?!Thread )[\w#:.-]){1,40}"
+# Messages are matched after `_squeeze`.
+_HEAD = rf"Thread (?P<thread>{_THREAD}) ?, ?iteration (?P<iteration>\d++)"
 _BODY = (
     rf"{_HEAD} ?, ?(?P<name>.+?) executed in {_time('duration')} ?[.,;]? ?"
     rf"Kernel start ?: ?{_time('start')} ?[.,;]? ?(?:Kernel )?end ?: ?{_time('end')}"
 )
-# A remark may follow, but not a word that could be a unit unknown to us.
-_RECORD = re.compile(rf"{_BODY}(?:[.,;]? ?$|[.,;] | ?[(\[|#])", re.IGNORECASE)
+# A remark may follow, but not a word in the unit's place: that could be a unit unknown to us.
+_RECORD = re.compile(rf"{_BODY}(?:[.,;]? ?$|[.,;] | ?[(\[|#]|(?(end_unit) |(?!)))", re.IGNORECASE)
 _STARTED = re.compile(rf"{_HEAD} ?, ?(?:(?! executed in ).)+? started\b\.*", re.IGNORECASE)
-_BEFORE_HEAD = re.compile(r"(?=Thread (?:(?!Thread )[\w#:.-]){1,40} ?, ?iteration )", re.IGNORECASE)
+_BEFORE_HEAD = re.compile(rf"(?=Thread ++{_THREAD} *+, *+iteration )", re.IGNORECASE)
+_CUT_HEAD = re.compile(r"Thread \d{0,40}$")
 LOOKS_LIKE_RECORD = re.compile(r"(?i)kernel start ?:|\bthread \S{1,40} ?iteration .{0,9999}executed")
 
 # What launchers put before each line: torchrun, mpirun --tag-output, srun --label and Intel MPI.
@@ -57,7 +59,7 @@ class _Unfinished:
         # Whatever labelled the first line (a rank, a time) labels the rest too, with other digits.
         label = text[: len(self.prefix)]
         is_labelled = label.translate(_ZERO_DIGITS) == self.prefix.translate(_ZERO_DIGITS)
-        return re.sub(" +", " ", self.text + (text[len(label) :] if is_labelled else text))
+        return _squeeze(self.text + (text[len(label) :] if is_labelled else text))
 
 
 class LogReader:
@@ -69,11 +71,11 @@ class LogReader:
     def read(self, lines: Iterable[str]) -> None:
         builder, pattern = self._builder, self._builder.options.pattern
         for number, line in enumerate(lines, start=1):
-            if pattern is None:
-                self._read_thread_line(re.sub(r"\s+", " ", line.rstrip("\n")), number, line.endswith("\n"))
-                continue
-            for record in pattern.finditer(line.rstrip()):
-                self._add(record.groupdict(), number, _rank_in(line[: record.start()].lstrip()))
+            if pattern:
+                for record in pattern.finditer(line.rstrip()):
+                    self._add(record.groupdict(), number, _rank_in(line[: record.start()].lstrip()))
+            elif "thread" in (lower := line.lower()) or "start" in lower or any(self._unfinished.values()):
+                self._read_thread_line(re.sub(r"[^\S ]", " ", line.rstrip("\n")), number, line.endswith("\n"))
         for unfinished in self._unfinished.values():
             for message in unfinished:
                 self._unreadable(message.line)
@@ -87,12 +89,13 @@ class LogReader:
         """
         lead, *messages = _BEFORE_HEAD.split(text)
         rank = _rank_in(lead.lstrip())
-        prefix, thread_word, cut_head = lead.partition("Thread ")
-        if messages and thread_word:  # cut before its head was complete
-            messages.insert(0, thread_word + cut_head)
+        prefix = lead
+        if messages and (cut_head := _CUT_HEAD.search(lead)):
+            prefix = lead[: cut_head.start()]
+            messages.insert(0, cut_head[0])
         elif self._resume(lead, rank, line, is_cut=bool(messages)):
             prefix = ""
-        for position, message in enumerate(messages, start=1):
+        for position, message in enumerate(map(_squeeze, messages), start=1):
             is_cut = position < len(messages)
             if record := _RECORD.match(message):
                 self._add(record.groupdict(), line, rank)
@@ -126,7 +129,7 @@ class LogReader:
         if unfinished and is_cut and (longer := unfinished[-1].continued(text)) != unfinished[-1].text:
             unfinished[-1].text = longer
             return True
-        if LOOKS_LIKE_RECORD.search(text):
+        if LOOKS_LIKE_RECORD.search(_squeeze(text)):
             self._unreadable(line)
         return False
 
@@ -181,6 +184,10 @@ class LogReader:
                 return None
         default = next(iter(stated.values())) if stated else self._builder.default_unit()
         return {role: stated.get(role, default) for role in texts}
+
+
+def _squeeze(text: str) -> str:
+    return re.sub("  +", " ", text)
 
 
 def _mismatch(times: dict[str, Decimal]) -> Decimal:

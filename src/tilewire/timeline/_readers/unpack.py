@@ -4,15 +4,16 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from tilewire.timeline._problems import Notes, TraceError
-from tilewire.timeline._text import CHUNK_BYTES, peek
+from tilewire.timeline._text import peek
 
 MAX_UNPACKED_BYTES = 64 << 30
 # Real traces shrink 10 to 50 times. Judging the ratio refuses a bomb long before it reaches the size limit.
 MAX_RATIO = 500
-RATIO_APPLIES_FROM_BYTES = 64 << 20
+RATIO_APPLIES_FROM_BYTES = 8 << 20
 
 GZIP_MAGIC = b"\x1f\x8b"
-_FEED_BYTES = 1 << 14  # small, because zlib discards all that it unpacked in a call that meets damage
+# This unpacks to 16 MiB at most. It is also all that is lost before a damaged block.
+_FEED_BYTES = 1 << 14
 
 
 def unpacked(chunks: Iterable[bytes], notes: Notes) -> Iterator[bytes]:
@@ -31,15 +32,14 @@ def _gunzip(chunks: Iterator[bytes], notes: Notes) -> Iterator[bytes]:
                 if member.eof:  # `cat a.gz b.gz` is one gzip file
                     member = zlib.decompressobj(wbits=31)
                 try:
-                    data = member.decompress(packed, CHUNK_BYTES)
+                    data = member.decompress(packed)
                 except zlib.error as error:
                     notes.add(f"the gzip data is damaged near byte {read} ({error}); the rest is lost")
                     return
                 written += len(data)
                 _check_size(read, written)
                 yield data
-                packed = member.unused_data if member.eof else member.unconsumed_tail
-    yield member.flush()
+                packed = member.unused_data
     if not member.eof:
         notes.add("the gzip data is truncated; what precedes the cut was read")
 
