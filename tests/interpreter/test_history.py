@@ -24,14 +24,15 @@ def random_access(rng):
     else:
         offsets = rng.choices(range(300), k=rng.randrange(1, 9))
     rng.shuffle(offsets)
-    return Footprint(np.array(offsets), size), {offset + i for offset in offsets for i in range(size)}
+    return Footprint.of(np.array(offsets), size), {offset + i for offset in offsets for i in range(size)}
 
 
 def test_footprints_touch_exactly_when_they_share_a_byte():
     rng, outcomes = random.Random(0), set()
     for _ in range(3000):
         (new, new_bytes), (old, old_bytes) = random_access(rng), random_access(rng)
-        touching = old.combs[:, new.touches(old.combs)]
+        combs = np.array(old.combs).T
+        touching = combs[:, new.touches(combs)]
         shared = new_bytes & old_bytes
         assert min(map(new.first_shared, touching.T), default=None) == min(shared, default=None)
         outcomes.add(bool(shared))
@@ -65,7 +66,7 @@ def test_a_loop_of_signals_takes_bounded_room_and_keeps_its_clocks(monkeypatch):
         clock, low = advance(clock, 0), 0 if tick == 1 else 8
         record = Record(low, low + 4, 4, 4, 0, 0, tick, history.release(clock), 0, 0, 0, value=tick)
         history.add_signal(record)
-        history.add(history.writes, Footprint(np.array([low]), 4), record, clock)
+        history.add(history.writes, Footprint.of(np.array([low]), 4), record, clock)
     places = history.writes.records[RELEASED].tolist()
     assert [history.released(place)[0] for place in places] == [1, 1000] and max(places) < 300
     signals = history.visible_signals(8, np.array([997, 0]))

@@ -33,6 +33,11 @@ class RemotePointer(tl.pointer_type):  # type: ignore[misc]
         self.heap = heap
 
 
+def retype_pointer(old: tl.dtype, new: tl.dtype) -> tl.dtype:
+    """The type of a pointer of type `old` that is cast to `new`."""
+    return RemotePointer(new.element_ty, old.heap) if isinstance(old, RemotePointer) and new.is_ptr() else new
+
+
 class Piece(NamedTuple):
     """The lanes of an access that land in one allocation, or outside all heaps if `heap` is None."""
 
@@ -49,6 +54,7 @@ class Access:
     size: int
     mode: Mode
     pieces: list[Piece]
+    rows: tuple[int, int] | None = None  # with one address: only this many bytes, at this stride
     found: Array | None = None  # what an atomic read
     stored: Array | None = None  # what an atomic store of signed integers wrote
     wanted: Array | None = None  # what a wait needs to find, at least

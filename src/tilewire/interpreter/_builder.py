@@ -14,7 +14,7 @@ from triton.runtime.interpreter import TensorHandle as Handle
 
 from tilewire.interpreter import _memory as memory
 from tilewire.interpreter import _raw as raw
-from tilewire.interpreter._access import RemotePointer
+from tilewire.interpreter._access import retype_pointer
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import LOAD, STORE, Mode
 from tilewire.interpreter._numbers import Array, convert, numpy_type, widen
@@ -61,9 +61,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return nearest
 
     def create_bitcast(self, src: Handle, dst_type: tl.dtype) -> Handle:
-        dtype = dst_type.scalar
-        if isinstance(src.dtype, RemotePointer) and dtype.is_ptr():
-            dtype = RemotePointer(dtype.element_ty, src.dtype.heap)
+        dtype = retype_pointer(src.dtype, dst_type.scalar)
         return Handle(src.data.view(numpy_type(dtype)), dtype)
 
     def create_splat(self, block_type: tl.block_type, scalar: Handle) -> Handle:

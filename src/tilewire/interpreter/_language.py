@@ -169,10 +169,9 @@ def _define_shortcuts(patches: Patches) -> None:
     patches.set_attr(Handle, "__init__", shortcuts.init_handle)
     patches.set_attr(tl.tensor, "__init__", shortcuts.init_tensor)
     patches.set_attr(tl.block_type, "__init__", shortcuts.init_block_type)
-    patches.wrap(tl, "cast", shortcuts.cast)
-    patches.wrap(tl.tensor, "to", shortcuts.cast)
-    for name in shortcuts.OPERATORS:
-        patches.wrap(tl.tensor, f"__{name}__", functools.partial(shortcuts.operator, name))
+    for owner, planners in (tl, shortcuts.FUNCTIONS), (tl.tensor, shortcuts.METHODS):
+        for name, planner in planners.items():
+            patches.wrap(owner, name, functools.partial(shortcuts.shortcut, planner))
 
 
 interpreting = Patches(_define)

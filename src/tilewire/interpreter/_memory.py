@@ -78,18 +78,25 @@ def admit_box(
     mode: Mode,
 ) -> None:
     """Announce a plain access to a box of elements of `size` bytes. Strides count bytes."""
-    dimensions = sorted(zip(strides, shape, strict=True))
-    if not scheduler.program.work.checker and not any(heap.meters for heap in scheduler.heaps):
-        # Only its bounds matter.
-        _admit(np.array([address], np.uint64), size + sum(s * (n - 1) for s, n in dimensions), pointer, mode)
-        return
-    rows = np.array([address], np.int64)
-    for stride, length in dimensions:
-        if stride == size and rows.size == 1:
+    outer = []
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if stride == size and not outer:
             size *= length
         elif stride and length > 1:
+            outer.append((stride, length))
+    checker, counted = scheduler.program.work.checker, any(heap.meters for heap in scheduler.heaps)
+    is_tile = len(outer) == 1 and outer[0][0] > size
+    if counted or (checker and not is_tile):
+        rows = np.array([address], np.int64)
+        for stride, length in outer:
             rows = (np.arange(length)[:, None] * stride + rows).ravel()
-    _admit(rows.view(np.uint64), size, pointer, mode)
+        _admit(rows.view(np.uint64), size, pointer, mode)
+        return
+    extent = size + sum(stride * (length - 1) for stride, length in outer)
+    access = describe(np.array([address], np.uint64), extent, pointer, mode)
+    if checker:
+        access.rows = size, outer[0][0]
+        checker.access(access)
 
 
 def admit_tensors(uses: Iterable[tuple[torch.Tensor, Mode]]) -> None:

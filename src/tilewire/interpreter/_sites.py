@@ -4,7 +4,7 @@ import linecache
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import triton
 
 from tilewire.interpreter._rewrite import SCOPE
 
-Site = tuple[tuple[CodeType, int], ...]  # functions and lines, outermost first
+Site = tuple[tuple[str, int], ...]  # files and lines, outermost first
 
 _PACKAGE = Path(__file__).parents[1]
 _KERNEL_LIBRARIES = (f"{_PACKAGE}/language/", f"{Path(triton.__file__).parent}/")
@@ -24,14 +24,18 @@ def run_program(kernel: Callable[..., Any], arguments: dict[str, Any]) -> None:
     kernel(**arguments)
 
 
-def kernel_site(frame: FrameType | None = None) -> Site:
-    """The kernel and the device functions that lead to `frame`, or to the caller."""
-    frame, site = frame or sys._getframe(1), []
-    while frame and frame.f_code is not run_program.__code__:
-        if frame.f_code.co_qualname.startswith(SCOPE):
-            site.append((frame.f_code, frame.f_lineno))
+def kernel_frames(frame: FrameType | None = None) -> list[FrameType]:
+    """The device functions and the kernel that lead to `frame`, or to the caller, innermost first."""
+    frame, frames, bottom = frame or sys._getframe(1), [], run_program.__code__
+    while frame and (code := frame.f_code) is not bottom:
+        if code.co_qualname.startswith(SCOPE):
+            frames.append(frame)
         frame = frame.f_back
-    return tuple(reversed(site))
+    return frames
+
+
+def kernel_site(frame: FrameType | None = None) -> Site:
+    return tuple((call.f_code.co_filename, call.f_lineno) for call in reversed(kernel_frames(frame)))
 
 
 def host_site() -> Site:
@@ -39,13 +43,10 @@ def host_site() -> Site:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_HOST_LIBRARIES):
         frame = frame.f_back
-    return ((frame.f_code, frame.f_lineno),)
+    return ((frame.f_code.co_filename, frame.f_lineno),)
 
 
 def describe(site: Site) -> str:
     """A line for each call. What happens inside `tw.put` and the like would only distract."""
-    shown = [call for call in site if not call[0].co_filename.startswith(_KERNEL_LIBRARIES)] or site
-    return "".join(
-        f"\n    {code.co_filename}:{line}: {linecache.getline(code.co_filename, line).strip()}"
-        for code, line in shown
-    )
+    shown = [call for call in site if not call[0].startswith(_KERNEL_LIBRARIES)] or site
+    return "".join(f"\n    {file}:{line}: {linecache.getline(file, line).strip()}" for file, line in shown)

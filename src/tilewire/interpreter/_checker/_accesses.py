@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -51,7 +52,8 @@ class Accesses:
         self.private = History(mmap.mmap(-1, History.NBYTES, mmap.MAP_PRIVATE), 0, heap.ranks)
         self._heap, self._shadow, self._reporter = heap, shadow, reporter
         self._remote_atomics = remote_atomics
-        self._site_numbers: dict[tuple[str, sites.Site], int] = {}
+        self._site_numbers: dict[Hashable, int] = {}
+        self._kept_code: list[CodeType] = []  # so that no id in those keys is used again
 
     def check(self, thread: Thread, access: Access, perform: Callable[[], None] | None) -> None:
         """An atomic brings `perform`, so that memory and its history change in one step."""
@@ -59,7 +61,7 @@ class Accesses:
         owners = [piece.owner for piece in access.pieces if piece.heap is heap]
         if access.mode.kind == "update" and not self._remote_atomics:
             self._refuse_if_remote(thread, access, site)
-        places = [self._place(piece, access.size) for piece in access.pieces]
+        places = [self._place(access, piece) for piece in access.pieces]
         if owners:
             self._shadow.lock(min(owners), max(owners))
         try:
@@ -75,11 +77,16 @@ class Accesses:
             if owners:
                 self._shadow.unlock()
 
-    def _place(self, piece: Piece, size: int) -> _Place:
+    def _place(self, access: Access, piece: Piece) -> _Place:
         history, base = self.private, 0
         if piece.heap is self._heap:
             history, base = self._shadow.histories[piece.owner], self._heap.bases[piece.owner]
-        return _Place(history, base, piece.addresses, Footprint(piece.addresses.view(np.int64) - base, size))
+        if piece.addresses.size == 1:
+            low, rows = piece.addresses.item() - base, access.rows or (access.size, access.size)
+            footprint = Footprint([(low, low + access.size, *rows)])
+        else:
+            footprint = Footprint.of(piece.addresses.view(np.int64) - base, access.size)
+        return _Place(history, base, piece.addresses, footprint)
 
     def _refuse_if_remote(self, thread: Thread, access: Access, site: int) -> None:
         for heap, owner, addresses in access.pieces:
@@ -98,7 +105,7 @@ class Accesses:
             if not rest:
                 return
             if len(rest) < place.addresses.size:
-                footprint = Footprint(np.array(rest), access.size)
+                footprint = Footprint.of(np.array(rest), access.size)
         writes = history.unordered(history.writes, footprint, thread.clock)
         if writes is None:
             return
@@ -164,10 +171,14 @@ class Accesses:
         return related
 
     def _site_number(self, thread: Thread) -> int:
-        key = name, site = thread.program.work.name, thread.origin or sites.kernel_site()
-        if (number := self._site_numbers.get(key)) is None:
-            number = self._site_numbers[key] = self._shadow.publish_site(name + sites.describe(site))
-        return number
+        # Code objects are slow to hash, and line numbers slow to find.
+        name, calls = thread.program.work.name, sites.kernel_frames()
+        key = name, thread.origin, *[(id(call.f_code), call.f_lasti) for call in calls]
+        if key not in self._site_numbers:
+            text = name + sites.describe(thread.origin or sites.kernel_site())
+            self._site_numbers[key] = self._shadow.publish_site(text)
+            self._kept_code += [call.f_code for call in calls]
+        return self._site_numbers[key]
 
 
 def _new_record(thread: Thread, mode: Mode, site: int, released: int = 0) -> Record:

@@ -19,10 +19,15 @@ from tilewire.interpreter._checker._deadlock import Deadlocks
 from tilewire.interpreter._checker._report import Reporter
 from tilewire.interpreter._checker._shadow import Shadow
 from tilewire.interpreter._scheduler import Program, Sleeper, Work, scheduler
+from tilewire.language import _layout as layout
 
 if TYPE_CHECKING:
     from tilewire.interpreter._access import Access
     from tilewire.interpreter._heap import Heap
+
+_EPOCH: int = layout.EPOCH.value
+_PROGRESS: int = layout.PROGRESS.value
+_DISTANCES: int = layout.DISTANCES.value
 
 
 @dataclass
@@ -78,6 +83,10 @@ class Checker:
             self._threads[program] = Thread(program, run.launch, run.origin, *self._slots.take(run.start))
 
     def access(self, access: Access, perform: Callable[[], None] | None = None) -> None:
+        if self._is_bookkeeping(access):
+            if perform:
+                perform()
+            return
         thread = self._threads[scheduler.program]
         self._accesses.check(thread, access, perform)
         if access.mode.releases:
@@ -122,6 +131,15 @@ class Checker:
             waits := self._deadlocks.idle(lambda: self._reporter.waits(paused, unstarted))
         ):
             raise self._heap.fault(self._reporter.deadlock(waits))
+
+    def _is_bookkeeping(self, access: Access) -> bool:
+        """Most accesses are to words of the table that are constant, or are relaxed counters."""
+        word = (access.addresses.item(0) - self._heap.table) // 8
+        return (
+            0 <= word < _DISTANCES + self._heap.ranks
+            and word != _EPOCH
+            and not _PROGRESS <= word < _DISTANCES
+        )
 
     def _after(self, clock: Clock, works: Sequence[Work]) -> Clock:
         for work in works:

@@ -1,47 +1,57 @@
 """The exact bytes of an access, kept small: a tile is four numbers."""
 
+import functools
+
 import numpy as np
 
 from tilewire.interpreter._numbers import Array
 
+Comb = tuple[int, int, int, int]
+
 
 class Footprint:
-    """Sorted runs of bytes that do not touch, each from one of `starts` to one of `stops`.
+    """Bytes as combs: (low, high, length, stride) is `length` bytes every `stride`, from `low` to `high`.
 
-    `combs` holds the same bytes as columns of (low, high, length, stride): runs of `length` bytes, every
-    `stride` bytes, from `low` to `high`.
+    The combs are in order and do not touch, and if there are several, each is one run.
     """
 
-    def __init__(self, offsets: Array, size: int) -> None:
+    def __init__(self, combs: list[Comb]) -> None:
+        self.combs = combs
+        self.low, self.high = combs[0][0], combs[-1][1]
+
+    @classmethod
+    def of(cls, offsets: Array, size: int) -> "Footprint":
         """The `size` bytes at each of the int64 `offsets`, which may repeat and come in any order."""
         if offsets.size == 1:
-            self.starts, self.stops = offsets, offsets + size
-        else:
+            return cls([(offsets.item(), offsets.item() + size, size, size)])
+        steps = offsets[1:] - offsets[:-1]
+        if steps.min() < 0:
+            offsets = np.sort(offsets)
             steps = offsets[1:] - offsets[:-1]
-            if steps.min() < 0:
-                offsets = np.sort(offsets)
-                steps = offsets[1:] - offsets[:-1]
-            gaps = (steps > size).nonzero()[0]
-            self.starts = np.concatenate((offsets[:1], offsets[gaps + 1]))
-            self.stops = np.concatenate((offsets[gaps], offsets[-1:])) + size
-        self.low: int = self.starts.item(0)
-        self.high: int = self.stops.item(-1)
-        self.combs = self._combs()
+        low, high = offsets.item(0), offsets.item(-1) + size
+        gaps = (steps > size).nonzero()[0]
+        if not gaps.size:
+            return cls([(low, high, high - low, high - low)])
+        starts, stops = [low, *offsets[gaps + 1].tolist()], [*(offsets[gaps] + size).tolist(), high]
+        length, stride = stops[0] - low, starts[1] - low
+        if starts == [*range(low, high, stride)] and stops == [*range(stops[0], high + 1, stride)]:
+            return cls([(low, high, length, stride)])
+        return cls([(a, b, b - a, b - a) for a, b in zip(starts, stops, strict=True)])
 
-    def _combs(self) -> Array:
-        if self.starts.size == 1:
-            length = self.high - self.low
-            return np.array([self.low, self.high, length, length])[:, None]
-        lengths, strides = self.stops - self.starts, self.starts[1:] - self.starts[:-1]
-        if (lengths == lengths[0]).all() and (strides == strides[0]).all():
-            return np.array([self.low, self.high, lengths[0], strides[0]])[:, None]
-        return np.array([self.starts, self.stops, lengths, lengths])
+    @functools.cached_property
+    def runs(self) -> tuple[Array, Array]:
+        """Where each unbroken run starts and stops."""
+        if len(self.combs) > 1:
+            starts, stops, _, _ = np.array(self.combs).T
+            return starts, stops
+        low, high, length, stride = self.combs[0]
+        starts = np.arange(low, high, stride)
+        return starts, starts + length
 
     def touches(self, combs: Array) -> Array:
-        """For each comb, whether it shares a byte with this."""
-        low, high, length, stride = combs
-        first = self.stops.searchsorted(low, "right")
-        touching: Array = self.starts.searchsorted(high, "left") > first
+        """For each column of `combs`, whether it shares a byte with this."""
+        (low, high, length, stride), (starts, stops) = combs, self.runs
+        touching: Array = starts.searchsorted(high, "left") > stops.searchsorted(low, "right")
         toothed = (touching & (length != stride)).nonzero()[0]
         if toothed.size:
             touching[toothed] = (self._shared(combs[:, toothed, None]) >= 0).any(axis=1)
@@ -53,6 +63,6 @@ class Footprint:
 
     def _shared(self, combs: Array) -> Array:
         """For each comb and each run, the first byte in both, or -1."""
-        low, high, length, stride = combs
-        tooth = low + np.maximum((self.starts - length - low) // stride + 1, 0) * stride
-        return np.where(tooth < np.minimum(self.stops, high), np.maximum(tooth, self.starts), -1)
+        (low, high, length, stride), (starts, stops) = combs, self.runs
+        tooth = low + np.maximum((starts - length - low) // stride + 1, 0) * stride
+        return np.where(tooth < np.minimum(stops, high), np.maximum(tooth, starts), -1)

@@ -1,6 +1,6 @@
 """The accesses to one memory that a later access might still race with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,13 +67,16 @@ class Log:
         found: Array = (self._lows[: self._count.item()] == low).nonzero()[0]
         return found
 
-    def append(self, combs: Array, details: tuple[int, ...]) -> None:
+    def append(self, combs: Sequence[tuple[int, ...]], details: tuple[int, ...]) -> None:
         start = self._count.item()
-        stop = start + combs.shape[1]
+        stop = start + len(combs)
         if stop > _RECORDS:
             raise _full()
-        self.table[COMB, start:stop] = combs
-        self.table[MODE:, start:stop] = np.array(details)[:, None]
+        if len(combs) == 1:
+            self.table[:, start] = combs[0] + details
+        else:
+            self.table[COMB, start:stop] = np.array(combs).T
+            self.table[MODE:, start:stop] = np.array(details)[:, None]
         self._count[0] = stop
 
     def keep(self, wanted: Callable[[Array], Array]) -> None:
@@ -110,26 +113,26 @@ class History:
     def add(self, log: Log, footprint: Footprint, record: Record, clock: Clock) -> None:
         """Record an access, in place of an earlier one that could tell nothing more, so that loops fit."""
         details = record[MODE:]
-        if footprint.combs.shape[1] > _FEW_COMBS:
+        if len(footprint.combs) > _FEW_COMBS:
             log.append(footprint.combs, details)
             return
         mode, rank = record.mode, record.component % self._ranks
-        for comb in footprint.combs.T.tolist():
+        for comb in footprint.combs:
             alike = log.starting_at(comb[LOW])
             if alike.size:
                 alike = alike[log.table[TICK][alike] <= clocks.read(clock, log.table[COMPONENT][alike])]
             for index in alike[::-1].tolist():
                 old = log.table[: COMPONENT + 1, index].tolist()
-                if old[COMB] == comb and old[MODE] == mode and old[COMPONENT] % self._ranks == rank:
+                if tuple(old[COMB]) == comb and old[MODE] == mode and old[COMPONENT] % self._ranks == rank:
                     log.table[MODE:, index] = details
                     break
             else:
-                log.append(np.array(comb)[:, None], details)
+                log.append([comb], details)
 
     def add_signal(self, signal: Record) -> None:
         table, earlier = self.signals.table, self.signals.starting_at(signal.low)
         if earlier.size < _SIGNALS_PER_FLAG:
-            self.signals.append(np.array(signal[COMB])[:, None], signal[MODE:])
+            self.signals.append([signal[COMB]], signal[MODE:])
         else:
             table[:, earlier[:-1]] = table[:, earlier[1:]]
             table[:, earlier[-1]] = signal
@@ -144,11 +147,13 @@ class History:
         """After a store, reading these bytes no longer acquires what was released through them before."""
         table = self.writes.table
         near = self.writes.near(footprint.low, footprint.high)
-        near = near[table[RELEASED][near] != 0]
         if near.size:
-            run = (footprint.starts.searchsorted(table[LOW][near], "right") - 1).clip(0)
-            covered = (table[LOW][near] >= footprint.low) & (table[HIGH][near] <= footprint.stops[run])
-            covered |= (table[COMB, near] == footprint.combs[:, :1]).all(axis=0)
+            near = near[table[RELEASED][near] != 0]
+        if near.size:
+            starts, stops = footprint.runs
+            run = (starts.searchsorted(table[LOW][near], "right") - 1).clip(0)
+            covered = (table[LOW][near] >= footprint.low) & (table[HIGH][near] <= stops[run])
+            covered |= (footprint.combs[0] == table[COMB, near].T).all(axis=1)
             table[RELEASED][near[covered]] = 0
 
     def release(self, clock: Clock) -> int:
