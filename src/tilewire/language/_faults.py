@@ -10,12 +10,16 @@ import triton.language as tl
 
 from tilewire.language import _layout as layout
 from tilewire.language._memory import linear_program_id, pointee, word
-from tilewire.language._target import atomic_load, atomic_store, backend, clock, emulate, nap, uniform
+from tilewire.language._target import atomic_load, atomic_store, backend, clock, nap
 
-# The alarm lies across PCIe, so a GPU looks at it about once a millisecond. The interpreter pauses for
-# longer than that at each poll.
-_POLLS_PER_LOOK = tl.constexpr(1024)
+# How a wait stands. Threads may judge differently, and the largest verdict holds for all.
+ARRIVED = tl.constexpr(0)
+WAITING = tl.constexpr(1)
+OUT_OF_TIME = tl.constexpr(2)
+ALARMED = tl.constexpr(3)
+
 _EAGER_POLLS = tl.constexpr(8)
+_POLLS_PER_LOOK = tl.constexpr(1024)  # the alarm lies across PCIe, so look about once a millisecond
 
 
 @triton.jit
@@ -31,28 +35,34 @@ def _latch(peers):
 
 
 @triton.jit
-def fail(peers, FAULT: tl.constexpr, flag, wanted, seen):
-    """Give up, and tell the host and every peer why."""
-    if _latch(peers):
-        report = pointee(peers, layout.REPORT)
-        tl.store(report + layout.PROGRAM, linear_program_id())
-        tl.store(report + layout.FLAG, flag)
-        tl.store(report + layout.WANTED, wanted)
-        tl.store(report + layout.SEEN, seen)
-        tl.debug_barrier()
-        atomic_store(report + layout.FAULT, FAULT, True, "release", "sys")
-        atomic_store(pointee(peers, layout.ALARM), 1, True, "release", "sys")
+def _raise_alarm(peers, FAULT: tl.constexpr, flag, wanted, seen):
+    report = pointee(peers, layout.REPORT)
+    tl.store(report + layout.PROGRAM, linear_program_id())
+    tl.store(report + layout.FLAG, flag)
+    tl.store(report + layout.WANTED, wanted)
+    tl.store(report + layout.SEEN, seen)
     tl.debug_barrier()
+    atomic_store(report + layout.FAULT, FAULT, True, "release", "sys")
+    atomic_store(pointee(peers, layout.ALARM), 1, True, "release", "sys")
 
 
 @triton.jit
-def _time_out(peers, flag, wanted, seen, late):
-    address = flag.to(tl.int64)
-    first = tl.min(tl.where(late, address, 2**63 - 1))
-    chosen = late & (address == first)
-    wanted = tl.max(tl.where(chosen, wanted.to(tl.int64), -(2**63)))
-    seen = tl.max(tl.where(chosen, seen.to(tl.int64), -(2**63)))
-    fail(peers, layout.TIMED_OUT, first - tl.load(word(peers, layout.HEADER)), wanted, seen)
+def fail(peers, FAULT: tl.constexpr, flag, wanted, seen):
+    """Give up, and tell the host and every peer why."""
+    if _latch(peers):
+        _raise_alarm(peers, FAULT, flag, wanted, seen)
+
+
+@triton.jit
+def give_up(peers, verdict, flag, wanted, seen, late):
+    """End a wait whose `late` flags did not come. A timeout reports the first of them."""
+    if _latch(peers) & (verdict == OUT_OF_TIME):
+        offset = flag.to(tl.int64) - tl.load(word(peers, layout.HEADER))
+        first = tl.min(tl.where(late, offset, 2**63 - 1))
+        chosen = late & (offset == first)
+        its_wanted = tl.max(tl.where(chosen, wanted.to(tl.int64), -(2**63)))
+        its_seen = tl.max(tl.where(chosen, seen.to(tl.int64), -(2**63)))
+        _raise_alarm(peers, layout.TIMED_OUT, first, its_wanted, its_seen)
 
 
 @triton.jit
@@ -64,30 +74,24 @@ def _note_stall(peers):
 
 
 @triton.jit
-def keep_waiting(peers, polls, since, flag, wanted, seen, late):
-    """Call after each poll that found `late` flags; returns whether to poll again, and the new `since`.
+def patience(peers, polls, since):
+    """This thread's verdict if the flags are still late after `polls` polls, and the new `since`.
 
-    `polls` counts from 0. `since` is when the wait became a long one: pass 0 at first.
+    `since` is when the wait became a long one: pass 0 at first. The interpreter pauses between polls for
+    so long that it looks at the clock each time.
     """
-    again = tl.cast(True, tl.int1)
-    if backend() == "cpu":
-        if uniform(healthy(peers)):
-            emulate("pause", flag, wanted, seen, late)
-        look = again
-    else:
-        if polls >= _EAGER_POLLS:
-            nap()
-        look = polls % _POLLS_PER_LOOK == _POLLS_PER_LOOK - 1
-    if look | (polls == _EAGER_POLLS):
-        again = uniform(healthy(peers))
-    if look & again:
-        now = uniform(clock())
-        since = tl.where(since == 0, now, since)
-        _note_stall(peers)
-        if uniform(atomic_load(pointee(peers, layout.ALARM), True, "relaxed", "sys")) != 0:
-            _latch(peers)
-            again = False
-        elif now - since > tl.load(word(peers, layout.TIMEOUT_NS)):
-            _time_out(peers, flag, wanted, seen, late)
-            again = False
-    return again, since
+    EAGER: tl.constexpr = 1 if backend() == "cpu" else _EAGER_POLLS
+    PERIOD: tl.constexpr = 1 if backend() == "cpu" else _POLLS_PER_LOOK
+    verdict = tl.cast(WAITING, tl.int32)
+    if polls >= EAGER:
+        nap()
+        if polls % PERIOD == PERIOD - 1:
+            now = clock()
+            since = tl.where(since == 0, now, since)
+            _note_stall(peers)
+            verdict = tl.where(now - since > tl.load(word(peers, layout.TIMEOUT_NS)), OUT_OF_TIME, verdict)
+            alarm = atomic_load(pointee(peers, layout.ALARM), True, "relaxed", "sys")
+            verdict = tl.where(alarm != 0, ALARMED, verdict)
+        if polls % PERIOD == EAGER % PERIOD:
+            verdict = tl.where(healthy(peers), verdict, ALARMED)
+    return verdict, since

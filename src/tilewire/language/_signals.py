@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewire.language import _layout as layout
-from tilewire.language._faults import fail, healthy, keep_waiting
+from tilewire.language._faults import ARRIVED, WAITING, fail, give_up, healthy, patience
 from tilewire.language._memory import linear_program_id, pointee, rank, remote, size, word
 from tilewire.language._target import (
     atomic_load,
@@ -17,11 +17,6 @@ from tilewire.language._target import (
 )
 
 _SET = tl.constexpr("set")  # Triton 3.6 cannot take a bare string as a default
-
-
-@triton.jit
-def any_of(condition):
-    return tl.max(condition.to(tl.int32)) != 0
 
 
 @triton.jit
@@ -46,18 +41,21 @@ def spin(flag, value, mask, peers, SEM: tl.constexpr, SCOPE: tl.constexpr, TAGGE
     """
     if backend() == "cpu" and not TAGGED:
         emulate("expect", flag, value)
-    seen = atomic_load(flag, mask, SEM, SCOPE)
-    late = mask & _is_late(seen, value, TAGGED)
-    waiting, again = any_of(late), tl.cast(True, tl.int1)
-    polls, since = 0, tl.cast(0, tl.int64)
-    while waiting & again:
-        again, since = keep_waiting(peers, polls, since, flag, value, seen, late)
-        polls += 1
+    verdict, polls, since = tl.cast(WAITING, tl.int32), 0, tl.cast(0, tl.int64)
+    seen = tl.zeros_like(value)
+    while verdict == WAITING:
+        if_late, since = patience(peers, polls, since)
         seen = atomic_load(flag, mask, SEM, SCOPE)
         late = mask & _is_late(seen, value, TAGGED)
-        waiting = any_of(late)
+        verdict = tl.max(tl.where(late, if_late, ARRIVED))
+        polls += 1
+        if backend() == "cpu":  # noqa: SIM102 (the outer test is made at compile time)
+            if verdict == WAITING:
+                emulate("pause", flag, value, seen, late)
+    if verdict != ARRIVED:
+        give_up(peers, verdict, flag, value, seen, mask & _is_late(seen, value, TAGGED))
     tl.debug_barrier()
-    return again, seen
+    return verdict == ARRIVED, seen
 
 
 @triton.jit

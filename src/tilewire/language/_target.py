@@ -180,6 +180,15 @@ def nap():
 
 
 @triton.jit
+def quiet_barrier():
+    """`tl.debug_barrier`, for a loop that must stay pipelined: Triton pipelines none in which it sees one."""
+    if backend() == "cuda":
+        _instruction("bar.sync 0;")
+    else:
+        tl.debug_barrier()
+
+
+@triton.jit
 def finish_descriptor_stores():
     """Before Triton 3.8, a release does not cover tensor-descriptor stores that are still in flight."""
     if hopper_or_later():

@@ -47,7 +47,8 @@ def gemm_tile(
 
     `a` (M, K) and `b` (K, N) are tensor descriptors with blocks (BLOCK_M, BLOCK_K) and (BLOCK_K, BLOCK_N),
     or descriptors of their transposes; `tw.gemm_operand` makes either from any tensor. A descriptor with a
-    leading dimension is read at `batch`. Elements past an edge are zero. `precision` is `tl.dot`'s, for fp32.
+    leading dimension is read at `batch`. `k` is K, at least 1, and elements past an edge are zero.
+    `precision` is `tl.dot`'s, for fp32.
     """
     A_LAST: tl.constexpr = len(a.block_shape) - 1
     B_LAST: tl.constexpr = len(b.block_shape) - 1
@@ -55,7 +56,9 @@ def gemm_tile(
     BLOCK_K: tl.constexpr = a.block_shape[A_LAST - 1 if a_transposed else A_LAST]
     BLOCK_N: tl.constexpr = b.block_shape[B_LAST - 1 if b_transposed else B_LAST]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(k, BLOCK_K)):
+    steps = tl.cdiv(k, BLOCK_K)
+    tl.assume(steps > 0)  # a path round the loop would make ptxas serialise the tensor cores' instructions
+    for step in range(steps):
         left = _load_block(a, batch, row, step * BLOCK_K, a_transposed)
         right = _load_block(b, batch, step * BLOCK_K, column, b_transposed)
         total = tl.dot(left, right, total, input_precision=precision)

@@ -169,7 +169,9 @@ def _overlapped(
     programs, span = rounds.deal(engine, shard.numel(), shard.element_size(), plan.tuning.comm_sms, vector)
     args = (shard, gathered, engine.workspace(shard.dtype), shard.numel(), shard[0].numel(), span)
     constants = {"RANKS": engine.size, **rounds.constants(engine, vector, beside_gemm=True)}
-    gather = Launch(tilewire_all_gather_in_turn, programs, (*args, engine.offset_of(shard)), constants)
+    gather = Launch(
+        tilewire_all_gather_in_turn, programs, (*args, engine.offset_of(shard)), constants, leads_gemm=True
+    )
     feed = Feed(programs, shard.shape[2], programs * span)
     return [
         gather,

@@ -186,3 +186,8 @@ class Gemm:
         args += (self._tuning.group_m, engine.offset_of(out))
         constants = {**self.constants, "VECTOR": rounds.vector(out, self.n)}
         return Launch(kernel, min(self._tuning.gemm_sms, self.tiles), args, constants)
+
+
+def local_matmul(engine: Engine, tuning: Tuning, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+    """Our GEMM with no communication, for benchmarks: (M, K) by (K, N) into the dense `out`."""
+    engine.run([Gemm(engine, tuning, a[None], b, None).launch(out, ALONE)], signature=0)

@@ -20,7 +20,7 @@ _SHARES, _RESULTS = 1, 2  # lanes: shares are on their way to an owner, results 
 
 CHUNK_BYTES = 4 << 20  # a copy's start-up, and the kernels round it, cost about what 0.5 MB does on PCIe
 MOST_CHUNKS = 16
-_ONE_WARP = {"num_warps": 1}
+_SMALL = {"num_warps": 4, "maxnreg": 48}  # three fit on each SM beside the GEMM
 
 
 def chunk_length(engine: Engine, length: int, unit_bytes: int, multiple: int = 1) -> int:
@@ -58,7 +58,7 @@ class Pipeline:
         return engine.workspace_bytes * 3 // 4 // like.element_size()
 
     def _pace(self, stream: int, kernel: Any, *args: Any) -> None:
-        self.steps.append(Launch(kernel, 1, args, _ONE_WARP, stream))
+        self.steps.append(Launch(kernel, 1, args, _SMALL, stream))
 
     def _copy(self, stream: int, dst: torch.Tensor, src: torch.Tensor) -> None:
         if src.numel():
@@ -123,5 +123,5 @@ class Pipeline:
 
     def finish(self, out: torch.Tensor, *last: Launch) -> list[Step]:
         """`last` are the kernels that consume the data. `out` is dense, and is poisoned after a fault."""
-        closing = Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _ONE_WARP)
+        closing = Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
         return [*self.steps, *last, Join(), closing]

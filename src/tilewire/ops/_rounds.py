@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewire.ops._kernels.rounds import SLOTS
+from tilewire.ops._kernels.rounds import LOADS_IN_FLIGHT, SLOTS
 from tilewire.runtime._engine import Engine
 
 WARPS = 8
 # A follower's two warps on each of an SM's four schedulers, beside the GEMM's, in 512 registers a lane.
 FOLLOWER_REGISTERS = 80
-_LOADS_IN_FLIGHT = 8  # for each thread
 
 _MOST_SLOT_BYTES = 96 << 20
 SPAN_BYTES = 128 << 10  # large enough to amortise a post, small enough that staged data stays in L2
@@ -73,6 +72,6 @@ def deal(
 
 
 def constants(engine: Engine, vector: int, *, beside_gemm: bool = False) -> dict[str, Any]:
-    block = 4096 if engine.hardware.arch == "cpu" else WARPS * 32 * _LOADS_IN_FLIGHT * vector
+    block = 4096 if engine.hardware.arch == "cpu" else WARPS * 32 * LOADS_IN_FLIGHT.value * vector
     registers = FOLLOWER_REGISTERS if beside_gemm else 128
     return {"VECTOR": vector, "BLOCK": block, "num_warps": WARPS, "num_stages": 1, "maxnreg": registers}

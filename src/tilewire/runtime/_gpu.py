@@ -44,7 +44,13 @@ def _specialisation(arg: Any) -> Any:
 
 def kernel_key(launch: Launch, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Triton's own look-up of a compiled kernel costs more than its launch."""
-    return launch.kernel.fn, launch.follower, *map(_specialisation, args), *launch.constants.values()
+    return (
+        launch.kernel.fn,
+        launch.follower,
+        launch.beside_gemm,
+        *map(_specialisation, args),
+        *launch.constants.values(),
+    )
 
 
 class GpuDevice(Device):
@@ -125,7 +131,7 @@ class GpuDevice(Device):
                 *args, grid=(1,), warmup=True, **compile_options(launch, self.hardware)
             )
             compiled[1, 1, 1]  # loads it
-            if self.hardware.has_followers:
+            if launch.beside_gemm and self.hardware.has_followers:
                 _driver.prefer_shared_memory(compiled.function)
         return compiled, tuple(launch.constants[name] for name in launch.kernel.arg_names[len(args) :])
 

@@ -24,6 +24,11 @@ class Launch:
     constants: dict[str, Any]
     stream: int = 0
     follower: bool = False
+    leads_gemm: bool = False
+
+    @property
+    def beside_gemm(self) -> bool:
+        return self.follower or self.leads_gemm or self.stream != 0
 
 
 @dataclass(slots=True)

@@ -85,6 +85,7 @@ def two_shot(
                 x + start + theirs,
                 tl.where(present, lengths, 0),
                 tl.minimum(longest, length),
+                VECTOR,
                 BLOCK,
             )
             span_end(timed, call.peers, "comm", "send", round)
@@ -117,6 +118,7 @@ def two_shot(
                 results,
                 tl.where(present, lengths, 0),
                 tl.minimum(longest, length),
+                VECTOR,
                 BLOCK,
             )
             span_end(timed, call.peers, "comm", "receive", round - 1)

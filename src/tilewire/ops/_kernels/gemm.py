@@ -16,7 +16,7 @@ from tilewire.language._target import (
     finish_descriptor_stores,
     outlast_leader,
 )
-from tilewire.ops._kernels.protocol import LAST_STEP, begin, kernel, producer_ids, report, reported
+from tilewire.ops._kernels.protocol import LAST_STEP, Call, begin, kernel, producer_ids, report, reported
 
 ALONE = tl.constexpr(0)
 PRODUCER = tl.constexpr(1)
@@ -172,11 +172,14 @@ def tilewire_gemm(
 ):
     if ROLE == PRODUCER:
         admit_follower()
+    # Alone it is no call of the world: it draws no ticket, so it may run on any stream, on some ranks only.
+    alone = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0))
+    call = alone if ROLE == ALONE else begin(peers, ticket)
     tiling = Tiling(m, n, k, segments, shards, group_m, whole_tiles)
     feed = Feed(producers, row_size, round_size)
     stride = None if DESCRIBED else segment_stride
     multiply(
-        begin(peers, ticket),
+        call,
         a,
         b,
         half_b,

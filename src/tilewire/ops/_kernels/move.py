@@ -19,19 +19,19 @@ from tilewire.ops._kernels.rounds import (
     known_multiple,
     multiplied,
     other_ranks,
-    padded,
     slot_of,
+    span_in_whole,
     span_of,
 )
 
 
 @triton.jit
-def _place(out, source, spare, keep_spare, start, length, run, span, RANKS, BLOCK):
+def _place(out, whole, source, length, spare, keep_spare, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
     """Copy a span of one shard to its place in the whole, and if asked to `spare` as well."""
     for first in range(0, length, BLOCK):
         at = first + tl.arange(0, BLOCK)
         values = tl.load(source + at, mask=at < length)
-        tl.store(out + in_whole(start, at, run, span, RANKS), values, mask=at < length)
+        tl.store(out + in_whole(whole, at, VECTOR), values, mask=at < length)
         if keep_spare:
             tl.store(spare + at, values, mask=at < length)
 
@@ -39,7 +39,6 @@ def _place(out, source, spare, keep_spare, start, length, run, span, RANKS, BLOC
 @triton.jit
 def all_gather(call, x, out, workspace, count, run, span, x_offset, gate, RANKS, VECTOR, BLOCK):
     """`x` is [rows, run], of `count` elements, and `out` is [rows, RANKS, run]."""
-    COLUMNS: tl.constexpr = BLOCK // padded(RANKS - 1)
     count, run, span = (
         known_multiple(count, VECTOR),
         known_multiple(run, VECTOR),
@@ -52,29 +51,15 @@ def all_gather(call, x, out, workspace, count, run, span, x_offset, gate, RANKS,
         source = x + start if shared_input else slot_of(call, workspace, round, span)
         multiplied(call, gate, tl.minimum(start + length, count), count, 1)
         timed = span_begin(call.peers)
-        _place(
-            out + call.me * run,
-            x + start,
-            source,
-            not shared_input,
-            start,
-            length,
-            run,
-            span,
-            RANKS,
-            BLOCK // 2,
-        )
+        whole = span_in_whole(start, run, span, RANKS)
+        _place(out + call.me * run, whole, x + start, length, source, not shared_input, VECTOR, BLOCK // 2)
         span_end(timed, call.peers, "comm", "send", round)
         if (gate.producers != 0) | (not shared_input):
             post(call, round + 1)
             heard(call, round + 1)
         timed = span_begin(call.peers)
-        sources = remote(source, others, call.peers)
-        for first in range(0, length, COLUMNS):
-            at = first + tl.arange(0, COLUMNS)[None, :]
-            mask = present & (at < length)
-            values = tl.load(sources + at, mask=mask)
-            tl.store(out + others * run + in_whole(start, at, run, span, RANKS), values, mask=mask)
+        sources, lengths = remote(source, others, call.peers), tl.where(present, length, 0)
+        copy_rows(out + others * run, sources, lengths, length, VECTOR, BLOCK, dst_whole=whole)
         span_end(timed, call.peers, "comm", "receive", round)
     outlast_leader()
     finish(call, out, count * RANKS)
@@ -143,18 +128,8 @@ def tilewire_all_gather_in_turn(
             timed = span_begin(peers)
             start, length = span_of(call, round, count, span)
             stage = (turn == 0) & (not shared_input)
-            _place(
-                out + shard * run,
-                source + start,
-                staging + start,
-                stage,
-                start,
-                length,
-                run,
-                span,
-                RANKS,
-                BLOCK,
-            )
+            whole = span_in_whole(start, run, span, RANKS)
+            _place(out + shard * run, whole, source + start, length, staging + start, stage, VECTOR, BLOCK)
             span_end(timed, peers, "comm", "receive", turn * rounds + round)
             report(call, turn * rounds + round + 1, healthy(peers))
         if turn == 0:
@@ -187,13 +162,13 @@ def tilewire_all_to_all(
         mine = call.me * count + start
         if not shared_input:
             timed = span_begin(peers)
-            copy_rows(slot + others * span, x + others * count + start, lengths, length, BLOCK)
+            copy_rows(slot + others * span, x + others * count + start, lengths, length, VECTOR, BLOCK)
             span_end(timed, peers, "comm", "send", round)
             post(call, round + 1)
             heard(call, round + 1)
         timed = span_begin(peers)
         source = x + mine if shared_input else slot + call.me * span
-        copy_rows(out + others * count + start, remote(source, others, peers), lengths, length, BLOCK)
+        copy_rows(out + others * count + start, remote(source, others, peers), lengths, length, VECTOR, BLOCK)
         copy(out + mine, x + mine, length, BLOCK)
         span_end(timed, peers, "comm", "receive", round)
     finish(call, out, count * RANKS)

@@ -25,7 +25,7 @@ from tilewire.language import rank, remote, size, span_begin, span_end
 from tilewire.language._faults import fail, healthy
 from tilewire.language._memory import pointee, word
 from tilewire.language._signals import reached, release, spin
-from tilewire.language._target import atomic_store, threads, uniform
+from tilewire.language._target import atomic_store, one_per_thread, quiet_barrier, threads, uniform
 
 LAST_STEP = tl.constexpr(2**layout.TICKET_BITS.value - 1)
 NOT_SYMMETRIC = tl.constexpr(-1)
@@ -161,7 +161,10 @@ def heard(call, step):
 @triton.jit
 def report(call, step, mask=True):
     """Tell this rank's consumers that this program has done everything up to `step`."""
-    release(word(call.peers, layout.PROGRESS) + call.program, _stamp(call, step), mask, "gpu")
+    flag = word(call.peers, layout.PROGRESS) + call.program
+    flag, stamp, mask = one_per_thread(flag, _stamp(call, step), mask)
+    quiet_barrier()
+    atomic_store(flag, stamp, mask, "release", "gpu")
 
 
 @triton.jit
@@ -185,8 +188,8 @@ def poison(out, count):
     start = out.to(tl.pointer_type(tl.int8))
     nbytes = tl.cast(count, tl.int64) * (out.dtype.element_ty.primitive_bitwidth // 8)
     tl.debug_barrier()
-    for first in range(0, nbytes, 1024):
-        at = first + tl.arange(0, 1024)
+    for first in range(0, nbytes, 256):
+        at = first + tl.arange(0, 256)
         tl.store(start + at, -1, mask=at < nbytes)
 
 

@@ -7,6 +7,7 @@ from tilewire.language._target import outlast_leader
 from tilewire.ops._kernels.protocol import agree, begin, finish, heard, kernel, post
 from tilewire.ops._kernels.rounds import (
     Gate,
+    copy_rows,
     count_rounds,
     in_whole,
     known_multiple,
@@ -15,6 +16,7 @@ from tilewire.ops._kernels.rounds import (
     padded,
     reduce_ranks,
     slot_of,
+    span_in_whole,
     span_of,
 )
 
@@ -45,7 +47,6 @@ def tilewire_reduce_scatter(
     Step i + 1 says that round i's input can be read, and that round i - 1's has been. A slot holds one
     span for each rank.
     """
-    STAGED: tl.constexpr = BLOCK // padded(RANKS - 1)
     COLUMNS: tl.constexpr = BLOCK // padded(RANKS)
     call, gate = begin(peers, ticket), Gate(producers, band, group_m, tiles_n, whole_tiles)
     count, run, span = (
@@ -59,14 +60,12 @@ def tilewire_reduce_scatter(
     for round in range(tl.where(agreed, count_rounds(call, count, span), 0)):
         start, length = span_of(call, round, count, span)
         slot = slot_of(call, workspace, round, RANKS * span)
+        whole = span_in_whole(start, run, span, RANKS)
         multiplied(call, gate, tl.minimum(start + length, count), run, RANKS)
         if not shared_input:
             timed = span_begin(peers)
-            for first in range(0, length, STAGED):
-                at = first + tl.arange(0, STAGED)[None, :]
-                mask = present & (at < length)
-                theirs = tl.load(x + others * run + in_whole(start, at, run, span, RANKS), mask=mask)
-                tl.store(slot + others * span + at, theirs, mask=mask)
+            lengths = tl.where(present, length, 0)
+            copy_rows(slot + others * span, x + others * run, lengths, length, VECTOR, BLOCK, src_whole=whole)
             span_end(timed, peers, "comm", "send", round)
         if (producers != 0) | (not shared_input):
             post(call, round + 1)
@@ -75,7 +74,7 @@ def tilewire_reduce_scatter(
         source = mine if shared_input else slot + call.me * span
         for first in range(0, length, COLUMNS):
             at = first + tl.arange(0, COLUMNS)
-            own_at = in_whole(start, at, run, span, RANKS)
+            own_at = in_whole(whole, at, VECTOR)
             source_at = tl.where(shared_input, own_at, at)
             total = reduce_ranks(call, mine, source, own_at, source_at, at < length, OP, RANKS)
             tl.store(out + start + at, total, mask=at < length)

@@ -1,4 +1,4 @@
-"""The one-warp kernels that pace copy engines, and the sum between two copies.
+"""The small kernels that pace copy engines, and the sum between two copies.
 
 A stream could wait on a flag by itself, but only for a value fixed when a graph is captured, and with no
 timeout. These kernels follow the ordinary protocol, with a `lane` in place of the program's id.

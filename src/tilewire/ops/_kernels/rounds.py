@@ -13,10 +13,12 @@ import triton
 import triton.language as tl
 
 from tilewire.language import remote
+from tilewire.language._target import backend
 from tilewire.ops._kernels.protocol import LAST_STEP, producer_ids, reported
 
 # A round's slot is last read in the next round, and a twin's post of the round after that says so.
 SLOTS = tl.constexpr(3)
+LOADS_IN_FLIGHT = tl.constexpr(8)  # for each thread; a BLOCK is that many vectors of each
 
 
 class Gate(NamedTuple):
@@ -27,6 +29,24 @@ class Gate(NamedTuple):
     group_m: Any
     tiles_n: Any
     whole_tiles: Any  # the tiles after these are split in two, and reported only at the end
+
+
+class Whole(NamedTuple):
+    """Where a span of a shard [rows, run] lies in the whole [rows, ranks, run]."""
+
+    start: Any
+    gap: Any  # what the other ranks hold of each row
+    period: Any  # element i of the span lies (i + phase) // period rows on
+    phase: Any
+
+
+@triton.jit
+def span_in_whole(start, run, span, RANKS: tl.constexpr):
+    """The 64-bit divisions are done here, once for a span."""
+    gap = run * (RANKS - 1)
+    period = tl.minimum(run, span).to(tl.int32)
+    rest_of_row = tl.minimum(run - start % run, period).to(tl.int32)
+    return Whole(start + start // run * gap, gap, period, period - rest_of_row)
 
 
 @triton.jit
@@ -71,24 +91,37 @@ def copy(dst, src, length, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def copy_rows(dst, src, lengths, longest, BLOCK: tl.constexpr):
-    """`copy` for a column of pointers at once, so that the round trips to all peers overlap."""
-    COLUMNS: tl.constexpr = BLOCK // lengths.shape[0]
-    for first in range(0, longest, COLUMNS):
-        at = first + tl.arange(0, COLUMNS)[None, :]
-        tl.store(dst + at, tl.load(src + at, mask=at < lengths), mask=at < lengths)
+def in_whole(whole, at, VECTOR: tl.constexpr):
+    """Where elements `at` of a span of rank 0's shard lie in the whole tensor; just `at` if `whole` is None."""
+    if whole is not None:
+        rows_on = ((at + whole.phase).to(tl.uint32) // whole.period.to(tl.uint32)).to(tl.int64)
+        rows_on = tl.max_constancy(rows_on, [1, VECTOR] if len(at.shape) == 2 else [VECTOR])
+        at = whole.start + rows_on * whole.gap + at
+    return at
 
 
 @triton.jit
-def in_whole(start, at, run, span, RANKS: tl.constexpr):
-    """Where elements `start + at` of rank 0's shard lie in the whole tensor, for `at < span`.
+def copy_rows(dst, src, lengths, longest, VECTOR, BLOCK, dst_whole=None, src_whole=None):
+    """`copy` for a column of pointers at once, so that the round trips to all peers overlap.
 
-    The whole is [rows, RANKS, run], and a shard is [rows, run]. Only scalars are divided in 64 bits.
+    Each load takes one vector for each thread, so a warp serves one peer and holds one pointer, not all.
     """
-    period = tl.minimum(run, span).to(tl.int32)
-    rest_of_row = tl.minimum(run - start % run, period).to(tl.int32)
-    rows = start // run + (at + (period - rest_of_row)) // period
-    return start + at + rows * (run * (RANKS - 1))
+    DEPTH: tl.constexpr = 2 if backend() == "cpu" else LOADS_IN_FLIGHT
+    COLUMNS: tl.constexpr = max(BLOCK // (DEPTH * lengths.shape[0]), VECTOR)
+    lengths = tl.multiple_of(known_multiple(lengths, VECTOR), [VECTOR, VECTOR])
+    for first in range(0, longest, DEPTH * COLUMNS):
+        at = first + tl.arange(0, COLUMNS)[None, :]
+        values = ()
+        for i in tl.static_range(DEPTH):
+            values += (
+                tl.load(src + in_whole(src_whole, at + i * COLUMNS, VECTOR), mask=at + i * COLUMNS < lengths),
+            )
+        for i in tl.static_range(DEPTH):
+            tl.store(
+                dst + in_whole(dst_whole, at + i * COLUMNS, VECTOR),
+                values[i],
+                mask=at + i * COLUMNS < lengths,
+            )
 
 
 @triton.jit
