@@ -64,7 +64,9 @@ def plan_call(
     plan: Plan | None = engine.plans.get(key)
     if plan is None:
         plan = make_plan(engine, problem, algorithm, config)
-        if not engine.rehearsing:
+        if engine.rehearsing:
+            _skip_repeats(engine, plan, tokens[0].shape[tokens[1]] // engine.size)
+        else:
             if engine.device.is_capturing():
                 raise TilewireError(f"{problem} {COLD_CAPTURE}")
             _load_for_any_token_count(engine, key, *tokens, again)
@@ -75,6 +77,17 @@ def plan_call(
     if not engine.rehearsing:
         engine.control.activity, engine.last_plan = plan.description, plan
     return plan
+
+
+class _NothingNew(Exception):
+    """A rehearsal would load only the kernels of an earlier one."""
+
+
+def _skip_repeats(twin: Engine, plan: Plan, count: int) -> None:
+    kernels = (plan.algorithm, plan.collective, plan.tuning, math.gcd(count, 16))
+    if kernels in twin.rehearsed:
+        raise _NothingNew
+    twin.rehearsed.add(kernels)
 
 
 def _load_for_any_token_count(
@@ -114,5 +127,7 @@ def _load_for_any_token_count(
             blank = torch.empty(shape, dtype=x.dtype, device="meta")
             try:
                 again(twin, blank.mT.contiguous().mT if by_columns else blank)
+            except _NothingNew:
+                continue
             except ValueError:  # too large for the algorithm that was asked for
                 return

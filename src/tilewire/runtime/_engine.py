@@ -69,7 +69,7 @@ class Engine:
     def rehearsal(self) -> "Engine":
         """An engine that takes meta tensors, and loads their kernels without running anything."""
         twin = copy.copy(self)
-        twin.rehearsing, twin.plans = True, {}
+        twin.rehearsing, twin.plans, twin.rehearsed = True, {}, set()
         twin._workspace = {torch.uint8: torch.empty_like(self.workspace(torch.uint8), device="meta")}
         return twin
 
