@@ -4,13 +4,14 @@
     python -m venv /tmp/hta && /tmp/hta/bin/pip install HolisticTraceAnalysis==0.5.0 'pandas<3'
     python benchmarks/overlap_speed.py --hta_python /tmp/hta/bin/python
 
-Every figure is that of a whole process, from start to exit. The exit status is 1 if a target is missed.
+Times and memory are those of a whole process, from start to exit. The exit status is 1 if a target is missed.
 """
 
 import argparse
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -30,6 +31,16 @@ analysis = TraceAnalysis(trace_dir=sys.argv[1], include_last_profiler_step=True)
 analysis.get_temporal_breakdown(visualize=False)
 print(analysis.get_comm_comp_overlap(visualize=False)["comp_comm_overlap_pctg"].iloc[0])
 """
+
+# Zooms in and out again, a step for each frame, and returns the milliseconds between frames.
+ZOOM_SCRIPT = """async () => {
+  const times = [await new Promise(requestAnimationFrame)];
+  for (let frame = 0; frame < 240; frame++) {
+    timeline.zoom(frame < 120 ? 0.93 : 1 / 0.93);
+    times.push(await new Promise(requestAnimationFrame));
+  }
+  return times.slice(1).map((time, index) => time - times[index]);
+}"""
 
 
 @dataclass
@@ -178,6 +189,23 @@ def all_overlapping(folder: Path) -> None:
         print(f"  {json.loads(run.output)['devices'][0]['overlapping_pairs']:>15,} pairs       {run}")
 
 
+def page(folder: Path) -> None:
+    if not (chromium := shutil.which("chromium")):
+        print("The page was not measured: it needs Chromium")
+        return
+    from playwright.sync_api import sync_playwright
+
+    trace, html = folder / "page.json", folder / "page.html"
+    write_kineto(trace, steps=100, operators=0)
+    overlap(trace, "--html", html, repeat=1)
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=chromium).new_page()
+        tab.goto(html.as_uri())
+        frames = sorted(tab.evaluate(ZOOM_SCRIPT))
+    print(f"Page of 100,000 kernels, {html.stat().st_size / 1e6:.1f} MB, while zooming")
+    print(f"  ms for a frame: median {statistics.median(frames):.1f}, worst {frames[-1]:.1f}")
+
+
 def small_log(folder: Path) -> bool:
     log = folder / "threads.log"
     log.write_text(
@@ -209,6 +237,7 @@ def main() -> int:
         verdicts = [small_log(folder), *large_trace(folder, args.megabytes, args.hta_python)]
         ranks(folder)
         all_overlapping(folder)
+        page(folder)
     return 0 if all(verdicts) else 1
 
 

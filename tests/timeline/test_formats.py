@@ -141,6 +141,12 @@ def test_a_trace_that_marks_no_gpu_says_what_was_assumed():
     assert_scene(report_of(chrome(*(span(n, ts, dur, tid=s) for n, ts, dur, s in SCENE))), "count as kernels")
 
 
+def test_a_thread_named_otherwise_than_the_streams_beside_it_is_left_out():
+    threads = named(0, "stream 7", tid=7), named(0, "main", tid=1)
+    spans = (span(name, ts, dur, tid=s) for name, ts, dur, s in SCENE)
+    assert_scene(report_of(chrome(*threads, *spans, span("loop", 0, 900, tid=1))), "thread 'main'")
+
+
 def test_spans_of_an_unknown_category_beside_kernels_are_reported():
     assert_scene(report_of(chrome(*EVENTS, kernel("x", 0, 900, cat="dma"))), "category 'dma', left out: 1")
 

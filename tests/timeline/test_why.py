@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.timeline.samples import NCCL, call, chrome, device_of, kernel, launch, report_of
+from tests.timeline.samples import NCCL, call, chrome, device_of, kernel, launch, report_of, span
 
 
 def exposed_from_100_to_200(*events, comm_stream=8):
@@ -91,6 +91,12 @@ def test_collectives_that_cannot_be_matched_blame_nobody(other):
     report = report_of(rank_trace(0, 100, compute=90), other, why=True)
     assert report["devices"][0]["exposed_stretches"][0]["cause"] == "unknown"
     assert (report["slowest_rank"]["basis"], report["slowest_rank"]["time_ns"]) == ("most_compute", 270_000)
+
+
+def test_one_programs_wait_does_not_explain_anothers_transfer():
+    spans = span("send", 0, 100, "comm", tid=1), span("wait", 0, 100, "wait", tid=2)
+    device = device_of(chrome(*spans, tilewire={"format": "tile-trace", "version": 1}), why=True)
+    assert device["exposed_stretches"][0]["cause"] == "unknown"
 
 
 def test_one_device_has_no_slowest_rank():

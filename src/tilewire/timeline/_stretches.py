@@ -57,7 +57,10 @@ class _Evidence:
     compute: _Periods
     syncs: _Periods
     copies: _Periods
+    joining: _Periods
+    """The part of each collective before its last rank arrived."""
     waits: _Periods
+    """A tile trace's. They explain only idleness: one program's wait does not slow another's transfer."""
 
 
 class Stretches:
@@ -75,7 +78,8 @@ class Stretches:
             compute=_Periods(unfiltered.of_kind(Kind.COMPUTE, Kind.FUSED)),
             syncs=_Periods(unfiltered.syncs),
             copies=_Periods(unfiltered.of_kind(Kind.COPY)),
-            waits=_Periods(np.concatenate([late, unfiltered.of_kind(Kind.WAIT)])),
+            joining=_Periods(late),
+            waits=_Periods(unfiltered.of_kind(Kind.WAIT)),
         )
 
     def exposed(self, exposed_comm: Cover) -> list[Json]:
@@ -123,21 +127,21 @@ def _why_exposed(evidence: _Evidence, start: int, end: int, kernel: np.void) -> 
 
 
 def _why_idle(evidence: _Evidence, start: int, end: int, following: np.void) -> Cause:
-    copying = evidence.copies.filling(start, end)
+    if waited := evidence.waits.filling(start, end):
+        return "slower_rank", f"it waited {format_time(waited)} for a slower rank's signal"
+    if copying := evidence.copies.filling(start, end):
+        return "copy", f"a copy ran for {format_time(copying)} of it"
     return (
-        _slower_rank(evidence, start, end)
-        or (("copy", f"a copy ran for {format_time(copying)} of it") if copying else None)
-        or _host_sync(evidence, start, end, following)
+        _host_sync(evidence, start, end, following)
         or _late_launch(start, end, following, "kernel")
         or _UNKNOWN
     )
 
 
 def _slower_rank(evidence: _Evidence, start: int, end: int) -> Cause | None:
-    if not (waited := evidence.waits.filling(start, end)):
+    if not (waited := evidence.joining.filling(start, end)):
         return None
-    wait = evidence.waits.longest_in(start, end)
-    whom = "a peer's signal" if wait["kind"] == Kind.WAIT else evidence.peers[wait["straggler"]].title
+    whom = evidence.peers[evidence.joining.longest_in(start, end)["straggler"]].title
     return "slower_rank", f"it waited {format_time(waited)} for a slower rank: {whom}"
 
 

@@ -58,7 +58,7 @@ class Tracks:
     ) -> None:
         if start is None or end is None or max(abs(start), abs(end)) >= TIME_LIMIT_NS:
             start = end = MISSING
-        spans = self._spans.setdefault(_Track(pid, tid, str(category or "")), array("q"))
+        spans = self._spans.setdefault(_Track(pid, tid, str(category or "").strip().lower()), array("q"))
         spans.extend((self._names[name], start, end, MISSING if correlation is None else correlation))
 
     def add_tile_spans(self, header: dict[str, Any]) -> None:
@@ -123,9 +123,15 @@ class Tracks:
         builder = self._builder
         builder.format = "chrome"
         not_host = [track for track in self._spans if not _SOUNDS_LIKE_HOST.search(self._describe(track))]
-        gpu_pids = {track.pid for track in not_host if _SOUNDS_LIKE_GPU.search(self._describe(track))}
-        if gpu_pids:
-            chosen = [track for track in not_host if track.pid in gpu_pids]
+        marked = {track for track in not_host if _SOUNDS_LIKE_GPU.search(self._describe(track))}
+        if gpu_pids := {track.pid for track in marked}:
+            # Beside the GPU's threads, one with no name is the GPU's too; one with another name is not.
+            beside = [track for track in not_host if track.pid in gpu_pids]
+            chosen = [track for track in beside if track in marked or track[:2] not in self._threads]
+            for track in sorted(set(beside) - set(chosen), key=str):
+                builder.notes.add(
+                    f"thread {self._threads[track[:2]]!r} was taken for the host's, and left out"
+                )
         else:
             chosen = not_host if may_guess else []
             if chosen:
