@@ -245,3 +245,12 @@ def test_copies_and_torch_operations_are_checked(checked):
         checked(copy_then_read, False)
     assert "rank 0, a copy, writes" in str(report.value) and "interpreter.copy(world" in str(report.value)
     assert "rank 1, torch's sum, reads" in str(report.value) and "byte 4 of" in str(report.value)
+
+
+def call_differently(world):
+    tw.all_reduce(torch.ones(4096 + 8 * world.rank), world, algorithm="two_shot")
+
+
+def test_a_fault_is_not_hidden_by_the_races_that_follow_it(checked):
+    with pytest.raises(tw.MismatchError):
+        checked(call_differently)

@@ -18,6 +18,7 @@ from tilewire.interpreter._modes import Mode
 from tilewire.interpreter._numbers import Array
 from tilewire.interpreter._scheduler import Work, scheduler
 from tilewire.interpreter._torch_ops import follow_torch
+from tilewire.language import _layout as layout
 
 
 class Allocation(NamedTuple):
@@ -59,7 +60,7 @@ class Heap:
         self.nbytes = heaps[rank].numel()
         self.table, self.alarm = peers.data_ptr(), alarm
         self.meters: list[Traffic] = []
-        self._on_fault = on_fault
+        self._words, self._on_fault = peers.numpy(), on_fault
         self._starts: list[int] = []
         self._allocations: list[Allocation] = []
         self.checker: Checker | None = None
@@ -117,6 +118,10 @@ class Heap:
         for meter in self.meters:
             inside = (offsets + size).clip(meter.start, meter.stop) - offsets.clip(meter.start, meter.stop)
             (meter.stored if mode.writes else meter.loaded)[owner] += int(inside.sum())
+
+    @property
+    def has_faulted(self) -> bool:
+        return bool(self.alarm[0] or self._words[layout.FAULTED.value])
 
     def fault(self, message: str) -> RaceError:
         error = RaceError(message)

@@ -99,13 +99,11 @@ class Accesses:
         if not (access.mode.acquires or is_flag):
             return
         if access.wanted is not None and is_flag:
-            rest = [
-                a - place.base for a in place.addresses.tolist() if not self._rewind(thread, access, place, a)
-            ]
+            rest = [a for a in place.addresses.tolist() if not self._rewind(thread, access, place, a, site)]
             if not rest:
                 return
             if len(rest) < place.addresses.size:
-                footprint = Footprint.of(np.array(rest), access.size)
+                footprint = Footprint.of(np.array(rest) - place.base, access.size)
         writes = history.unordered(history.writes, footprint, thread.clock)
         if writes is None:
             return
@@ -118,7 +116,7 @@ class Accesses:
             for write in map(Record._make, writes[:, ~acquired][:, -_FLAG_LANES:].T.tolist()):
                 thread.missed[write.component] = write, read
 
-    def _rewind(self, thread: Thread, access: Access, place: _Place, address: int) -> bool:
+    def _rewind(self, thread: Thread, access: Access, place: _Place, address: int, site: int) -> bool:
         """Let a wait see the first signal that satisfies it, as it would have with other timing.
 
         A later signal orders more, such as the next round's write before this round's read.
@@ -129,10 +127,11 @@ class Accesses:
         for signal in place.history.visible_signals(address - place.base, thread.clock):
             if not any((signal.value - value) & sign for value in wanted):
                 same_rank = signal.component % self._heap.ranks == self._heap.rank
-                if not SYNCHRONISES[CODES[access.mode], signal.mode, int(same_rank)]:
-                    return False
                 access.found[lanes] = signal.value
-                thread.clock = join(thread.clock, place.history.released(signal.released))
+                if SYNCHRONISES[CODES[access.mode], signal.mode, int(same_rank)]:
+                    thread.clock = join(thread.clock, place.history.released(signal.released))
+                else:
+                    thread.missed[signal.component] = signal, _new_record(thread, access.mode, site)
                 return True
         return False
 
@@ -142,6 +141,8 @@ class Accesses:
             records = history.unordered(log, footprint, thread.clock)
             if records is None or not (conflicts := self._related(CONFLICTS, mode, records)).any():
                 continue
+            if self._heap.has_faulted:  # waits fall through now, and a race would only hide the cause
+                return
             records = records[:, conflicts]
             for racing in records[:, footprint.touches(records[COMB])].T:
                 old, new = Record._make(racing.tolist()), _new_record(thread, mode, site)
@@ -156,7 +157,7 @@ class Accesses:
         record = _new_record(thread, mode, site, history.release(thread.clock) if mode.releases else 0)
         if mode.kind == "store":
             history.overwrite(footprint)
-        if mode.releases and access.stored is not None and access.addresses.size <= _FLAG_LANES:
+        if access.stored is not None and access.addresses.size <= _FLAG_LANES:
             values = dict(zip(access.addresses.tolist(), access.stored.tolist(), strict=True))
             for address in set(addresses.tolist()):
                 low = address - base

@@ -97,7 +97,7 @@ class History:
 
     def __init__(self, buffer: Any, offset: int, ranks: int) -> None:
         words = np.frombuffer(buffer, np.int64, self.NBYTES // 8, offset)
-        # `signals` has each flag's latest release stores, in order, as far back as any other write to it.
+        # `signals` has each flag's latest atomic stores, in order, as far back as any other write to it.
         self._logs = self.reads, self.writes, self.signals = [Log(words[i * Log.WORDS :]) for i in range(3)]
         # Released clocks, each after its length. Word 0 counts the words used, word 1 those last found live.
         self._clocks = words[3 * Log.WORDS :]

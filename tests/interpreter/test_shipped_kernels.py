@@ -1,0 +1,40 @@
+"""Every shipped algorithm runs clean under the checker, with no barrier between its calls."""
+
+import random
+
+import pytest
+
+import tilewire as tw
+from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
+from tilewire.interpreter._scheduler import scheduler
+
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+
+
+def back_to_back(world, operation, algorithm):
+    ordinary, symmetric = (Workload(world, operation, algorithm, symmetric) for symmetric in (False, True))
+    for call in ordinary, symmetric, ordinary:
+        call()
+    ordinary.take_over_the_workspace()
+    return len(scheduler.checkers)
+
+
+@pytest.mark.parametrize("operation, algorithm", EVERY_ALGORITHM)
+def test_calls_back_to_back(ranks, operation, algorithm):
+    assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(back_to_back, operation, algorithm) == [1] * 3
+
+
+def mixed(world, seed):
+    choices = random.Random(seed)
+    usable = [case for case in EVERY_ALGORITHM if world.has_atomics or case[1] != "atomic"]
+    calls = [Workload(world, *case, symmetric=choices.random() < 0.5) for case in usable]
+    choices.shuffle(calls)
+    for call in calls:
+        call()
+    return len(scheduler.checkers)
+
+
+@pytest.mark.parametrize("link", ["device", "host"])
+def test_different_operations_back_to_back(ranks, link):
+    check = tw.Check(remote_atomics=link == "device")
+    assert ranks(2, link=link, check=check, **SMALL_WORLD).run(mixed, link) == [1] * 2

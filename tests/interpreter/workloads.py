@@ -1,0 +1,59 @@
+"""Calls of every shipped algorithm, sized to go through every step of its protocol."""
+
+import dataclasses
+
+import torch
+
+import tilewire as tw
+from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.ops._problem import GEMM_OPERATIONS
+
+# The smallest workspace, so that small inputs take more rounds than there are slots.
+SMALL_WORLD = {"workspace_size": 1 << 16}
+EVERY_ALGORITHM = [(operation, algorithm) for operation in ALGORITHMS for algorithm in ALGORITHMS[operation]]
+
+# Seven tiles for two programs, so that the last tile is split between them.
+_TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=1, gemm_sms=2)
+
+
+class Workload:
+    """Constructing it is collective. Calling it never waits for the other hosts."""
+
+    def __init__(self, world, operation, algorithm, symmetric, num_stages=None):
+        config = dataclasses.replace(_TILES, num_stages=num_stages)
+        self._world, self._operation = world, operation
+        rows, size = 96 // world.size * world.size, world.size
+        shape, out_shape, self._others = (rows, 96), (rows, 96), ()
+        if operation in GEMM_OPERATIONS:
+            rows = 222 if operation in ("matmul_all_reduce", "matmul_all_gather") else 96 * size
+            shape, out_shape, self._others = (rows, 32), (rows, 32), (torch.ones(32, 32),)
+        if operation == "all_gather_matmul":
+            shape = (rows // size, 32)
+            config = dataclasses.replace(config, gemm_sms=4)  # its tiles come in pairs
+        elif operation == "all_gather":
+            shape = (rows // size, 96)
+        elif operation == "matmul_all_gather":
+            out_shape = (rows, 32 * size)
+        elif operation.endswith("reduce_scatter"):
+            out_shape = (rows // size, out_shape[1])
+        elif operation == "all_reduce_rms_norm":
+            shape, self._others = (12, 768), (torch.ones(12, 768), torch.ones(768))
+        empty = world.empty if symmetric else torch.empty
+        self._x, self._out = empty(shape), empty(out_shape)
+        self._options = {"algorithm": algorithm, "config": config}
+        if operation != "all_reduce_rms_norm":
+            self._options["out"] = self._out
+
+    def __call__(self):
+        """One call. Around it, the host uses all that a finished call promises to have let go of."""
+        self._x.fill_(self._world.rank)
+        self._out.fill_(-1)
+        getattr(tw, self._operation)(self._x, *self._others, self._world, **self._options)
+        self._x.zero_()
+        self._out.zero_()
+
+    def take_over_the_workspace(self):
+        """As the next call may: a finished call leaves every rank's workspace free."""
+        engine = self._world._engine
+        for peer in range(engine.size if engine.rank == 0 else 0):
+            engine.on_peer(engine.workspace(torch.uint8), peer).zero_()
