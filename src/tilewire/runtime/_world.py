@@ -24,6 +24,7 @@ from tilewire.runtime._factories import Factories, Fill
 from tilewire.runtime._gpu import GpuDevice
 from tilewire.runtime._graph import Graph
 from tilewire.runtime._heap import SymmetricHeap
+from tilewire.runtime._names import give_name
 from tilewire.runtime._regions import Regions
 from tilewire.runtime._settings import DEFAULT_TIMEOUT, Settings
 from tilewire.runtime._trace import record_trace
@@ -80,10 +81,15 @@ class World(Factories):
         self._device.attach(self._table)
         self._engine = Engine(settings, control, self._device, regions, self._table)
         self._heap = SymmetricHeap(self._device, control, regions, self._meet)
+        self._name = give_name(self)
         self._meet("start-up", None, timeout=DEFAULT_TIMEOUT)
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, mode={self.mode!r}, link={self.link!r})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a sharded model runs on the same ranks."""
+        return self
 
     @property
     def peers(self) -> torch.Tensor:
