@@ -38,6 +38,22 @@ def test_a_deadlock_says_who_waits_for_what(ranks):
     assert "tw.wait(flag + 1, 5, peers)" in str(report.value)
 
 
+@triton.jit
+def wait_for_nothing(flag, peers):
+    tw.wait(flag, 1, peers)
+
+
+def crowd(world):
+    flag = world.zeros(1, dtype=torch.int32)
+    time.sleep(0.2 * world.rank)
+    wait_for_nothing[(64,)](flag, world.peers)
+
+
+def test_a_crowd_that_keeps_looking_at_the_clock_is_still_deadlocked(ranks):
+    with pytest.raises(tw.RaceError, match="rank 3 has 60 more programs waiting"):
+        ranks(4, check=True).run(crowd)
+
+
 def test_a_slow_rank_is_no_deadlock(ranks):
     assert ranks(2, check=True).run(exchange, 0, 0.3) == [5, 5]
 

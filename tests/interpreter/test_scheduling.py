@@ -1,5 +1,6 @@
 """Programs that wait for each other, streams, copies, and the count of link bytes."""
 
+import signal
 import threading
 
 import pytest
@@ -25,6 +26,8 @@ def take_turns_backwards(turn, order, STYLE: tl.constexpr):
         seen = tl.load(turn, volatile=True)
         while seen != mine:
             seen = tl.load(turn, volatile=True)
+    elif STYLE == "atomic_poll":
+        tl.atomic_poll(turn, mine)
     else:
         polls = 0
         while tl.atomic_add(turn, 0) != mine:
@@ -32,7 +35,11 @@ def take_turns_backwards(turn, order, STYLE: tl.constexpr):
     tl.store(order + tl.atomic_add(turn, 1), tl.program_id(0))
 
 
-@pytest.mark.parametrize("style", ["compare and swap", "volatile", "counting"])
+# The oldest Triton has no `atomic_poll`.
+STYLES = ["compare and swap", "volatile", "counting", *({"atomic_poll"} & vars(tl).keys())]
+
+
+@pytest.mark.parametrize("style", STYLES)
 def test_hand_written_spins_let_later_programs_run(interpreted, style):
     turn, order = torch.zeros(1, dtype=torch.int32), torch.zeros(6, dtype=torch.int32)
     take_turns_backwards[(6,)](turn, order, style)
@@ -57,6 +64,18 @@ def test_a_launch_that_never_waits_starts_no_thread(interpreted, monkeypatch):
 def advance(turn, mine):
     while tl.atomic_cas(turn, mine, mine + 1) != mine:
         pass
+
+
+def test_an_interrupt_ends_programs_that_would_wait_for_ever(interpreted):
+    turn, before = torch.zeros(1, dtype=torch.int32), threading.enumerate()
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        advance[(3,)](turn, 1)
+    for thread in set(threading.enumerate()) - set(before):
+        thread.join(5)
+        assert not thread.is_alive()
+    advance[(1,)](turn, 0)
+    assert turn.item() == 1
 
 
 def test_streams_interleave_and_run_only_when_the_host_waits(interpreted):

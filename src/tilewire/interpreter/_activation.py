@@ -79,7 +79,7 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
                 name, found = parameter.name, list[torch.Tensor]()
                 arguments[name] = _argument(arguments[name], parameter.annotation_type, found)
                 tensors += [(name, tensor) for tensor in found]
-        width, height, depth, *_ = *grid, 1, 1
+        width, height, depth = [*grid, 1, 1][:3]
         body = functools.partial(run_program, as_python(kernel), arguments)
         current_stream().submit(Work(kernel.__name__, body, tensors, (width, height, depth)))
 

@@ -135,9 +135,10 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return Lanes(pointers, None).compare_and_swap(_mode("update", sem, scope), expected, value)
 
     def create_atomic_poll(
-        self, pointers: Handle, expected: Handle, timeout_ns: Handle | None, sem: Any, scope: Any
+        self, pointers: Handle, expected: Handle, timeout_ns: Any, sem: Any, scope: Any
     ) -> Handle:
-        deadline = time.monotonic_ns() + timeout_ns.data.item() if timeout_ns is not None else math.inf
+        bounded = isinstance(timeout_ns, Handle)  # no timeout comes as an empty value of the compiler's
+        deadline = time.monotonic_ns() + timeout_ns.data.item() if bounded else math.inf
         matched = np.zeros(pointers.data.shape, bool)
         while True:
             lanes = Lanes(pointers, Handle(~matched, tl.int1))
@@ -146,9 +147,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
             if matched.all() or time.monotonic_ns() >= deadline:
                 return Handle(matched, tl.int1)
             lanes = Lanes(pointers, Handle(~matched, tl.int1))
-            scheduler.pause(
-                [Watch(lanes.addresses, lanes.of(seen))], None if timeout_ns is None else _POLL_NAP_S
-            )
+            scheduler.pause([Watch(lanes.addresses, lanes.of(seen))], _POLL_NAP_S if bounded else None)
 
     def create_descriptor_load(self, descriptor: Any, indices: list[Handle], *_: Any) -> Handle:
         element = descriptor.base.dtype.element_ty

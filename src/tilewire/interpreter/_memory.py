@@ -78,7 +78,7 @@ def admit_box(
     mode: Mode,
 ) -> None:
     """Announce a plain access to a box of elements of `size` bytes. Strides count bytes."""
-    outer = []
+    outer: list[tuple[int, int]] = []
     for stride, length in sorted(zip(strides, shape, strict=True)):
         if stride == size and not outer:
             size *= length

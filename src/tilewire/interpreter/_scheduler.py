@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _PATIENCE_S = 0.05
 _PATIENCE_PER_PROGRAM_S = 0.02  # a look at the clock costs about 1 ms, so a crowd takes fewer each
 _MAX_PATIENCE_S = 1.0
-_MIN_NAP_S, _MAX_NAP_S = 5e-5, 2e-3
+_MIN_NAP_S, _MAX_NAP_S = 5e-5, 1e-2
 
 
 class Work:
@@ -118,6 +118,7 @@ class Scheduler:
         self._awaited: Sequence[Work] = ()
         self._host: Sleeper | None = None  # None while the host's thread is inside a program
         self._error: BaseException | None = None
+        self._idle_since: float | None = None  # the longer nothing happens, the less often anyone looks
 
     @property
     def running(self) -> bool:
@@ -151,7 +152,9 @@ class Scheduler:
         """
         program, stuck = self.program, patience_s is None
         if patience_s is None:
-            patience_s = min(max(_PATIENCE_S, _PATIENCE_PER_PROGRAM_S * len(self._paused)), _MAX_PATIENCE_S)
+            idle_s = time.monotonic() - self._idle_since if self._idle_since else 0
+            crowd_s = _PATIENCE_PER_PROGRAM_S * len(self._paused)
+            patience_s = min(max(_PATIENCE_S, crowd_s, idle_s / 4), _MAX_PATIENCE_S)
         sleeper = Sleeper(program, watches, time.monotonic() + patience_s, stuck)
         self._paused.append(sleeper)
         self._yield(sleeper, self._choose())
@@ -207,18 +210,19 @@ class Scheduler:
 
     def _choose(self) -> Program | Sleeper:
         """Who runs next; sleeps until someone can."""
-        idle_since, first_look = time.monotonic(), True
         while self._error is None:
             try:
                 now = time.monotonic()
-                if turn := self._ready() or self._start() or self._impatient(now):
+                if turn := self._ready() or self._start():
+                    self._idle_since = None
                     break
+                if turn := self._impatient(now):
+                    break
+                unstarted = sum(work.size - work.started for work in self.queue if work.is_due)
                 for checker in self.checkers:
-                    checker.idle(
-                        self._paused, sum(w.size - w.started for w in self.queue if w.is_due), first_look
-                    )
-                first_look = False
-                time.sleep(min(max((now - idle_since) / 4, _MIN_NAP_S), _MAX_NAP_S))
+                    checker.idle(self._paused, unstarted, was_busy=self._idle_since is None)
+                self._idle_since = self._idle_since or now
+                time.sleep(min(max((now - self._idle_since) / 8, _MIN_NAP_S), _MAX_NAP_S))
             except BaseException as error:
                 self._error = error
         else:

@@ -49,6 +49,7 @@ class Checker:
         self._reporter = Reporter(self._shadow, check, heap.rank, heap.name_address)
         self._accesses = Accesses(heap, self._shadow, self._reporter, check.remote_atomics)
         self._deadlocks = Deadlocks(self._shadow, heap.rank)
+        self._wrote_to_heap = False
         self._slots = Slots(heap.rank, heap.ranks)
         self._random = None if check.seed is None else random.Random(f"{check.seed} {heap.rank}")
         self._host = self._finished = BEGINNING  # what the host has waited for, and all that has run
@@ -89,6 +90,8 @@ class Checker:
             return
         thread = self._threads[scheduler.program]
         self._accesses.check(thread, access, perform)
+        if access.mode.writes and any(piece.heap for piece in access.pieces):
+            self._wrote_to_heap = True
         if access.mode.releases:
             thread.clock = advance(thread.clock, thread.component)
             # Others would otherwise see only the last of a program's signals, which orders the most.
@@ -124,8 +127,10 @@ class Checker:
             finally:
                 self._shadow.unlock()
 
-    def idle(self, paused: Sequence[Sleeper], unstarted: int, first_look: bool) -> None:
-        if first_look:
+    def idle(self, paused: Sequence[Sleeper], unstarted: int, was_busy: bool) -> None:
+        # A program that only looks at the clock takes no turn, or a crowd of them would never seem stuck.
+        if was_busy or self._wrote_to_heap:
+            self._wrote_to_heap = False
             self._deadlocks.took_turn()
         if all(sleeper.stuck for sleeper in paused) and (
             waits := self._deadlocks.idle(lambda: self._reporter.waits(paused, unstarted))

@@ -18,7 +18,7 @@ class Deadlocks:
         self._looked_at = self._described_at = -1
 
     def took_turn(self) -> None:
-        """Call after running anything, and before the next `idle` or `meet`."""
+        """Call after doing anything that could wake a program, and before the next `idle` or `meet`."""
         self._turns[self._rank] += 1
 
     def meet(self) -> None:

@@ -132,7 +132,7 @@ class History:
     def add_signal(self, signal: Record) -> None:
         table, earlier = self.signals.table, self.signals.starting_at(signal.low)
         if earlier.size < _SIGNALS_PER_FLAG:
-            self.signals.append([signal[COMB]], signal[MODE:])
+            self.signals.append([signal[:MODE]], signal[MODE:])
         else:
             table[:, earlier[:-1]] = table[:, earlier[1:]]
             table[:, earlier[-1]] = signal
@@ -153,7 +153,7 @@ class History:
             starts, stops = footprint.runs
             run = (starts.searchsorted(table[LOW][near], "right") - 1).clip(0)
             covered = (table[LOW][near] >= footprint.low) & (table[HIGH][near] <= stops[run])
-            covered |= (footprint.combs[0] == table[COMB, near].T).all(axis=1)
+            covered |= np.equal(table[COMB, near].T, footprint.combs[0]).all(axis=1)
             table[RELEASED][near[covered]] = 0
 
     def release(self, clock: Clock) -> int:
