@@ -29,6 +29,7 @@ class Table:
     separator: str
     rows: Iterator[Row]
     """Read lazily, and once. Blank rows, code fences and repeats of the header are left out."""
+    header_line: int
 
     def decimal_mark(self, numbers: Iterable[str], notes: Notes) -> str:
         """The decimal mark of these cells. Where they allow either, the separator decides, with a note."""
@@ -56,7 +57,7 @@ def find_table(lines: Iterable[str], is_header: Callable[[list[str]], bool]) -> 
             except csv.Error:
                 continue
             if is_header(header):
-                return Table(header, separator, _rows(lines, separator, header, number))
+                return Table(header, separator, _rows(lines, separator, header, number), number)
     return None
 
 
