@@ -2,13 +2,13 @@
 
 On a GPU, each repetition empties the L2 cache and queues a kernel that holds the stream. The work is queued
 behind that, between two events. Once every rank has queued everything the hosts open the gates, and a
-barrier on the device releases all ranks together. So no launch delay, barrier or flush lies between the events.
+barrier on the device releases all ranks together. So no launch delay, barrier or flush is counted.
 """
 
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,9 @@ from tilewire.runtime._world import World
 _LONGEST_HOLD_NS = tl.constexpr(500_000_000)
 _FLUSH_MULTIPLE = 3  # of the L2 cache's size
 
+Phases = dict[str, tuple[float, float]]
+Lap = tuple[float, Phases]
+
 
 @triton.jit(do_not_specialize=["opening"])
 def tilewire_local_hold(peers, opening: tl.int64):
@@ -43,7 +46,8 @@ class Timing:
 
     samples: tuple[float, ...]
     # For each repetition, on that same rank: when each phase began and ended, from the repetition's start.
-    _phases: tuple[dict[str, tuple[float, float]], ...] = field(default=(), repr=False)
+    _phases: tuple[Phases, ...] = field(default=(), repr=False)
+    _escaped: bool = field(default=False, repr=False)  # from the hold, so that launch delays were counted
 
     @property
     def ms(self) -> float:
@@ -77,11 +81,16 @@ class Stopwatch:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Give the work queued on the current stream within the block timestamps of its own."""
-        start = self.stamp()
-        yield
-        self._phases[name] = start, self.stamp()
+        with self.labelled(name):
+            start = self.stamp()
+            yield
+            self._phases[name] = start, self.stamp()
 
-    def read(self, start: Any, end: Any) -> tuple[float, dict[str, tuple[float, float]]]:
+    def labelled(self, name: str) -> AbstractContextManager[object]:
+        """An NVTX range, by which a profiler names the launches within it."""
+        return torch.cuda.nvtx.range("{}", name) if self._on_gpu else nullcontext()
+
+    def read(self, start: Any, end: Any) -> Lap:
         def since_start(stamp: Any) -> float:
             return float(start.elapsed_time(stamp) if self._on_gpu else (stamp - start) * 1e3)
 
@@ -99,7 +108,7 @@ class _Course:
     def __init__(self, world: World, setup: Callable[[], Any] | None) -> None:
         self._world, self._setup = world, setup
         self._gate = world._control.board.reports[world.rank, layout.GATE.value :]
-        self._unholdable: set[Contender] = set()
+        self.unholdable: set[Contender] = set()
         self._flush = None
         if world.mode != "cpu":
             cache_bytes = torch.cuda.get_device_properties(world.device).L2_cache_size
@@ -111,11 +120,11 @@ class _Course:
             self._setup()
         contender(Stopwatch(self._world))
 
-    def time(self, contender: Contender) -> tuple[float, dict[str, tuple[float, float]]]:
+    def time(self, contender: Contender) -> Lap:
         world, watch = self._world, Stopwatch(self._world)
         if self._setup:
             self._setup()
-        held = self._flush is not None and contender not in self._unholdable
+        held = self._flush is not None and contender not in self.unholdable
         if self._flush is not None:
             self._flush.sum()  # reading leaves no dirty lines for the work to write back
         if held:
@@ -129,7 +138,7 @@ class _Course:
             escaped = any(world._control.exchange("do_bench()", start.query()))
             self._gate[0] += 1
             if escaped:
-                self._unholdable.add(contender)
+                self.unholdable.add(contender)
                 return self.time(contender)
         world._device.synchronize()
         return max(world._meet("do_bench()", watch.read(start, end)), key=lambda side: side[0])
@@ -151,8 +160,21 @@ def race(
         for contender in contenders.values():
             course.rehearse(contender)
     world._meet("do_bench()", None)
-    rounds = [{name: course.time(contender) for name, contender in contenders.items()} for _ in range(repeat)]
-    return {name: Timing(*zip(*(times[name] for times in rounds), strict=True)) for name in contenders}
+    laps: dict[str, list[Lap]] = {name: [] for name in contenders}
+    for _ in range(repeat):
+        for name, contender in contenders.items():
+            with Stopwatch(world).labelled(name):
+                laps[name].append(course.time(contender))
+    timings = {}
+    for name, contender in contenders.items():
+        samples, phases = zip(*laps[name], strict=True)
+        timings[name] = Timing(samples, phases, contender in course.unholdable)
+    return timings
+
+
+def time_once(contender: Contender, world: World) -> float:
+    """One repetition with no rehearsal, of work whose kernels are loaded."""
+    return _Course(world, None).time(contender)[0]
 
 
 def do_bench(

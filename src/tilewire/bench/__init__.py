@@ -1,0 +1,1 @@
+"""What `tilewire bench` runs: workloads, their baselines, and sweeps over them."""

@@ -1,0 +1,188 @@
+"""The one driver, on every rank: check a workload, time it beside its baselines, and check it again."""
+
+import contextlib
+import dataclasses
+import secrets
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import triton
+
+import tilewire
+from tilewire.bench._catalog import WORKLOADS
+from tilewire.bench._data import Draw
+from tilewire.bench._options import Options
+from tilewire.bench._results import Result, blank_result
+from tilewire.bench._workload import Contenders, Figures, Timings, Workload
+from tilewire.runtime import Timing, World
+from tilewire.runtime._timer import Contender, Stopwatch, race, time_once
+
+_HEAT_REPETITIONS = 5
+
+Verdict = dict[str, bool]  # by check: whether it held on every rank
+
+
+def measure(world: World, options: Options) -> Result:
+    """Run one configuration with one algorithm. Collective; every rank gets the same flat result.
+
+    The world stands in for the options that describe the ranks. `_runner.settings_for` makes one that fits.
+    """
+    (result,) = compare(world, options)
+    return result
+
+
+def compare(world: World, options: Options) -> list[Result]:
+    """`measure` for several algorithms, which share one race and its baselines."""
+    on_cpu = world.mode == "cpu"
+    options = dataclasses.replace(options, num_ranks=world.size, mode=world.mode, link=world.link)
+    options = options.with_defaults(warmup=1 if on_cpu else 3, repeat=3 if on_cpu else 25)
+    with _collecting_warnings(world) as cautions:
+        workload = WORKLOADS[options.workload].load()(options, world)
+        results = _Trial(workload).run()
+    common = blank_result(workload.options) | _surroundings(world) | {"warnings": "\n".join(cautions)}
+    return [common | result for result in results]
+
+
+class _Trial:
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._world, self._options = workload, workload.world, workload.options
+
+    def run(self) -> list[Figures]:
+        workload, options = self._workload, self._options
+        self._fill()
+        eager, results = workload.subjects(), {}
+        for name, subject in eager.items():
+            subject(Stopwatch(self._world))
+            results[name] = workload.used()
+        subjects = self._in_graphs(eager)
+        verdicts = [self._validate(subjects)]
+        if options.benchmark:
+            baselines = self._in_graphs(workload.baselines(self._heat)) if options.baselines else {}
+            timings = self._race(workload.timed(subjects) | baselines, options.warmup, options.repeat)
+            checked = {name: baselines[name] for name in workload.checked_baselines if name in baselines}
+            verdicts.append(self._validate(subjects | checked))
+            for name in subjects:
+                results[name] |= workload.figures(name, timings)
+        for name, subject in eager.items():
+            # A wrong baseline spoils every result that is compared with it.
+            own = [v for found in verdicts for who, v in found.items() if who == name or who not in subjects]
+            results[name] |= _success(own) | self._trace(subject, name if len(eager) > 1 else "")
+        return list(results.values())
+
+    def _fill(self) -> Draw:
+        # A new seed each time, so that nothing left over from an earlier run can pass for a result.
+        draw = Draw(self._world._meet("a seed", secrets.randbits(32))[0], self._world.device)
+        self._workload.fill(draw)
+        self._world.barrier()
+        return draw
+
+    def _validate(self, contenders: Contenders) -> dict[str, Verdict]:
+        if not self._options.validate:
+            return {}
+        world, checks = self._world, self._workload.checks(self._fill())
+        verdicts: dict[str, Verdict] = {name: {} for name in contenders}
+        for name, contender in contenders.items():
+            for check in checks:
+                check.poison()
+            world.barrier()
+            contender(Stopwatch(world))
+            world.barrier()
+            for check in checks:
+                if wrong := check.count_wrong():
+                    where = f"{name}: on rank {world.rank}, the {check.name}"
+                    warnings.warn(
+                        f"{where} has {wrong:,} wrong values of {check.got.numel():,}", stacklevel=1
+                    )
+                verdicts[name][check.name] = not any(world._meet("a verdict", wrong))
+        return verdicts
+
+    def _in_graphs(self, contenders: Contenders) -> Contenders:
+        return {name: self._in_graph(c) if self._options.graph else c for name, c in contenders.items()}
+
+    def _in_graph(self, contender: Contender) -> Contender:
+        world, calls = self._world, self._options.graph
+
+        def back_to_back(watch: Stopwatch) -> None:
+            for _ in range(calls):
+                contender(watch)
+
+        if world.mode == "cpu":
+            warnings.warn(f"a CPU has no CUDA graphs, so the {calls} calls ran back to back", stacklevel=1)
+            return back_to_back
+        contender(Stopwatch(world))  # nothing can be loaded during a capture
+        graph = world.capture(lambda: back_to_back(Stopwatch(world)))
+        return lambda _: graph.replay()
+
+    def _race(self, contenders: Contenders, warmup: int, repeat: int) -> Timings:
+        timings = race(contenders, self._world, warmup=warmup, repeat=repeat)
+        for name in (name for name, timing in timings.items() if timing._escaped):
+            warnings.warn(
+                f"{name} could not be queued ahead, so its time includes launch delays", stacklevel=1
+            )
+        if calls := self._options.graph:
+            return {name: Timing(tuple(ms / calls for ms in t.samples)) for name, t in timings.items()}
+        return timings
+
+    def _heat(self, contenders: Contenders) -> str:
+        repeat = 1 if self._world.mode == "cpu" else _HEAT_REPETITIONS
+        timings = self._race(self._in_graphs(contenders), 1, repeat)
+        return min(timings, key=lambda name: timings[name].ms)
+
+    def _trace(self, subject: Contender, label: str) -> Figures:
+        world, options = self._world, self._options
+        if not (options.trace_tiles or options.trace_file):
+            return {}
+        path = trace_path(options, label)
+        with world.trace(path):  # kernels that record are other kernels, and this run loads them
+            subject(Stopwatch(world))
+        with world.trace(path):
+            time_once(subject, world)
+        return {"trace_tiles": True, "trace_file": path}
+
+
+def trace_path(options: Options, label: object = "") -> str:
+    path = Path(options.trace_file or "tile_trace.json")
+    return str(path.with_stem(f"{path.stem}_{label}") if label else path)
+
+
+def _success(verdicts: list[Verdict]) -> Figures:
+    if not verdicts:
+        return {}
+    held = {check: all(verdict[check] for verdict in verdicts) for check in verdicts[0]}
+    sides = {f"success_{check}": held[check] for check in ("gemm", "comm") if check in held}
+    return {"success": all(held.values()), **sides}
+
+
+@contextlib.contextmanager
+def _collecting_warnings(world: World) -> Iterator[list[str]]:
+    """After the block, the list holds every rank's warnings, once each."""
+    messages: list[str] = []
+    with contextlib.ExitStack() as stack:
+        caught = []
+        if world.mode != "split" or world.rank == 0:  # threads share the filters, so one catches for all
+            caught = stack.enter_context(warnings.catch_warnings(record=True))
+            warnings.simplefilter("always", UserWarning)
+        world.barrier()
+        yield messages
+        world.barrier()
+        own = [str(warning.message) for warning in caught if warning.category is UserWarning]
+    messages += dict.fromkeys(message for theirs in world._meet("the warnings", own) for message in theirs)
+
+
+def _surroundings(world: World) -> Figures:
+    hardware, regions = world._engine.hardware, world.node._heap._regions
+    return {
+        "world_size": world.size,
+        "device": hardware.name,
+        "total_sms": hardware.sms,
+        "ranks_per_card": hardware.ranks_per_card,
+        "heap_size": regions.end - regions.tensors,
+        "workspace_size": regions.tensors - regions.workspace,
+        "tilewire_version": tilewire.__version__,
+        "torch_version": str(torch.__version__),
+        "triton_version": triton.__version__,
+        "cuda_version": torch.version.cuda,
+        "hip_version": torch.version.hip,
+    }

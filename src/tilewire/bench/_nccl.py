@@ -1,0 +1,58 @@
+"""The same collectives through torch.distributed, as a baseline."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tilewire.runtime import World
+
+
+def serves(world: World) -> bool:
+    """NCCL needs a GPU for each rank."""
+    own_cards = world.mode == "gpu" and world._engine.hardware.ranks_per_card == 1
+    return own_cards and world.size > 1 and dist.is_nccl_available()
+
+
+def under_launcher() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def join(world: World, backend: str = "nccl") -> None:
+    """Make the default process group, once for each process."""
+    if dist.is_initialized():
+        return
+    if under_launcher():
+        dist.init_process_group(backend)
+        return
+    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # spawned ranks share one machine
+    folder = world._meet("a process group", tempfile.mkdtemp(prefix="tilewire-") if world.rank == 0 else "")[
+        0
+    ]
+    store = dist.FileStore(str(Path(folder, "store")), world.size)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def collective(operation: str, sent: torch.Tensor, dim: int, ranks: int) -> Callable[[], torch.Tensor]:
+    """A call that runs `operation` on the matrix `sent`, and returns the result."""
+    rows, columns = sent.shape
+    if operation == "all_reduce":
+        return lambda: (dist.all_reduce(sent), sent)[1]
+    if operation == "reduce_scatter":
+        part = sent.new_empty(rows // ranks, columns)
+        return lambda: (dist.reduce_scatter_tensor(part, sent), part)[1]
+    stacked = sent.new_empty(ranks * rows, columns)
+
+    def all_gather() -> torch.Tensor:
+        dist.all_gather_into_tensor(stacked, sent)
+        return torch.cat(stacked.chunk(ranks), dim) if dim else stacked  # NCCL gathers only rows
+
+    return all_gather

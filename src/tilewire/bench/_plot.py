@@ -1,0 +1,89 @@
+"""A picture of a sweep or a comparison, with its baseline and floor."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewire.bench._labels import caveat, describe, differing, heading
+from tilewire.bench._options import Options
+from tilewire.bench._results import Result, failed
+from tilewire.bench._values import format_bytes
+
+_FORMATS = (".png", ".svg", ".pdf")
+_MARKS = {
+    "unfused_ms": ("unfused baseline", "tab:red"),
+    "nccl_unfused_ms": ("vendor's GEMM and NCCL", "tab:orange"),
+    "floor_ms": ("floor (perfect overlap)", "black"),
+}
+
+
+def require_drawable(path: str, configurations: Sequence[Options]) -> None:
+    if Path(path).suffix.lower() not in _FORMATS:
+        raise ValueError(f"--plot must end in {', '.join(_FORMATS)}; got {path!r}")
+    if not any(options.benchmark for options in configurations):
+        raise ValueError("--plot draws times, and --no-benchmark measures none")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: pip install 'tilewire[plot]'")
+
+
+def draw(path: str, results: Sequence[Result]) -> None:
+    chart([result for result in results if "total_ms" in result]).savefig(path, dpi=150)
+
+
+def chart(results: Sequence[Result]) -> Any:
+    from matplotlib.figure import Figure
+
+    over_sizes = len({result["size"] for result in results}) > 2
+    figure = Figure(figsize=(9, 5 if over_sizes else 2.2 + 0.4 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    (_curves if over_sizes else _bars)(axes, results)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("\n".join(filter(None, [heading(results), caveat(results[0])])), fontsize="medium")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _label(result: Result, keys: Sequence[str]) -> str:
+    words = [
+        describe(result, key) if key == "algorithm" else f"{key}={describe(result, key)}" for key in keys
+    ]
+    return (" ".join(words) or result["algorithm"] or result["workload"]) + " (wrong result)" * failed(result)
+
+
+def _bars(axes: Any, results: Sequence[Result]) -> None:
+    keys, rows = differing(results), range(len(results))
+    spread = [
+        [r["total_ms"] - r["total_min_ms"] for r in results],
+        [r["total_max_ms"] - r["total_ms"] for r in results],
+    ]
+    axes.barh(
+        rows, [result["total_ms"] for result in results], 0.6, xerr=spread, ecolor="grey", label="total"
+    )
+    for key, (label, colour) in _MARKS.items():
+        if marks := [(row, result[key]) for row, result in enumerate(results) if key in result]:
+            tops, bottoms = ([row + side for row, _ in marks] for side in (-0.45, 0.45))
+            axes.vlines([ms for _, ms in marks], tops, bottoms, colors=colour, linewidth=2, label=label)
+    axes.set_yticks(rows, [_label(result, keys) for result in results])
+    axes.invert_yaxis()
+    axes.set_xlabel("ms (median, and range)")
+
+
+def _curves(axes: Any, results: Sequence[Result]) -> None:
+    # Where each size ran once, a change of algorithm is the choice of `auto`, and belongs to one curve.
+    once = len({result["size"] for result in results}) == len(results)
+    keys = [] if once else [key for key in differing(results) if key not in ("size", "m")]
+    curves: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda result: result["size"]):
+        curves.setdefault(_label(result, keys) if keys or failed(result) else "total", []).append(result)
+    for label, points in curves.items():
+        axes.plot(
+            [p["size"] for p in points], [p["total_ms"] for p in points], "o-", markersize=4, label=label
+        )
+    for key, (label, colour) in _MARKS.items():
+        if marks := sorted((result["size"], result[key]) for result in results if key in result):
+            axes.plot(*zip(*marks, strict=True), "--", color=colour, label=label)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(lambda size, _: format_bytes(int(size)))
+    axes.set(yscale="log", xlabel="size", ylabel="ms (median)")
+    axes.grid(alpha=0.3)

@@ -1,0 +1,62 @@
+"""Results as they are stored: flat objects, in JSON or CSV."""
+
+import csv
+import dataclasses
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewire.bench._options import Options
+from tilewire.timeline._text import printable
+
+SCHEMA = 1
+
+Result = dict[str, Any]
+
+
+def blank_result(options: Options) -> Result:
+    """The keys that every result has, even a failed run's."""
+    return {"schema": SCHEMA, **dataclasses.asdict(options), "success": None, "error": None, "warnings": ""}
+
+
+def failed(result: Result) -> bool:
+    return result["success"] is False
+
+
+def require_writable(option: str, path: str) -> None:
+    """Found out now, and not after the measurements."""
+    if Path(path).is_dir() or not Path(path).parent.is_dir():
+        raise ValueError(f"cannot write --{option} {path!r}: give a file in a folder that exists")
+
+
+def save(path: str, results: Sequence[Result], *, as_list: bool) -> None:
+    """Replace the file in one step, so that an interrupted sweep keeps the rows before."""
+    if Path(path).suffix.lower() == ".csv":
+        text = _as_csv(results)
+    else:
+        text = json.dumps(results if as_list else results[0], indent=2) + "\n"
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device, which must stay one
+        Path(path).write_text(text, encoding="utf-8")
+        return
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(target)
+
+
+def _as_csv(results: Sequence[Result]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for result in results for key in result)))
+    writer.writeheader()
+    writer.writerows({key: _as_text(value) for key, value in result.items()} for result in results)
+    return text.getvalue()
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet must not take a message or a file's name for a formula."""
+    if not isinstance(value, str):
+        return value
+    line = printable("; ".join(value.splitlines()))
+    return f"'{line}" if line.lstrip()[:1] in set("=+-@") else line

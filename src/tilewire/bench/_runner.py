@@ -1,0 +1,141 @@
+"""Running configurations one after another, on as few sets of ranks as they allow."""
+
+import contextlib
+import dataclasses
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+
+from tilewire.bench import _nccl
+from tilewire.bench._catalog import WORKLOADS
+from tilewire.bench._driver import compare, trace_path
+from tilewire.bench._options import Options
+from tilewire.bench._results import Result, blank_result
+from tilewire.errors import TilewireError
+from tilewire.runtime import World, init
+from tilewire.runtime._allocator import aligned
+from tilewire.runtime._settings import Settings, make_settings, resolve_mode
+from tilewire.runtime._spawn import Ranks
+
+_MIB = 1 << 20
+
+
+class _Surveyor:
+    """Stands in for a world, and adds up what a workload would put on the heap."""
+
+    device = torch.device("meta")
+
+    def __init__(self, options: Options) -> None:
+        self.size, self.link, self.heap_bytes = options.num_ranks, options.link, 0
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self.heap_bytes += aligned(tensor.nbytes)
+        return tensor
+
+
+def settle_ranks(options: Options) -> Options:
+    """The same options, with the number of ranks and the mode decided."""
+    gpus, mode = torch.cuda.device_count(), options.mode or "auto"
+    if _nccl.under_launcher():
+        ranks = int(os.environ["WORLD_SIZE"])
+        if options.num_ranks not in (None, ranks):
+            raise ValueError(
+                f"-r {options.num_ranks} differs from the launcher's {ranks} ranks; leave -r out"
+            )
+    else:
+        ranks = options.num_ranks or max(2, 0 if mode == "cpu" else gpus)
+        if mode == "auto" and 0 < gpus < ranks and not torch.version.hip:
+            mode = "split"
+    return dataclasses.replace(options, num_ranks=ranks, mode=resolve_mode(mode))
+
+
+def settings_for(configurations: Sequence[Options]) -> Settings:
+    """For one world that serves all of these, which agree about the ranks. Raises if one cannot run."""
+    heap = message = 0
+    for options in map(settle_ranks, configurations):
+        surveyor = _Surveyor(options)
+        workload = WORKLOADS[options.workload].load()(options, cast(World, surveyor))
+        heap, message = max(heap, surveyor.heap_bytes), max(message, workload.message.nbytes)
+    # Pinning host memory is slow, so this is the least workspace that is as fast as the default 512 MiB:
+    # half of it, up to 96 MiB, stages three rounds of a message, and the rest holds a GEMM's product.
+    workspace = min(512 * _MIB, max(64 * _MIB, min(6 * message, 192 * _MIB), 2 * message))
+    return make_settings(options.mode, options.link, options.heap_size or heap + _MIB, workspace)
+
+
+def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
+    """Each configuration's results, as it ends. One that fails gives a result with its `error`."""
+    if len(configurations) > 1:
+        configurations = [
+            _with_own_trace(options, number) for number, options in enumerate(configurations, 1)
+        ]
+    obstacles = {options: _obstacle(options) for options in configurations}
+    with contextlib.ExitStack() as running:
+        current = None
+        for options in configurations:
+            if obstacle := obstacles[options]:
+                yield [_failure(options, obstacle)]
+                continue
+            try:
+                if current != _world_of(options):
+                    running.close()
+                    current = _world_of(options)
+                    alike = [o for o in configurations if not obstacles[o] and _world_of(o) == current]
+                    run = running.enter_context(_start(settle_ranks(options).num_ranks, settings_for(alike)))
+                results = run(options)
+            except Exception as error:
+                current, results = None, [_failure(options, error)]  # any failure ends a world
+            yield results
+    _nccl.leave()
+
+
+def _with_own_trace(options: Options, number: int) -> Options:
+    traced = options.trace_tiles or options.trace_file
+    return dataclasses.replace(options, trace_file=trace_path(options, number)) if traced else options
+
+
+def _obstacle(options: Options) -> Exception | None:
+    try:
+        settings_for([options])
+    except (ValueError, RuntimeError) as error:  # torch raises the latter for a size that overflows
+        return error
+    return None
+
+
+def _world_of(options: Options) -> tuple[Any, ...]:
+    options = settle_ranks(options)
+    return options.num_ranks, options.mode, options.link, options.heap_size
+
+
+@contextlib.contextmanager
+def _start(size: int, settings: Settings) -> Iterator[Callable[[Options], list[Result]]]:
+    if not _nccl.under_launcher():
+        with Ranks(size, settings) as ranks:
+            yield lambda options: ranks.run(compare, options)[0]
+        return
+    sizes = {"heap_size": settings.heap_size, "workspace_size": settings.workspace_size}
+    with init(mode=settings.mode, link=settings.link, **sizes) as world:  # type: ignore[arg-type]
+
+        def run(options: Options) -> list[Result]:
+            try:
+                return compare(world, options)
+            except BaseException as error:
+                world._abandon(error)  # now, because peers may be waiting for this rank
+                raise
+
+        yield run
+
+
+def _failure(options: Options, error: Exception) -> Result:
+    if options.debug:
+        message = "".join(traceback.format_exception(error))
+    else:
+        message = (
+            str(error)
+            if isinstance(error, ValueError | TilewireError)
+            else f"{type(error).__name__}: {error}"
+        )
+    return blank_result(options) | {"success": False, "error": message}

@@ -1,0 +1,90 @@
+"""A sweep's file: one configuration for each row, saved by a spreadsheet or typed by hand."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from tilewire.bench._catalog import configurations
+from tilewire.bench._options import FILES, OPTIONS, Options
+from tilewire.timeline._numbers import parse_number
+from tilewire.timeline._problems import Notes
+from tilewire.timeline._tables import read_table
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", heading).lower()).strip("_")
+
+
+_COLUMNS = {
+    _plain(spelling): name
+    for name, option in OPTIONS.items()
+    if option.group != FILES
+    for spelling in (name, *option.aliases)
+}
+
+
+def read_sweep(path: str, workload: str, flags: Mapping[str, Any]) -> tuple[list[Options], list[str]]:
+    """The configurations, and warnings about the file. Where a row says nothing, `flags` hold."""
+    notes = Notes()
+    try:
+        return _read(path, workload, flags, notes), [f"{path}: {note}" for note in notes.messages()]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read(path: str, workload: str, flags: Mapping[str, Any], notes: Notes) -> list[Options]:
+    table = read_table(path, _is_header, notes)
+    if table is None:
+        raise ValueError("no line names the columns; save it as CSV, under a header such as m,n,k,datatype")
+    columns = _columns(table.header, table.header_line)
+    rows = list(table.rows)
+    if not rows:
+        raise ValueError(f"there is no row under the header on line {table.header_line}")
+    mark = table.decimal_mark((cell for _, cells in rows for cell in cells), notes)
+    found = []
+    for line, cells in rows:
+        try:
+            found += configurations(workload, {**flags, **_values(columns, cells, mark)})
+        except ValueError as error:
+            raise ValueError(f"line {line}: {error}") from None
+    return found
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Half of the cells are enough, so that a misspelt column is named and not passed over with the title."""
+    headings = [_plain(cell) for cell in cells if cell]
+    return bool(headings) and 2 * sum(heading in _COLUMNS for heading in headings) >= len(headings)
+
+
+def _columns(header: list[str], line: int) -> list[str | None]:
+    columns: list[str | None] = []
+    for heading in header:
+        name = _COLUMNS.get(_plain(heading))
+        if heading and name is None:
+            close = difflib.get_close_matches(_plain(heading), _COLUMNS, 1)
+            advice = f"did you mean {close[0]}?" if close else "columns are options, as in --help"
+            raise ValueError(f"line {line}: unknown column {heading!r}; {advice}")
+        if name and name in columns:
+            raise ValueError(f"line {line}: the column {heading!r} comes twice")
+        columns.append(name)
+    return columns
+
+
+def _values(columns: list[str | None], cells: list[str], mark: str) -> dict[str, Any]:
+    values = {}
+    for index, cell in enumerate(cells):
+        name = columns[index] if index < len(columns) else None
+        if not cell:
+            continue
+        if name is None:
+            raise ValueError(f"{cell!r} is in column {index + 1}, which has no heading")
+        number = parse_number(cell, mark)
+        try:
+            values[name] = OPTIONS[name].parse(
+                str(int(number)) if number is not None and number == int(number) else cell
+            )
+        except ValueError as error:
+            raise ValueError(f"{name} {error}; got {cell!r}") from None
+    return values

@@ -1,0 +1,160 @@
+"""What a workload declares, for the driver to check and time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from tilewire.bench._data import DTYPES, Check, Draw
+from tilewire.bench._options import Options, flag
+from tilewire.ops import Config
+from tilewire.ops._algorithms import ALGORITHMS, usable
+from tilewire.ops._problem import Problem
+from tilewire.runtime import Timing, World
+from tilewire.runtime._timer import Contender
+
+Figures = dict[str, Any]
+Contenders = dict[str, Contender]
+Timings = Mapping[str, Timing]
+Heat = Callable[[Contenders], str]  # runs a short race, and names the winner
+
+CONFIG_FIELDS = {
+    "BLK_M": "block_m",
+    "BLK_N": "block_n",
+    "BLK_K": "block_k",
+    "gsize_m": "group_m",
+    "num_stages": "num_stages",
+    "num_warps": "num_warps",
+    "gemm_sms": "gemm_sms",
+    "comm_sms": "comm_sms",
+}
+
+
+class Workload(ABC):
+    """One configuration on one rank.
+
+    `allocate` runs first on the meta device, before any rank exists, to check the options and size the heap.
+    So it only makes tensors, and asks the world only for its size and link.
+    """
+
+    message: torch.Tensor  # the largest tensor that passes between ranks
+    checked_baselines: ClassVar[tuple[str, ...]] = ()  # those that must pass the subjects' checks
+
+    def __init__(self, options: Options, world: World) -> None:
+        self.options = options = options.with_defaults(**self.defaults(options))
+        self.world, self.dtype = world, DTYPES[options.datatype]
+        self.allocate()
+
+    @abstractmethod
+    def defaults(self, options: Options) -> Figures:
+        """Values for the options that were left open. The mode and the number of ranks are settled."""
+
+    @abstractmethod
+    def allocate(self) -> None: ...
+
+    @abstractmethod
+    def fill(self, draw: Draw) -> None:
+        """Write new inputs, in place."""
+
+    @abstractmethod
+    def checks(self, draw: Draw) -> list[Check]:
+        """What one run of a subject must make of those inputs."""
+
+    @abstractmethod
+    def subjects(self) -> Contenders:
+        """What is measured. Each gives one result."""
+
+    @abstractmethod
+    def used(self) -> Figures:
+        """The settings of the subject that ran last."""
+
+    @abstractmethod
+    def figures(self, subject: str, timings: Timings) -> Figures: ...
+
+    def timed(self, subjects: Contenders) -> Contenders:
+        """What stands for the subjects in the race."""
+        return subjects
+
+    def baselines(self, heat: Heat) -> Contenders:
+        return {}
+
+    def tensor(self, *shape: int, memory: str = "ordinary") -> torch.Tensor:
+        if memory == "symmetric":
+            return self.world.empty(shape, dtype=self.dtype)
+        return torch.empty(shape, dtype=self.dtype, device=self.world.device)
+
+    def intermediate(self, *shape: int) -> torch.Tensor:
+        """Between a baseline's two steps, where it is fastest: on the heap, unless that is across PCIe."""
+        return self.tensor(*shape, memory="symmetric" if self.world.link == "device" else "ordinary")
+
+    def share(self, option: str) -> int:
+        """Each rank's part of a dimension."""
+        length, ranks = getattr(self.options, option), self.world.size
+        if length % ranks:
+            raise ValueError(
+                f"{self.options.workload} splits {flag(option)} {length} among {ranks} ranks; "
+                f"use a multiple of {ranks}, such as {round_up(length, ranks)}"
+            )
+        return int(length // ranks)
+
+    def config(self) -> Config:
+        return Config(**{field: getattr(self.options, option) for option, field in CONFIG_FIELDS.items()})
+
+
+class Operation(Workload):
+    """A public operation, with one subject for each algorithm that was asked for."""
+
+    operation: ClassVar[str]
+    x: torch.Tensor  # its first argument
+
+    def __init__(self, options: Options, world: World) -> None:
+        super().__init__(options, world)
+        known = ["auto", *ALGORITHMS[self.operation], "all"]
+        if unknown := [name for name in self.options.algorithm.split(",") if name not in known]:
+            raise ValueError(f"{options.workload} has no algorithm {unknown[0]!r}; use {', '.join(known)}")
+
+    def defaults(self, options: Options) -> Figures:
+        return {
+            "datatype": "bf16",
+            "algorithm": "auto",
+            "input_memory": "ordinary",
+            "output_memory": "ordinary",
+        }
+
+    @abstractmethod
+    def call(self, **how: Any) -> object:
+        """Call the operation, with this `algorithm` and `config`."""
+
+    def subjects(self) -> Contenders:
+        config = None if self.config() == Config() else self.config()  # any would set a tuned winner aside
+
+        def subject(algorithm: str) -> Contender:
+            return lambda _: self.call(algorithm=algorithm, config=config)
+
+        every = usable_algorithms(self.world, self.operation, self.x)
+        asked = (every if name == "all" else [name] for name in self.options.algorithm.split(","))
+        return {name: subject(name) for names in asked for name in names}
+
+    def used(self) -> Figures:
+        plan = self.world._engine.last_plan
+        has_tiles = "matmul" in self.operation and plan.algorithm != "unfused"
+        settled = {option: getattr(plan.tuning, field) for option, field in CONFIG_FIELDS.items()}
+        unused = {} if has_tiles else dict.fromkeys(settled.keys() - {"comm_sms"})
+        return {"algorithm": plan.algorithm, **settled, **unused}
+
+
+def usable_algorithms(world: World, operation: str, x: torch.Tensor) -> list[str]:
+    return usable(Problem(operation, x.dtype, (x.shape,), (("op", "sum"),)), world._engine)
+
+
+def round_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+def total(timing: Timing) -> Figures:
+    return {"total_ms": timing.ms, "total_min_ms": timing.min_ms, "total_max_ms": timing.max_ms}
+
+
+def gb_per_second(nbytes: float, timing: Timing) -> float:
+    return nbytes / timing.ms / 1e6

@@ -1,0 +1,108 @@
+"""The collectives, with sizes and bandwidths as nccl-tests defines them.
+
+`size` is the larger of a rank's input and output, rounded down to equal parts. The algorithm bandwidth is
+size / time. The bus bandwidth scales that to what each link must carry, so it compares across rank counts.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from tilewire import ops
+from tilewire.bench._data import Check, Draw
+from tilewire.bench._options import Options
+from tilewire.bench._workload import Figures, Operation, Timings, gb_per_second, total
+from tilewire.runtime import Timing
+
+
+def bandwidths(message: torch.Tensor, bus_factor: float, timing: Timing) -> Figures:
+    algorithm = gb_per_second(message.nbytes, timing)
+    return {"algbw_gb_s": algorithm, "busbw_gb_s": algorithm * bus_factor}
+
+
+class Collective(Operation):
+    in_parts: ClassVar[bool] = True  # whether the message is cut into one part for each rank
+    gives_one_part: ClassVar[bool] = False
+    gets_one_part: ClassVar[bool] = False
+
+    @abstractmethod
+    def wanted(self, draw: Draw) -> torch.Tensor: ...
+
+    def bus_factor(self, ranks: int) -> float:
+        return (ranks - 1) / ranks
+
+    def defaults(self, options: Options) -> Figures:
+        return super().defaults(options) | {"size": 16 << 10 if options.mode == "cpu" else 64 << 20}
+
+    def allocate(self) -> None:
+        options, parts = self.options, self.world.size if self.in_parts else 1
+        part = max(1, options.size // self.dtype.itemsize // parts)
+        self.x = self.tensor(part if self.gives_one_part else part * parts, memory=options.input_memory)
+        self.out = self.tensor(part if self.gets_one_part else part * parts, memory=options.output_memory)
+        self.message = max(self.x, self.out, key=len)
+
+    def fill(self, draw: Draw) -> None:
+        self.x.copy_(draw.exact("x", self.world.rank, self.x))
+
+    def inputs(self, draw: Draw) -> Iterator[torch.Tensor]:
+        """Every rank's, one at a time: together they may not fit."""
+        return (draw.exact("x", rank, self.x) for rank in range(self.world.size))
+
+    def own_part(self, message: torch.Tensor) -> torch.Tensor:
+        return message.view(self.world.size, -1)[self.world.rank].clone()
+
+    def checks(self, draw: Draw) -> list[Check]:
+        return [Check("result", self.out, self.wanted(draw))]
+
+    def call(self, **how: Any) -> object:
+        return getattr(ops, self.operation)(self.x, self.world, out=self.out, **how)
+
+    def used(self) -> Figures:
+        return super().used() | {"size": self.message.nbytes}
+
+    def figures(self, subject: str, timings: Timings) -> Figures:
+        timing = timings[subject]
+        return total(timing) | bandwidths(self.message, self.bus_factor(self.world.size), timing)
+
+
+class AllReduce(Collective):
+    operation, in_parts = "all_reduce", False
+
+    def bus_factor(self, ranks: int) -> float:
+        return 2 * (ranks - 1) / ranks
+
+    def wanted(self, draw: Draw) -> torch.Tensor:
+        return draw.exact_sum("x", self.world.size, self.x)
+
+
+class AllGather(Collective):
+    operation, gives_one_part = "all_gather", True
+
+    def wanted(self, draw: Draw) -> torch.Tensor:
+        return torch.cat(list(self.inputs(draw)))
+
+
+class ReduceScatter(Collective):
+    operation, gets_one_part = "reduce_scatter", True
+
+    def wanted(self, draw: Draw) -> torch.Tensor:
+        return self.own_part(draw.exact_sum("x", self.world.size, self.x))
+
+
+class AllToAll(Collective):
+    operation = "all_to_all"
+
+    def wanted(self, draw: Draw) -> torch.Tensor:
+        return torch.cat([self.own_part(x) for x in self.inputs(draw)])
+
+
+class Broadcast(Collective):
+    operation, in_parts = "broadcast", False
+
+    def bus_factor(self, ranks: int) -> float:
+        return 1
+
+    def wanted(self, draw: Draw) -> torch.Tensor:
+        return draw.exact("x", 0, self.x)

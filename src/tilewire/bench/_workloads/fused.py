@@ -1,0 +1,142 @@
+"""The four GEMMs that communicate. `-m -n -k` are the whole problem, and so is `tflops`."""
+
+from typing import Any
+
+import torch
+
+from tilewire import ops
+from tilewire.bench._baselines import Exchange, Halves
+from tilewire.bench._data import Check, Draw, tolerance
+from tilewire.bench._options import Options
+from tilewire.bench._workload import Contenders, Figures, Heat, Operation, Timings, round_up, total
+
+
+def default_shape(options: Options) -> Figures:
+    m, n, k = (128, 128, 256) if options.mode == "cpu" else (8192, 4608, 36864)
+    # A rank's part keeps the 16-byte alignment of its rows, whatever the number of ranks.
+    return {
+        name: round_up(length, 8 * options.num_ranks) for name, length in zip("mnk", (m, n, k), strict=True)
+    }
+
+
+def tflops(options: Options, ms: float) -> float:
+    return 2 * options.m * options.n * options.k / ms / 1e9
+
+
+class FusedGemm(Operation):
+    """`out = operation(x, weight.T)`. The weight is (N, K), as in `nn.Linear`."""
+
+    checked_baselines = ("unfused_baseline",)
+    weight: torch.Tensor
+    out: torch.Tensor
+    halves: Halves
+
+    def defaults(self, options: Options) -> Figures:
+        return super().defaults(options) | default_shape(options)
+
+    def make_tensors(self, x: tuple[int, int], columns: int, out: tuple[int, int]) -> None:
+        self.x = self.tensor(*x, memory=self.options.input_memory)
+        self.weight = self.tensor(columns, x[1])
+        self.out = self.tensor(*out, memory=self.options.output_memory)
+
+    def followed_by(self, collective: str, dim: int = 0) -> Halves:
+        product = self.intermediate(len(self.x), len(self.weight)) if self.world.size > 1 else self.out
+        return Halves(self.x, self.weight.T, product, Exchange(collective, product, self.out, dim))
+
+    def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
+        return draw.normal("x", rank, self.x)
+
+    def weight_of(self, draw: Draw, rank: int) -> torch.Tensor:
+        return draw.normal("weight", rank, self.weight, self.options.k**-0.5)  # results have unit variance
+
+    def fill(self, draw: Draw) -> None:
+        self.x.copy_(self.x_of(draw, self.world.rank))
+        self.weight.copy_(self.weight_of(draw, self.world.rank))
+
+    def call(self, **how: Any) -> object:
+        return getattr(ops, self.operation)(self.x, self.weight.T, self.world, out=self.out, **how)
+
+    def baselines(self, heat: Heat) -> Contenders:
+        return self.halves.contenders(self.world, heat)
+
+    def figures(self, subject: str, timings: Timings) -> Figures:
+        ms = timings[subject].ms
+        return (
+            total(timings[subject]) | {"tflops": tflops(self.options, ms)} | self.halves.figures(ms, timings)
+        )
+
+
+class SplitAlongK(FusedGemm):
+    @property
+    def shard_k(self) -> int:
+        return -(-self.options.k // self.world.size)
+
+    def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
+        x = super().x_of(draw, rank)
+        x[:, max(0, self.options.k - rank * self.shard_k) :] = 0  # past the end of K
+        return x
+
+    def check_rows(self, draw: Draw, rows: slice) -> list[Check]:
+        wanted = torch.zeros_like(self.out, dtype=torch.float32)
+        for rank in range(self.world.size):
+            wanted += self.x_of(draw, rank)[rows] @ self.weight_of(draw, rank).T
+        return [Check("result", self.out, wanted, tolerance(self.out, self.world.size))]
+
+
+class GemmAllReduce(SplitAlongK):
+    operation = "matmul_all_reduce"
+
+    def defaults(self, options: Options) -> Figures:
+        return super().defaults(options) | {"output_memory": "symmetric"}
+
+    def allocate(self) -> None:
+        m, n = self.options.m, self.options.n
+        self.make_tensors((m, self.shard_k), n, (m, n))
+        self.halves, self.message = self.followed_by("all_reduce"), self.out
+
+    def checks(self, draw: Draw) -> list[Check]:
+        return self.check_rows(draw, slice(None))
+
+
+class GemmReduceScatter(SplitAlongK):
+    operation = "matmul_reduce_scatter"
+
+    def allocate(self) -> None:
+        m, n = self.options.m, self.options.n
+        self.make_tensors((m, self.shard_k), n, (self.share("m"), n))
+        self.halves = self.followed_by("reduce_scatter")
+        self.message = self.halves.product
+
+    def checks(self, draw: Draw) -> list[Check]:
+        top = self.world.rank * len(self.out)
+        return self.check_rows(draw, slice(top, top + len(self.out)))
+
+
+class GemmAllScatter(FusedGemm):
+    operation = "matmul_all_gather"
+
+    def allocate(self) -> None:
+        m, n, k = self.options.m, self.options.n, self.options.k
+        self.make_tensors((m, k), self.share("n"), (m, n))
+        self.halves, self.message = self.followed_by("all_gather", dim=1), self.out
+
+    def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
+        return super().x_of(draw, 0)  # every rank has the same activations
+
+    def checks(self, draw: Draw) -> list[Check]:
+        wanted = torch.cat([self.x @ self.weight_of(draw, rank).T for rank in range(self.world.size)], 1)
+        return [Check("result", self.out, wanted, tolerance(self.out))]
+
+
+class AllGatherGemm(FusedGemm):
+    operation = "all_gather_matmul"
+
+    def allocate(self) -> None:
+        m, k, columns = self.options.m, self.options.k, self.share("n")
+        self.make_tensors((self.share("m"), k), columns, (m, columns))
+        self.message = gathered = self.tensor(m, k) if self.world.size > 1 else self.x
+        self.halves = Halves(gathered, self.weight.T, self.out, Exchange("all_gather", self.x, gathered))
+
+    def checks(self, draw: Draw) -> list[Check]:
+        wanted = torch.cat([self.x_of(draw, rank) @ self.weight.T for rank in range(self.world.size)])
+        return [Check("result", self.out, wanted, tolerance(self.out))]

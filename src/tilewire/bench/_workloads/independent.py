@@ -1,0 +1,194 @@
+"""A GEMM beside an unrelated transfer. Each rank does the whole GEMM, and `tflops` is for one rank."""
+
+import dataclasses
+import warnings
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+
+from tilewire.bench._baselines import Exchange, Halves, gemm_tuning
+from tilewire.bench._data import Check, Draw, tolerance
+from tilewire.bench._kernels.transfers import tilewire_all_reduce_tiles, tilewire_all_scatter_tiles
+from tilewire.bench._options import Options
+from tilewire.bench._workload import CONFIG_FIELDS, Contenders, Figures, Heat, Timings, Workload, total
+from tilewire.bench._workloads.fused import default_shape, tflops
+from tilewire.ops._gemm import ALONE, Gemm
+from tilewire.ops._heuristics import MAX_PROGRAMS, Tuning
+from tilewire.runtime import World
+from tilewire.runtime._gpu import compile_options
+from tilewire.runtime._steps import Launch
+from tilewire.runtime._timer import Phases, Stopwatch
+
+_GEMM, _COMM = "gemm", "communication"
+_WARPS = 8
+_SMS_FOR_EACH_MOVER = 4
+
+
+class Independent(Workload):
+    kernel: ClassVar[Any]
+    vectors_in_flight: ClassVar[int]  # for each thread, from each source
+
+    @abstractmethod
+    def make_exchange(self) -> Exchange: ...
+
+    @abstractmethod
+    def transferred(self, draw: Draw) -> torch.Tensor: ...
+
+    def defaults(self, options: Options) -> Figures:
+        shape = default_shape(options)
+        transfer = {"m_comm": options.m or shape["m"], "n_comm": options.n or shape["n"]}
+        return shape | transfer | {"datatype": "bf16", "distribution": 0, "schedule": "concurrent"}
+
+    def allocate(self) -> None:
+        options = self.options
+        self.a, self.weight = self.tensor(options.m, options.k), self.tensor(options.n, options.k)
+        self.product = self.tensor(options.m, options.n)
+        self.message = self.tensor(options.m_comm, options.n_comm, memory="symmetric")
+        self.exchange = self.make_exchange()
+        self.halves = Halves(self.a, self.weight.T, self.product, self.exchange)
+        self.both = not (options.only_gemm or options.only_comm)
+        self.concurrent = self.both and options.schedule == "concurrent"
+
+    def fill(self, draw: Draw) -> None:
+        rank = self.world.rank
+        self.a.copy_(draw.normal("a", rank, self.a))
+        self.weight.copy_(draw.normal("weight", rank, self.weight, self.options.k**-0.5))
+        self.exchange.sent.copy_(draw.exact("x", rank, self.exchange.sent))
+
+    def checks(self, draw: Draw) -> list[Check]:
+        checks = []
+        if _GEMM in self.launches:
+            checks.append(Check("gemm", self.product, self.a @ self.weight.T, tolerance(self.product)))
+        if _COMM in self.launches:
+            checks.append(Check("comm", self.message, self.transferred(draw)))
+        return checks
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        """Side by side, the two kernels share out the SMs, so that neither queues behind the other."""
+        options, sms = self.options, self.world._engine.hardware.sms
+        movers = options.comm_sms or (max(1, sms // _SMS_FOR_EACH_MOVER) if self.concurrent else sms)
+        # A mover waits for its twins on the other ranks, so all must be sure of an SM at once.
+        most = min(sms, MAX_PROGRAMS)
+        if movers > most and not options.only_gemm:
+            warnings.warn(
+                f"comm_sms={movers} could deadlock on a rank's {sms} SMs; using {most}", stacklevel=1
+            )
+        movers = min(movers, most)
+        multipliers = options.gemm_sms or (max(1, sms - movers) if self.concurrent else sms)
+        if self.concurrent and multipliers + movers > sms:
+            crowd = f"{multipliers} + {movers} programs share a rank's {sms} SMs"
+            warnings.warn(f"{crowd}, so a kernel's time may include waiting for one", stacklevel=1)
+        config = dataclasses.replace(self.config(), gemm_sms=multipliers)
+        return dataclasses.replace(gemm_tuning(self.world, self.a, self.weight.T, config), comm_sms=movers)
+
+    @cached_property
+    def launches(self) -> dict[str, Launch]:
+        launches = {}
+        if not self.options.only_comm:
+            gemm = Gemm(self.world._engine, self.tuning, self.a[None], self.weight.T, None)
+            launches[_GEMM] = gemm.launch(self.product, ALONE)
+        if not self.options.only_gemm:
+            launches[_COMM] = self._transfer()
+        return launches
+
+    def _transfer(self) -> Launch:
+        tuning, x, full_vector = self.tuning, self.exchange.sent, 16 // self.dtype.itemsize
+        vector = 1 if x.shape[1] % full_vector else full_vector
+        strip = _WARPS * 32 * self.vectors_in_flight * vector
+        constants = {
+            "RANKS": self.world.size,
+            "IN_RUNS": self.options.distribution == 1,
+            "BLOCK_M": tuning.block_m,
+            "BLOCK_N": tuning.block_n,
+            "ROWS": min(tuning.block_m, strip // tuning.block_n),
+            "VECTOR": vector,
+            "num_warps": _WARPS,
+            "num_stages": 1,
+        }
+        args = (x, self.message, *self.message.shape, tuning.group_m)
+        return Launch(self.kernel, tuning.comm_sms, args, constants, leads_gemm=self.concurrent)
+
+    def subjects(self) -> Contenders:
+        return {self.options.workload: self._side_by_side if self.concurrent else self._in_turn}
+
+    def _in_turn(self, watch: Stopwatch) -> None:
+        self.world._engine.begin()
+        for name in self.launches:
+            self._run(name, watch)
+
+    def _side_by_side(self, watch: Stopwatch) -> None:
+        engine = self.world._engine
+        engine.begin()
+        current, side = engine.device.current_stream(), engine.side_stream(1)
+        side.wait_stream(current)
+        self._run(_GEMM, watch)
+        with side:
+            self._run(_COMM, watch)
+        current.wait_stream(side)
+
+    def _run(self, name: str, watch: Stopwatch) -> None:
+        with watch.phase(name):
+            self.world._engine.run([self.launches[name]], signature=1)
+
+    def used(self) -> Figures:
+        used = {option: getattr(self.tuning, field) for option, field in CONFIG_FIELDS.items()}
+        used |= {"gemm_sms": None, "comm_sms": None}
+        for name, launch in self.launches.items():
+            side, (registers, spills) = "gemm" if name == _GEMM else "comm", _registers(self.world, launch)
+            used |= {f"{side}_sms": launch.programs, f"{side}_registers": registers, f"{side}_spills": spills}
+        return used
+
+    def baselines(self, heat: Heat) -> Contenders:
+        return self.halves.contenders(self.world, heat) if self.both else {}
+
+    def figures(self, subject: str, timings: Timings) -> Figures:
+        timing = timings[subject]
+        figures = total(timing) | account(timing.ms, timing._phases[timing.samples.index(timing.ms)])
+        figures |= {f"{name}_experiments": len(timing.samples) for name in self.launches}
+        figures["tflops"] = None if self.options.only_comm else tflops(self.options, timing.ms)
+        return figures | self.halves.figures(timing.ms, timings)
+
+
+def account(total_ms: float, phases: Phases) -> Figures:
+    """Divide one repetition by the timestamps of its one or two phases."""
+    (first_start, first_end), *second = sorted(phases.values())
+    overlap = sum(max(0.0, min(first_end, end) - start) for start, end in second)
+    between = sum(max(0.0, start - first_end) for start, _ in second)
+    after = total_ms - max(end for _, end in phases.values())
+    lengths = {f"{name}_ms": end - start for name, (start, end) in phases.items()}
+    return lengths | {"overlap_ms": float(overlap), "idle_ms": first_start + between + after}
+
+
+def _registers(world: World, launch: Launch) -> tuple[int | None, int | None]:
+    """Of a kernel that has run: Triton finds it in its cache. The interpreter has no registers."""
+    if world.mode == "cpu":
+        return None, None
+    options = compile_options(launch, world._engine.hardware)
+    compiled = launch.kernel.run(*launch.args, world.peers, 1 << 32, grid=(1,), warmup=True, **options)
+    compiled[1, 1, 1]  # the counts come with loading
+    return compiled.n_regs, compiled.n_spills
+
+
+class BesideAllScatter(Independent):
+    kernel, vectors_in_flight = tilewire_all_scatter_tiles, 8
+
+    def make_exchange(self) -> Exchange:
+        return Exchange(
+            "all_gather", self.intermediate(self.options.m_comm, self.share("n_comm")), self.message, 1
+        )
+
+    def transferred(self, draw: Draw) -> torch.Tensor:
+        return torch.cat([draw.exact("x", rank, self.exchange.sent) for rank in range(self.world.size)], 1)
+
+
+class BesideAllReduce(Independent):
+    kernel, vectors_in_flight = tilewire_all_reduce_tiles, 4
+
+    def make_exchange(self) -> Exchange:
+        return Exchange("all_reduce", self.tensor(*self.message.shape, memory="symmetric"), self.message)
+
+    def transferred(self, draw: Draw) -> torch.Tensor:
+        return draw.exact_sum("x", self.world.size, self.message)

@@ -1,0 +1,163 @@
+"""The bandwidth of bare remote accesses. A rank moves `size` bytes of int32 to or from each of its peers."""
+
+import itertools
+from typing import ClassVar
+
+import torch
+
+from tilewire.bench._data import Check, Draw
+from tilewire.bench._kernels.memory import VECTOR, tilewire_access
+from tilewire.bench._options import Options
+from tilewire.bench._workload import Contenders, Figures, Timings, Workload, gb_per_second, total
+from tilewire.runtime._steps import Launch
+from tilewire.runtime._timer import Contender, Stopwatch
+
+_POISON = 1 << 30  # no input, and no sum of inputs
+_WARPS = 8
+_PROGRAMS_FOR_EACH_SM = 4
+
+
+class Accesses(Workload):
+    """Timed for one pair of ranks at a time, and checked with all ranks at work together."""
+
+    access: ClassVar[str]
+    shared: torch.Tensor
+    own: torch.Tensor
+    replaced: torch.Tensor | None = None
+
+    def defaults(self, options: Options) -> Figures:
+        return {"datatype": "int32", "size": 16 << 10 if options.mode == "cpu" else 64 << 20}
+
+    def words(self, *rows: int, memory: str = "ordinary") -> torch.Tensor:
+        vectors = max(1, self.options.size // (VECTOR.value * self.dtype.itemsize))
+        return self.tensor(*rows, vectors * VECTOR.value, memory=memory)
+
+    def fill(self, draw: Draw) -> None:
+        self.message.copy_(draw.exact("words", self.world.rank, self.message))
+
+    def reached(self) -> list[int]:
+        """The ranks whose words come here in one run."""
+        return list(range(self.world.size))
+
+    def check_rows(self, draw: Draw, rows: torch.Tensor, name: str = "result") -> Check:
+        wanted = torch.full_like(rows, _POISON)
+        for rank in self.reached():
+            wanted[rank] = draw.exact("words", rank, self.message)
+        return Check(name, rows, wanted, before=_POISON)
+
+    @property
+    def programs(self) -> int:
+        return self.options.comm_sms or _PROGRAMS_FOR_EACH_SM * self.world._engine.hardware.sms
+
+    def visit(self, first_peer: int, reach: int) -> None:
+        block = _WARPS * 32 * 4 * VECTOR.value
+        constants = {"ACCESS": self.access, "BLOCK": block, "num_warps": _WARPS, "num_stages": 1}
+        args = (self.shared, self.own, self.replaced, len(self.message), first_peer, reach)
+        self.world._engine.run([Launch(tilewire_access, self.programs, args, constants)], signature=0)
+
+    def pair(self, rank: int, peer: int) -> Contender:
+        # Ranks that share a process must all make every launch, so the others launch one that does nothing.
+        return lambda _: self.visit(peer, int(self.world.rank == rank))
+
+    def subjects(self) -> Contenders:
+        def every_pair(watch: Stopwatch) -> None:
+            for peer in range(self.world.size):
+                self.pair(self.world.rank, peer)(watch)
+
+        return {self.options.workload: every_pair}
+
+    def timed(self, subjects: Contenders) -> Contenders:
+        pairs = itertools.product(range(self.world.size), repeat=2)
+        return {f"{rank}_to_{peer}": self.pair(rank, peer) for rank, peer in pairs}
+
+    def used(self) -> Figures:
+        return {"size": self.message.nbytes, "comm_sms": self.programs}
+
+    def figures(self, subject: str, timings: Timings) -> Figures:
+        slowest, nbytes = max(timings.values(), key=lambda timing: timing.ms), self.message.nbytes
+        matrix = {f"bandwidth_gb_s_{pair}": gb_per_second(nbytes, timing) for pair, timing in timings.items()}
+        return total(slowest) | {"bandwidth_gb_s": gb_per_second(nbytes, slowest)} | matrix
+
+
+class Load(Accesses):
+    access = "load"
+
+    def allocate(self) -> None:
+        self.message = self.shared = self.words(memory="symmetric")
+        self.own = self.words(self.world.size)
+
+    def checks(self, draw: Draw) -> list[Check]:
+        return [self.check_rows(draw, self.own)]
+
+
+class Store(Accesses):
+    access = "store"
+
+    def allocate(self) -> None:
+        self.message = self.own = self.words()
+        self.shared = self.words(self.world.size, memory="symmetric")
+
+    def checks(self, draw: Draw) -> list[Check]:
+        return [self.check_rows(draw, self.shared)]
+
+
+class Atomics(Accesses):
+    def subjects(self) -> Contenders:
+        if not self.world.has_atomics:
+            raise ValueError(
+                f"{self.options.workload} needs atomics, and --link {self.world.link} has none here"
+            )
+        return super().subjects()
+
+
+class AtomicAdd(Atomics):
+    access = "add"
+
+    def allocate(self) -> None:
+        self.message = self.own = self.words()
+        self.shared = self.words(memory="symmetric")
+
+    def checks(self, draw: Draw) -> list[Check]:
+        wanted = _POISON + draw.exact_sum("words", self.world.size, self.own)
+        return [Check("sum", self.shared, wanted, before=_POISON)]
+
+
+class AtomicExchange(Atomics, Store):
+    access = "exchange"
+    replaced: torch.Tensor
+
+    def allocate(self) -> None:
+        super().allocate()
+        self.replaced = self.words(self.world.size)
+
+    def checks(self, draw: Draw) -> list[Check]:
+        replaced = Check("old values", self.replaced, torch.full_like(self.replaced, _POISON), before=0)
+        return [*super().checks(draw), replaced]
+
+
+class AllAtOnce(Accesses):
+    """Every rank works through the others, each starting with its neighbour. A lone rank takes itself."""
+
+    def reached(self) -> list[int]:
+        return [rank for rank in range(self.world.size) if rank != self.world.rank] or [0]
+
+    def subjects(self) -> Contenders:
+        return {self.options.workload: lambda _: self.visit(self.world.rank + 1, len(self.reached()))}
+
+    def timed(self, subjects: Contenders) -> Contenders:
+        return subjects
+
+    def figures(self, subject: str, timings: Timings) -> Figures:
+        each = gb_per_second(len(self.reached()) * self.message.nbytes, timings[subject])
+        return total(timings[subject]) | {
+            "bandwidth_gb_s": each,
+            "total_bandwidth_gb_s": each * self.world.size,
+        }
+
+
+class AllLoad(AllAtOnce, Load):
+    pass
+
+
+class AllStore(AllAtOnce, Store):
+    pass

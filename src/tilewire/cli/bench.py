@@ -1,0 +1,145 @@
+"""`tilewire bench`: its arguments, and what it writes."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tilewire.bench import _plot, _results
+from tilewire.bench._catalog import WORKLOADS, configurations
+from tilewire.bench._options import OPTIONS, Options, flag
+from tilewire.bench._results import Result
+from tilewire.bench._sweep import read_sweep
+from tilewire.bench._values import Parse, truth
+from tilewire.timeline._text import printable
+
+_DESCRIPTION = """\
+Check a workload on every rank, and time it beside its baselines.
+Runs on GPUs, on partitions of one GPU, on a CPU, or under torchrun.
+
+workloads:
+""" + "\n".join(f"  {name:30}{entry.summary}" for name, entry in WORKLOADS.items())
+
+_EXAMPLES = """\
+Every option also has a kebab-case spelling, such as --blk-m.
+
+examples:
+  tilewire bench gemm-all-reduce -r 4
+  tilewire bench gemm-all-scatter -m 4096 -n 8192 -k 8192 --algorithm all --plot algorithms.png
+  tilewire bench all-reduce --size 1KiB:1GiB --graph 20 --output_file sizes.csv
+  tilewire bench gemm-all-reduce-independent --csv shapes.csv --output_file results.json
+  tilewire bench gemm-reduce-scatter --trace_file tiles.json && tilewire overlap tiles.json
+  torchrun --nproc-per-node 8 -m tilewire bench all-gather-gemm"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add this command's arguments."""
+    parser.usage, parser.description, parser.epilog = "%(prog)s WORKLOAD [options]", _DESCRIPTION, _EXAMPLES
+    parser.add_argument("workload", choices=WORKLOADS, metavar="WORKLOAD", help="one of those above")
+    titles = dict.fromkeys(option.group for option in OPTIONS.values())
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for name, option in OPTIONS.items():
+        add = groups[option.group].add_argument
+        how: dict[str, Any] = {"action": "store_const", "const": True}
+        if option.parse is not truth:
+            how = {"type": _argument_type(option.parse), "metavar": "FILE" if option.parse is str else "X"}
+        shown = sorted(map(flag, (name, *option.aliases)), key=lambda spelling: spelling.startswith("--"))
+        add(*shown, dest=name, help=option.help, **how)
+        if kebabs := {spelling.replace("_", "-") for s in shown for spelling in (s, s.lower())} - set(shown):
+            add(*sorted(kebabs), dest=name, help=argparse.SUPPRESS, **how)
+        if getattr(Options, name) is True:
+            add(f"--no-{name}", dest=name, action="store_const", const=False, help="do not")
+            add(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
+
+
+def _argument_type(parse: Parse) -> Parse:
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}; got {text!r}") from None
+
+    return convert
+
+
+def run(args: argparse.Namespace) -> int:
+    """Run every configuration, write what was asked for, and return the exit status."""
+    speaks = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+    given = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
+    todo, cautions = configurations(args.workload, given), list[str]()
+    if args.csv:
+        todo, cautions = read_sweep(args.csv, args.workload, given)
+    if speaks:
+        _check_files(args, todo)
+        _warn(cautions)
+
+    from tilewire.bench._runner import run_all  # it loads torch, which bad input should not wait for
+
+    results: list[Result] = []
+    is_sweep = bool(args.csv) or len(todo) > 1
+    try:
+        with _progress_bar(len(todo), shown=speaks and is_sweep) as advance:
+            for finished in run_all(todo):
+                results += finished
+                if speaks and args.output_file:
+                    as_list = is_sweep or "," in (args.algorithm or "") or args.algorithm == "all"
+                    _results.save(args.output_file, results, as_list=as_list)
+                advance()
+    finally:  # an interrupted sweep still shows what it has
+        if speaks and results:
+            _report(results, args)
+    return int(any(map(_results.failed, results)))
+
+
+def _check_files(args: argparse.Namespace, todo: list[Options]) -> None:
+    written = [("output_file", args.output_file), ("plot", args.plot)]
+    written += [("trace_file", path) for path in dict.fromkeys(options.trace_file for options in todo)]
+    owners = {Path(args.csv).resolve(): "csv"} if args.csv else {}
+    for option, path in written:
+        if path is not None:
+            _results.require_writable(option, path)
+            if (owner := owners.setdefault(Path(path).resolve(), option)) != option:
+                raise ValueError(f"--{option} {path!r} would overwrite the file of --{owner}")
+    if args.plot:
+        _plot.require_drawable(args.plot, todo)
+
+
+def _report(results: list[Result], args: argparse.Namespace) -> None:
+    from tilewire.cli.bench_tables import print_results
+
+    print_results(results)
+    _warn(list(dict.fromkeys(line for result in results for line in result["warnings"].splitlines())))
+    for number, result in enumerate(results, 1):
+        if result["error"]:
+            message = "\n".join(map(printable, result["error"].splitlines()))
+            print(f"tilewire bench: {f'run {number}: ' * (len(results) > 1)}{message}", file=sys.stderr)
+    if args.plot and any("total_ms" in result for result in results):
+        _plot.draw(args.plot, results)
+
+
+def _warn(cautions: list[str]) -> None:
+    for caution in cautions:
+        print(f"warning: {printable(caution)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), Progress.get_default_columns()[-1])
+    with Progress(
+        *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
+    ) as bar:
+        task = bar.add_task("measuring", total=total)
+
+        def advance() -> None:
+            bar.advance(task)
+            if shown and not console.is_terminal:  # a log gets lines in place of a bar
+                print(f"{bar.tasks[0].completed:.0f} of {total} done", file=sys.stderr)
+
+        yield advance
