@@ -21,7 +21,9 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), Hardware("MI300X", "gfx942", 304, 65536)),
     "gfx950": (GPUTarget("hip", "gfx950", 64), Hardware("MI355X", "gfx950", 256, 163840)),
 }
-EVERY_ALGORITHM = [(operation, algorithm) for operation, algorithms in ALGORITHMS.items() for algorithm in algorithms]
+EVERY_ALGORITHM = [
+    (operation, algorithm) for operation, algorithms in ALGORITHMS.items() for algorithm in algorithms
+]
 
 
 class AbsentGpu:

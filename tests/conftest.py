@@ -24,6 +24,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run with --mode=split or --mode=gpu"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_tuning_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWIRE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def mode(request):
     return request.config.getoption("--mode")

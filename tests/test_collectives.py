@@ -3,7 +3,14 @@ import torch
 
 import tilewire as tw
 from tests.support import assert_same_bits, exact, on_heap, poisoned
-from tilewire.ops import _all_gather, _all_reduce, _all_reduce_rms_norm, _all_to_all, _broadcast, _reduce_scatter
+from tilewire.ops import (
+    _all_gather,
+    _all_reduce,
+    _all_reduce_rms_norm,
+    _all_to_all,
+    _broadcast,
+    _reduce_scatter,
+)
 
 pytestmark = pytest.mark.kernels
 
@@ -46,7 +53,14 @@ def test_all_reduce(ranks, size, link, algorithm):
 
 def sharded_sizes(world, operation, algorithm):
     w = world.size if operation == "reduce_scatter" else 1
-    for shape, dim in [((0, 4), 0), ((w,), 0), ((3 * w, 7), 0), ((5, 8 * w), -1), ((3, 2 * w, 40), 1), ((9 * w, 600), 0)]:
+    for shape, dim in [
+        ((0, 4), 0),
+        ((w,), 0),
+        ((3 * w, 7), 0),
+        ((5, 8 * w), -1),
+        ((3, 2 * w, 40), 1),
+        ((9 * w, 600), 0),
+    ]:
         check(world, operation, shape, algorithm=algorithm, dim=dim)
 
 
@@ -92,7 +106,11 @@ def test_moves_take_any_type(ranks):
 
 EVERY_ALGORITHM = [
     *(("all_reduce", algorithm) for algorithm in ALL_REDUCES),
-    *((operation, algorithm) for operation in ["reduce_scatter", "all_gather"] for algorithm in ["one_shot", "pipelined"]),
+    *(
+        (operation, algorithm)
+        for operation in ["reduce_scatter", "all_gather"]
+        for algorithm in ["one_shot", "pipelined"]
+    ),
     ("all_to_all", "one_shot"),
     ("broadcast", "one_shot"),
 ]
@@ -111,7 +129,10 @@ def placements(world, operation, algorithm):
         assert_same_bits(got, wanted, f"symmetric {name}")
 
     x, wanted = case("offset")
-    rows, outs = world.empty(world.size, *x.shape, dtype=x.dtype), world.empty(world.size, *wanted.shape, dtype=x.dtype)
+    rows, outs = (
+        world.empty(world.size, *x.shape, dtype=x.dtype),
+        world.empty(world.size, *wanted.shape, dtype=x.dtype),
+    )
     assert_same_bits(call(rows[world.rank].copy_(x), outs[world.rank]), wanted, "offsets that differ by rank")
 
     x, wanted = case("mixed")
@@ -162,7 +183,9 @@ def rounding(world, dtype):
     xs = list((torch.randn(world.size, 16, 64, generator=generator) * 100).to(dtype))
     tiny = torch.finfo(dtype).smallest_normal / 4
     for rank, x in enumerate(xs):
-        x[0, :5] = torch.tensor([-0.0, tiny, torch.inf if rank == 1 else 1, torch.nan if rank == 2 else 1, -torch.inf])
+        x[0, :5] = torch.tensor(
+            [-0.0, tiny, torch.inf if rank == 1 else 1, torch.nan if rank == 2 else 1, -torch.inf]
+        )
     wanted, x = _all_reduce.reference(xs), xs[world.rank].to(world.device)
     assert wanted[0, 0].signbit() and 0 < wanted[0, 1] < torch.finfo(dtype).smallest_normal
     for algorithm in IN_RANK_ORDER:
@@ -185,7 +208,9 @@ def asynchronous(world):
     for seed, (operation, algorithm) in enumerate(EVERY_ALGORITHM):
         x, wanted = cases(world, operation, (2 * world.size, 24), torch.bfloat16, seed)
         out = poisoned(world, wanted.T.contiguous()).T if seed % 2 else None
-        pending.append((getattr(tw, operation)(x, world, out=out, algorithm=algorithm, async_op=True), wanted))
+        pending.append(
+            (getattr(tw, operation)(x, world, out=out, algorithm=algorithm, async_op=True), wanted)
+        )
         if seed % 4 == 0:
             check(world, "all_reduce", (16,), seed=seed)
     for work, wanted in reversed(pending):
@@ -208,7 +233,9 @@ def rms_norm(world, algorithm):
         wanted = _all_reduce_rms_norm.reference(xs, residual, weight, 1e-5)
         x, residual, weight = (t.to(world.device) for t in (xs[world.rank], residual, weight))
         out = (x, residual) if in_place else (poisoned(world, x), poisoned(world, x))
-        normed, added = tw.all_reduce_rms_norm(x, residual, weight, world, eps=1e-5, out=out, algorithm=algorithm)
+        normed, added = tw.all_reduce_rms_norm(
+            x, residual, weight, world, eps=1e-5, out=out, algorithm=algorithm
+        )
         assert normed is out[0] and added is out[1]
         assert_same_bits(added, wanted[1], shape)
         # A square root has no exact inputs: allow one unit in the last place.

@@ -10,7 +10,9 @@ from tilewire.ops._problem import GEMM_OPERATIONS
 
 pytestmark = pytest.mark.kernels
 
-EVERY_ALGORITHM = [(operation, algorithm) for operation in GEMM_OPERATIONS for algorithm in ALGORITHMS[operation]]
+EVERY_ALGORITHM = [
+    (operation, algorithm) for operation in GEMM_OPERATIONS for algorithm in ALGORITHMS[operation]
+]
 FUSED = [case for case in EVERY_ALGORITHM if case[1] != "unfused"]
 # Several tiles for each program, at sizes that the interpreter gets through.
 SMALL_TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2, gemm_sms=2)
@@ -41,7 +43,10 @@ def check(
     if operation == "matmul_reduce_scatter":
         a_shape[options.get("dim", -2)] *= world.size
     # Sums stay below 256, which even bf16 holds exactly, in any order.
-    a, b = (exact(world, shape, dtype, operation, algorithm, seed, i, largest=1) for i, shape in enumerate([a_shape, (a_shape[-1], n)]))
+    a, b = (
+        exact(world, shape, dtype, operation, algorithm, seed, i, largest=1)
+        for i, shape in enumerate([a_shape, (a_shape[-1], n)])
+    )
     columns = n * world.size if operation == "matmul_all_gather" else n
     offset = exact(world, (columns,), dtype, "bias")[0] if bias else None
     wanted = {
@@ -53,7 +58,9 @@ def check(
     out = poisoned(world, wanted, symmetric_out)
     operands = lay_a(a[rank].to(world.device)), lay_b(b[rank].to(world.device))
     offset = offset.to(world.device) if bias else None
-    got = getattr(tw, operation)(*operands, world, bias=offset, out=out, algorithm=algorithm, config=config, **options)
+    got = getattr(tw, operation)(
+        *operands, world, bias=offset, out=out, algorithm=algorithm, config=config, **options
+    )
     assert got is out
     assert_equal(out, wanted, (operation, algorithm, a_shape, n, dtype, options))
 
@@ -104,7 +111,16 @@ def test_awkward_shapes_and_strides(ranks, operation, algorithm):
 
 
 def default_tiles(world, operation, algorithm, dtype):
-    check(world, operation, algorithm, (130, 72), 264 if world.mode != "cpu" else 72, dtype, config=None, lay_b=by_columns)
+    check(
+        world,
+        operation,
+        algorithm,
+        (130, 72),
+        264 if world.mode != "cpu" else 72,
+        dtype,
+        config=None,
+        lay_b=by_columns,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -156,7 +172,9 @@ def rounding(world):
     assert not torch.equal(wanted, sum(a)), "rounding at each step would give the same"
     operands = a[world.rank].to(world.device), identity.to(world.device)
     for algorithm in ["unfused", "one_shot", "two_shot", "pipelined"]:
-        assert_equal(tw.matmul_all_reduce(*operands, world, algorithm=algorithm, config=SMALL_TILES), wanted, algorithm)
+        assert_equal(
+            tw.matmul_all_reduce(*operands, world, algorithm=algorithm, config=SMALL_TILES), wanted, algorithm
+        )
 
 
 def test_partial_sums_are_added_in_fp32_in_rank_order(ranks):

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewire.language import _layout as layout
 from tilewire.language._memory import linear_program_id, pointee, word
-from tilewire.language._target import atomic_load, atomic_store, backend, clock, nap
+from tilewire.language._target import atomic_load, atomic_store, backend, clock, first_thread, nap
 
 # How a wait stands. Threads may judge differently, and the largest verdict holds for all.
 ARRIVED = tl.constexpr(0)
@@ -18,8 +18,8 @@ WAITING = tl.constexpr(1)
 OUT_OF_TIME = tl.constexpr(2)
 ALARMED = tl.constexpr(3)
 
-_EAGER_POLLS = tl.constexpr(8)
-_POLLS_PER_LOOK = tl.constexpr(1024)  # the alarm lies across PCIe, so look about once a millisecond
+_POLLS_PER_CLOCK = tl.constexpr(16)
+_LOOK_PERIOD_BITS = tl.constexpr(25)  # the alarm lies across PCIe, so look at it every 2**25 ns: 34 ms
 
 
 @triton.jit
@@ -66,32 +66,35 @@ def give_up(peers, verdict, flag, wanted, seen, late):
 
 
 @triton.jit
-def _note_stall(peers):
-    """Tell the watchdog how far this rank has got, so that it can see a peer that stopped short of it."""
-    tickets = atomic_load(word(peers, layout.TICKETS), True, "relaxed", "gpu")
+def _look_to_the_host(peers):
+    """Latch a raised alarm. Also say how far this rank has got, so that the watchdog can see a peer that
+    stopped short of it. The GPU serves accesses to one host address one by one, so one thread makes them."""
+    mine = first_thread()
+    tickets = atomic_load(word(peers, layout.TICKETS), mine, "relaxed", "gpu")
     begun = tl.load(word(peers, layout.EPOCH)) + ((tickets + 2**layout.TICKET_BITS - 1) >> layout.TICKET_BITS)
-    atomic_store(pointee(peers, layout.REPORT) + layout.STALLED_IN, begun, True, "relaxed", "sys")
+    atomic_store(pointee(peers, layout.REPORT) + layout.STALLED_IN, begun, mine, "relaxed", "sys")
+    alarm = atomic_load(pointee(peers, layout.ALARM), mine, "relaxed", "sys")
+    atomic_store(word(peers, layout.FAULTED), 1, alarm != 0, "relaxed", "gpu")
 
 
 @triton.jit
-def patience(peers, polls, since):
-    """This thread's verdict if the flags are still late after `polls` polls, and the new `since`.
+def patience(peers, polls, since, looks):
+    """This thread's verdict if the flags are still late after `polls` polls, and the new `since` and `looks`.
 
-    `since` is when the wait became a long one: pass 0 at first. The interpreter pauses between polls for
-    so long that it looks at the clock each time.
+    `since` is when the wait became a long one, and `looks` counts its periods; pass 0 for both at first. The
+    interpreter pauses between polls for so long that it reads the clock each time.
     """
-    EAGER: tl.constexpr = 1 if backend() == "cpu" else _EAGER_POLLS
-    PERIOD: tl.constexpr = 1 if backend() == "cpu" else _POLLS_PER_LOOK
+    STRIDE: tl.constexpr = 1 if backend() == "cpu" else _POLLS_PER_CLOCK
     verdict = tl.cast(WAITING, tl.int32)
-    if polls >= EAGER:
+    if polls >= STRIDE:
         nap()
-        if polls % PERIOD == PERIOD - 1:
+        if polls % STRIDE == 0:
             now = clock()
             since = tl.where(since == 0, now, since)
-            _note_stall(peers)
+            periods = ((now - since) >> _LOOK_PERIOD_BITS).to(tl.int32)
+            if (periods != looks) | (backend() == "cpu"):
+                _look_to_the_host(peers)
+            looks = periods
             verdict = tl.where(now - since > tl.load(word(peers, layout.TIMEOUT_NS)), OUT_OF_TIME, verdict)
-            alarm = atomic_load(pointee(peers, layout.ALARM), True, "relaxed", "sys")
-            verdict = tl.where(alarm != 0, ALARMED, verdict)
-        if polls % PERIOD == EAGER % PERIOD:
             verdict = tl.where(healthy(peers), verdict, ALARMED)
-    return verdict, since
+    return verdict, since, looks

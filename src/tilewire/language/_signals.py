@@ -41,10 +41,10 @@ def spin(flag, value, mask, peers, SEM: tl.constexpr, SCOPE: tl.constexpr, TAGGE
     """
     if backend() == "cpu" and not TAGGED:
         emulate("expect", flag, value)
-    verdict, polls, since = tl.cast(WAITING, tl.int32), 0, tl.cast(0, tl.int64)
+    verdict, polls, since, looks = tl.cast(WAITING, tl.int32), 0, tl.cast(0, tl.int64), 0
     seen = tl.zeros_like(value)
     while verdict == WAITING:
-        if_late, since = patience(peers, polls, since)
+        if_late, since, looks = patience(peers, polls, since, looks)
         seen = atomic_load(flag, mask, SEM, SCOPE)
         late = mask & _is_late(seen, value, TAGGED)
         verdict = tl.max(tl.where(late, if_late, ARRIVED))

@@ -161,6 +161,18 @@ def uniform(x):
 
 
 @triton.jit
+def first_thread():
+    """True in one thread of the program. Elsewhere than on NVIDIA, scalar atomics keep to one by themselves."""
+    if backend() == "cuda":
+        first = (
+            tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, is_pure=True, pack=1) == 0
+        )
+    else:
+        first = tl.cast(True, tl.int1)
+    return first
+
+
+@triton.jit
 def clock():
     """Nanoseconds on the device's clock."""
     if backend() == "cuda":

@@ -89,6 +89,10 @@ def usable(problem: Problem, engine: Engine) -> list[str]:
     return [name for name, algorithm in algorithms if not algorithm.obstacle(problem, engine)]
 
 
+def automatic(problem: Problem, engine: Engine) -> list[str]:
+    return [name for name in usable(problem, engine) if ALGORITHMS[problem.operation][name].automatic]
+
+
 def require_usable(problem: Problem, name: str, engine: Engine) -> None:
     algorithm = ALGORITHMS[problem.operation].get(name)
     obstacle = algorithm.obstacle(problem, engine) if algorithm else "does not exist"

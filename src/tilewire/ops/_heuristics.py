@@ -44,28 +44,28 @@ def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem,
     return max(1, min(most, (engine.hardware.shared_memory - epilogue - 1024) // stage))
 
 
-def _limit(name: str, asked: int | None, default: int, most: int) -> int:
-    if asked is not None and asked > most:
-        warnings.warn(f"{name}={asked} could deadlock or overrun the flags here; using {most}", stacklevel=2)
-    return min(default if asked is None else asked, most)
-
-
 def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) -> tuple[int, int]:
-    sms = engine.hardware.sms
-    slow_link = engine.link == "host"
+    """The programs that multiply and that communicate. A side that waits leaves room for the other."""
+    hardware, gemm_waits = engine.hardware, problem.operation == "all_gather_matmul"
+    sms, slow_link = hardware.sms, engine.link == "host"
     if not problem.is_gemm or algorithm == "unfused":
-        comm = min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link or engine.hardware.arch == "cpu" else 2 * sms
-        return sms, _limit("comm_sms", config.comm_sms, comm, MAX_PROGRAMS)
-    alone = engine.size == 1 or algorithm in ("atomic", "epilogue")
-    shares_sms = engine.hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
-    if alone or shares_sms or engine.hardware.arch == "cpu":
-        comm = min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link else sms
-        gemm = _limit("gemm_sms", config.gemm_sms, sms, MAX_PROGRAMS)
-        return gemm, _limit("comm_sms", config.comm_sms, comm, MAX_PROGRAMS)
-    # The side that waits must leave SMs for the side that it waits for.
-    comm = _limit("comm_sms", config.comm_sms, 1 if algorithm == "pipelined" else max(1, sms // 8), sms // 2)
-    gemm_waits = problem.operation == "all_gather_matmul"
-    return _limit("gemm_sms", config.gemm_sms, sms - comm, sms - comm if gemm_waits else MAX_PROGRAMS), comm
+        comm = min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link or hardware.arch == "cpu" else 2 * sms
+        return sms, min(config.comm_sms or comm, MAX_PROGRAMS)
+    one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue")
+    shares_sms = hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
+    if one_kernel or shares_sms or hardware.arch == "cpu":
+        comm = config.comm_sms or (min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link else sms)
+        most = sms if gemm_waits and algorithm == "pipelined" else MAX_PROGRAMS
+        return min(config.gemm_sms or sms, most), min(comm, MAX_PROGRAMS)
+    comm = min(config.comm_sms or (1 if algorithm == "pipelined" else max(1, sms // 8)), sms // 2)
+    return min(config.gemm_sms or sms - comm, sms - comm if gemm_waits else MAX_PROGRAMS), comm
+
+
+def warn_of_limits(config: Config, tuning: Tuning) -> None:
+    for name in ("gemm_sms", "comm_sms"):
+        asked, used = getattr(config, name), getattr(tuning, name)
+        if asked is not None and asked > used:
+            warnings.warn(f"{name}={asked} could deadlock here; using {used}", stacklevel=2)
 
 
 def tune(problem: Problem, algorithm: str, config: Config, engine: Engine) -> Tuning:

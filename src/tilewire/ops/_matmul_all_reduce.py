@@ -74,7 +74,9 @@ def _calls(
     (m, n), tuning, algorithm = out.shape, plan.tuning, plan.algorithm
     piece = Pipeline.capacity(engine, out) // max(n, 1) // 16 * 16  # rows; it keeps each piece aligned
     if algorithm == "unfused" or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined")):
-        partial = out if engine.size == 1 else rounds.scratch(engine, out, m * n)
+        # Packets have no closing barrier, so their input must not lie in the workspace.
+        in_place = engine.size == 1 or plan.collective == "low_latency"
+        partial = out if in_place else rounds.scratch(engine, out, m * n)
         vendor(a, b, bias, partial)
         if engine.size > 1:
             yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)

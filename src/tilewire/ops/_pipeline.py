@@ -18,16 +18,20 @@ from tilewire.runtime._steps import Copy, Join, Launch, Step
 SEND, RECEIVE, COLLECT = 1, 2, 3  # streams
 _SHARES, _RESULTS = 1, 2  # lanes: shares are on their way to an owner, results on their way to everyone
 
-CHUNK_BYTES = 4 << 20  # a copy's start-up, and the kernels round it, cost about what 0.5 MB does on PCIe
+COPY_BYTES = 2 << 20  # a copy's start-up, and the kernels round it, cost about what 0.5 MB does on PCIe
 MOST_CHUNKS = 16
 _SMALL = {"num_warps": 4, "maxnreg": 48}  # three fit on each SM beside the GEMM
 
 
+def count_chunks(engine: Engine, nbytes: int) -> int:
+    if engine.hardware.arch == "cpu":
+        return max(1, min(3, nbytes // 4096))
+    return max(1, min(MOST_CHUNKS, nbytes // (COPY_BYTES * engine.size)))
+
+
 def chunk_length(engine: Engine, length: int, unit_bytes: int, multiple: int = 1) -> int:
     """How many of `length` units to move at once."""
-    least = 4096 if engine.hardware.arch == "cpu" else CHUNK_BYTES
-    chunks = max(1, min(3 if engine.hardware.arch == "cpu" else MOST_CHUNKS, length * unit_bytes // least))
-    return cdiv(cdiv(length, chunks), multiple) * multiple
+    return cdiv(cdiv(length, count_chunks(engine, length * unit_bytes)), multiple) * multiple
 
 
 def ranges(length: int, step: int) -> list[tuple[int, int]]:
@@ -58,7 +62,8 @@ class Pipeline:
         return engine.workspace_bytes * 3 // 4 // like.element_size()
 
     def _pace(self, stream: int, kernel: Any, *args: Any) -> None:
-        self.steps.append(Launch(kernel, 1, args, _SMALL, stream))
+        waits = kernel is relay.tilewire_await_peers
+        self.steps.append(Launch(kernel, 1, args, _SMALL, stream, holds_back_copies=waits))
 
     def _copy(self, stream: int, dst: torch.Tensor, src: torch.Tensor) -> None:
         if src.numel():
@@ -77,7 +82,8 @@ class Pipeline:
     def after_tiles(self, stop: int, segment: int, shards: int = 1) -> None:
         """Send nothing more until the GEMM has written `stop` elements of each shard."""
         if self._gate.producers:
-            self._pace(SEND, relay.tilewire_await_tiles, stop, segment, shards, *self._gate)
+            for stream in SEND, RECEIVE:  # our own share is read where the GEMM leaves it
+                self._pace(stream, relay.tilewire_await_tiles, stop, segment, shards, *self._gate)
 
     def reduce(
         self, shares: Sequence[torch.Tensor], out: torch.Tensor, stride: int, vector: int, programs: int
@@ -99,8 +105,6 @@ class Pipeline:
             programs = min(programs, cdiv(count, constants["BLOCK"]))
             args = (shares[me], nearby, out, count, stride)
             self.steps.append(Launch(relay.tilewire_sum_shares, programs, args, constants, RECEIVE))
-        else:  # in `split` mode all ranks must launch equally often
-            self._pace(RECEIVE, relay.tilewire_await_peers, _SHARES, self._posted[_SHARES])
         return inbox
 
     def offer(self, stream: int, outbox: torch.Tensor, data: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 """Deciding how a call runs, once for each distinct call."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 
 from tilewire.errors import TilewireError
-from tilewire.ops._algorithms import require_usable
+from tilewire.ops._algorithms import automatic, require_usable
 from tilewire.ops._config import Config
 from tilewire.ops._costs import cheapest
-from tilewire.ops._heuristics import Tuning, tune
+from tilewire.ops._heuristics import Tuning, tune, warn_of_limits
 from tilewire.ops._problem import Problem
 from tilewire.runtime._engine import Engine
 from tilewire.runtime._gpu import COLD_CAPTURE
@@ -23,6 +24,7 @@ _MOST_REHEARSED_ELEMENTS = 1 << 28
 
 @dataclass(frozen=True)
 class Plan:
+    problem: Problem
     algorithm: str
     collective: str  # the algorithm of the communication, where it runs on its own
     tuning: Tuning
@@ -30,19 +32,36 @@ class Plan:
     signature: int  # 31 bits of the description, for kernels to compare
 
 
+def _choose(engine: Engine, problem: Problem, config: Config | None) -> tuple[str, Config | None]:
+    """The winner that `tw.tune` measured for this call, or else the cost model's choice."""
+    winner = engine.tuned.get(str(problem)) if config is None and engine.tuned else None
+    if winner:
+        try:
+            if winner["algorithm"] not in automatic(problem, engine):
+                raise ValueError(f"auto cannot use {winner['algorithm']!r}")
+            return winner["algorithm"], Config(**winner["config"])
+        except (KeyError, TypeError, ValueError) as error:
+            warnings.warn(f"ignoring the tuning cache's damaged entry for {problem}: {error}", stacklevel=2)
+    return cheapest(problem, config or Config(), engine), config
+
+
 def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config | None) -> Plan:
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"{problem.operation}: config must be a tw.Config; got {config!r}")
     if algorithm == "auto":
-        algorithm = cheapest(problem, engine)
+        algorithm, config = _choose(engine, problem, config)
     require_usable(problem, algorithm, engine)
     description = f"{problem}, algorithm={algorithm!r}" + (
         f", config={config}" if config and config._given() else ""
     )
+    tuning = tune(problem, algorithm, config or Config(), engine)
+    if config and not engine.rehearsing:
+        warn_of_limits(config, tuning)
     return Plan(
+        problem=problem,
         algorithm=algorithm,
-        collective=cheapest(problem.collective(), engine) if problem.is_gemm else algorithm,
-        tuning=tune(problem, algorithm, config or Config(), engine),
+        collective=_choose(engine, problem.collective(), None)[0] if problem.is_gemm else algorithm,
+        tuning=tuning,
         description=description,
         signature=zlib.crc32(description.encode()) >> 2 | 1 << 30,
     )

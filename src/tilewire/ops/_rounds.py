@@ -12,7 +12,7 @@ WARPS = 8
 FOLLOWER_REGISTERS = 80
 
 _MOST_SLOT_BYTES = 96 << 20
-SPAN_BYTES = 128 << 10  # large enough to amortise a post, small enough that staged data stays in L2
+SPAN_BYTES = 256 << 10  # a round costs a system-wide fence, several microseconds when all programs make one
 _INTERPRETED_SPAN_BYTES = 16 << 10
 _SHORTEST_SPAN_BYTES = 16 << 10
 

@@ -18,6 +18,7 @@ from tilewire.language import _layout as layout
 from tilewire.runtime._shared import Semaphore, SharedMemory
 
 _POLL_SECONDS = 0.05
+_KERNELS_FIRST_SECONDS = 1.5  # a rank is often late because its kernel is, and that knows the cause
 _MESSAGE_BYTES = 1 << 20
 _REMEMBERED_CALLS = 8192
 
@@ -99,7 +100,7 @@ class Board:
         """Everyone rings rank 0, which rings everyone back."""
         self._meetings += 1
         self._seats["meetings"][self.rank] = self._meetings
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout + _KERNELS_FIRST_SECONDS
         if self.rank != 0:
             self._bells[0].post()
         for _ in range(self.size - 1 if self.rank == 0 else 1):

@@ -29,6 +29,22 @@ class Hardware:
         return self.arch.startswith("sm_") and int(self.arch[3:]) >= 90
 
 
+@dataclass(frozen=True)
+class Speeds:
+    """One rank's share of the machine, with all ranks at work. The cost model chooses algorithms from it."""
+
+    memory: float  # bytes a second, read plus written
+    link: float  # bytes a second, read from a peer
+    latency: float  # seconds for a barrier on the device
+
+    @classmethod
+    def nominal(cls, hardware: Hardware, link: str) -> "Speeds":
+        """For worlds in which a measurement would mean nothing: one rank, a CPU, or cards shared in turns."""
+        return cls(
+            memory=2.5e10 * hardware.sms, link=5e10 if link == "host" else 3e9 * hardware.sms, latency=3e-6
+        )
+
+
 def map_host_heaps(control: Control, nbytes: int) -> list[SharedMemory]:
     own = SharedMemory.create(nbytes)
     paths = control.exchange("start-up", own.path)

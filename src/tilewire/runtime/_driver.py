@@ -7,6 +7,7 @@ import torch
 from tilewire.errors import TilewireError
 
 _SM_GRANULARITY = 8  # partitions on Hopper and later come in multiples of this
+_IGNORE_CLUSTERS = 1  # a flag of the split, whose name differs between releases of the bindings
 
 
 def _driver() -> Any:
@@ -42,10 +43,9 @@ def split_card(ranks: int) -> list[Partition]:
     torch.zeros(1, device="cuda")  # the primary context must exist first
     device = _call("cuDeviceGet", torch.cuda.current_device())
     whole = _call("cuDeviceGetDevResource", device, _driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-    ignore_clusters = _driver().CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
     largest = whole.sm.smCount // ranks // _SM_GRANULARITY * _SM_GRANULARITY
     for sms in range(largest, 0, -_SM_GRANULARITY):
-        for flags in (0, int(ignore_clusters)):
+        for flags in (0, _IGNORE_CLUSTERS):
             groups, count, _ = _call("cuDevSmResourceSplitByCount", ranks, whole, flags, sms)
             if count >= ranks:
                 return [Partition(device, group) for group in groups[:ranks]]

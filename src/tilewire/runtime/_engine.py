@@ -10,7 +10,7 @@ import torch
 from tilewire.errors import TilewireError
 from tilewire.language import _layout as layout
 from tilewire.runtime._control import Control
-from tilewire.runtime._device import Device, Stream
+from tilewire.runtime._device import Device, Speeds, Stream
 from tilewire.runtime._regions import Regions
 from tilewire.runtime._settings import Settings
 from tilewire.runtime._steps import Copy, Join, Launch, Step
@@ -29,6 +29,8 @@ class Engine:
         self.control, self.device, self.peers = control, device, table
         self.hardware, self.has_atomics = device.hardware, device.has_atomics
         self.plans: dict[Any, Any] = {}  # the operations' decisions, by call
+        self.speeds = Speeds.nominal(self.hardware, self.link)
+        self.tuned: dict[str, Any] = {}  # winners from the tuning cache, by call
         self.last_plan: Any = None
         self.rehearsed: set[Any] = set()
         self.closed = self.rehearsing = False
@@ -152,7 +154,7 @@ class Engine:
             elif isinstance(step, Copy):
                 self.device.copy(step.dst, step.src, sides[index])
             else:
-                if index:
+                if step.holds_back_copies:
                     # Threads share the hardware's queues: nothing may wait there ahead of its producer.
                     self.meet_threads()
                 start, args = next(ready)

@@ -76,12 +76,15 @@ def _map_with_torch(name: str, store: dist.Store, control: Control, nbytes: int)
     device = torch.device("cuda", torch.cuda.current_device())
     # Not `symm_mem.empty`: its pool would keep the heap after the world has closed.
     own = memory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
-    c10d._register_process_group(name, dist.ProcessGroup(store, control.rank, control.size))  # type: ignore[arg-type]
+    group = dist.ProcessGroup(store, control.rank, control.size)  # the registry does not keep it alive
+    c10d._register_process_group(name, group)  # type: ignore[arg-type]
     try:
         memory.set_group_info(name, control.rank, control.size, store)
         handle = memory.rendezvous(own, name)
     except RuntimeError as error:
-        raise TilewireError(f"rank {control.rank} cannot map its peers' heaps; {NO_PEER_ACCESS}") from error
+        raise TilewireError(
+            f"rank {control.rank} cannot map its peers' heaps ({error}); {NO_PEER_ACCESS}"
+        ) from error
     finally:
         c10d._unregister_process_group(name)  # type: ignore[arg-type]
     return [

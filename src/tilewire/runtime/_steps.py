@@ -25,6 +25,7 @@ class Launch:
     stream: int = 0
     follower: bool = False
     leads_gemm: bool = False
+    holds_back_copies: bool = False  # until its peers' copies are done
 
     @property
     def beside_gemm(self) -> bool:

@@ -13,7 +13,7 @@ from tilewire.runtime._regions import Regions
 
 def build_table(device: Device, control: Control) -> torch.Tensor:
     board, own = control.board, device.heaps[control.rank].data_ptr()
-    table = torch.zeros(layout.DISTANCES.value + control.size, dtype=torch.int64, device="cpu")
+    table = torch.zeros(layout.DISTANCES.value + layout.MAX_RANKS.value, dtype=torch.int64, device="cpu")
     for field, value in [
         (layout.RANK, control.rank),
         (layout.SIZE, control.size),

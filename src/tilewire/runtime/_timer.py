@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -21,7 +21,9 @@ from tilewire.language import barrier
 from tilewire.language._memory import pointee
 from tilewire.language._target import atomic_load, clock, nap, uniform
 from tilewire.runtime._settings import whole_number
-from tilewire.runtime._world import World
+
+if TYPE_CHECKING:
+    from tilewire.runtime._world import World
 
 # Work that waits for the device while it is being queued would never reach the gate.
 _LONGEST_HOLD_NS = tl.constexpr(500_000_000)
@@ -68,7 +70,7 @@ class Timing:
 class Stopwatch:
     """The timestamps of one repetition on one rank."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: "World") -> None:
         self._device, self._on_gpu = world._device, world.mode != "cpu"
         self._phases: dict[str, tuple[Any, Any]] = {}
 
@@ -105,7 +107,7 @@ Contender = Callable[[Stopwatch], Any]
 class _Course:
     """Runs single repetitions."""
 
-    def __init__(self, world: World, setup: Callable[[], Any] | None) -> None:
+    def __init__(self, world: "World", setup: Callable[[], Any] | None) -> None:
         self._world, self._setup = world, setup
         self._gate = world._control.board.reports[world.rank, layout.GATE.value :]
         self.unholdable: set[Contender] = set()
@@ -146,7 +148,7 @@ class _Course:
 
 def race(
     contenders: Mapping[str, Contender],
-    world: World,
+    world: "World",
     *,
     setup: Callable[[], Any] | None = None,
     warmup: int,
@@ -172,14 +174,14 @@ def race(
     return timings
 
 
-def time_once(contender: Contender, world: World) -> float:
+def time_once(contender: Contender, world: "World") -> float:
     """One repetition with no rehearsal, of work whose kernels are loaded."""
     return _Course(world, None).time(contender)[0]
 
 
 def do_bench(
     fn: Callable[[], Any],
-    world: World,
+    world: "World",
     *,
     setup: Callable[[], Any] | None = None,
     warmup: int = 5,

@@ -27,7 +27,9 @@ from tilewire.runtime._heap import SymmetricHeap
 from tilewire.runtime._names import give_name
 from tilewire.runtime._regions import Regions
 from tilewire.runtime._settings import DEFAULT_TIMEOUT, Settings
+from tilewire.runtime._speeds import measure_speeds
 from tilewire.runtime._trace import record_trace
+from tilewire.runtime._tuning_cache import load_winners
 from tilewire.runtime._watchdog import Watchdog, never_exit_cleanly
 
 _T = TypeVar("_T")
@@ -75,14 +77,17 @@ class World(Factories):
             control.fail(failure_of(self.rank, error))
             self._watchdog.stop()
             raise
-        control.timeout = settings.timeout
         self.device, self.has_atomics = self._device.torch_device, self._device.has_atomics
         self._table = _table.build_table(self._device, control)
         self._device.attach(self._table)
         self._engine = Engine(settings, control, self._device, regions, self._table)
         self._heap = SymmetricHeap(self._device, control, regions, self._meet)
         self._name = give_name(self)
-        self._meet("start-up", None, timeout=DEFAULT_TIMEOUT)
+        self._engine.tuned = self._meet("start-up", load_winners(self._engine) if self.rank == 0 else {})[0]
+        self._engine.speeds = measure_speeds(self)
+        self._table[layout.TIMEOUT_NS.value] = int(settings.timeout * 1e9)
+        self._meet("start-up", None)
+        control.timeout = settings.timeout
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, mode={self.mode!r}, link={self.link!r})"

@@ -173,7 +173,7 @@ def tilewire_gemm(
     if ROLE == PRODUCER:
         admit_follower()
     # Alone it is no call of the world: it draws no ticket, so it may run on any stream, on some ranks only.
-    alone = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0))
+    alone = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
     call = alone if ROLE == ALONE else begin(peers, ticket)
     tiling = Tiling(m, n, k, segments, shards, group_m, whole_tiles)
     feed = Feed(producers, row_size, round_size)

@@ -52,15 +52,14 @@ def tilewire_all_reduce_packets(
     BLOCK: tl.constexpr,
 ):
     PER_PACKET: tl.constexpr = 32 // x.dtype.element_ty.primitive_bitwidth
-    call = begin(peers, ticket)
-    packets = tl.cdiv(count, PER_PACKET)
-    tag = (call.number | 2**31) << 32
-    buffer = buffers + call.number % 2 * (RANKS * CAPACITY)
     rows = tl.arange(0, padded(RANKS))[:, None]
-    others = (rows < RANKS) & (rows != call.me)
+    theirs = remote(buffers, tl.minimum(rows, RANKS - 1), peers)  # first, so that its load hides in `begin`
+    call = begin(peers, ticket)
+    packets, others = tl.cdiv(count, PER_PACKET), (rows < RANKS) & (rows != call.me)
+    tag, turn = (call.number | 2**31) << 32, call.number % 2 * (RANKS * CAPACITY)
 
     timed = span_begin(peers)
-    inboxes = remote(buffer + call.me * CAPACITY, tl.minimum(rows, RANKS - 1), peers)
+    inboxes = theirs + turn + call.me * CAPACITY
     for first in range(call.program * BLOCK, packets, call.programs * BLOCK):
         packet = first + tl.arange(0, BLOCK)[None, :]
         words = tl.broadcast_to(tag | _pack(x, packet, count).to(tl.int64), (padded(RANKS), BLOCK))
@@ -72,7 +71,7 @@ def tilewire_all_reduce_packets(
     for first in range(call.program * BLOCK, packets, call.programs * BLOCK):
         packet = first + tl.arange(0, BLOCK)
         own = _pack(x, packet[None, :], count)
-        inbox = buffer + rows * CAPACITY + packet[None, :]
+        inbox = buffers + turn + rows * CAPACITY + packet[None, :]
         expected = others & (packet[None, :] < packets) & intact
         arrived, words = spin(
             inbox, tl.broadcast_to(tag, inbox.shape), expected, peers, "relaxed", "sys", True

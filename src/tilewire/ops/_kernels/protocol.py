@@ -48,17 +48,17 @@ class Call(NamedTuple):
     ranks: Any
     program: Any
     programs: Any
+    sound: Any  # whether the rank had not faulted when the program began
 
 
 @triton.jit
 def begin_as(peers, ticket, program, programs):
     # The programs of a call add 2**TICKET_BITS in all, so each sees the same upper bits whenever it comes.
     ticket = tl.cast(ticket, tl.int64)
+    me, ranks, sound = rank(peers), size(peers), healthy(peers)  # these loads hide behind the atomic
     share = 1 + tl.where(tl.program_id(0) == 0, ticket & LOW_HALF, 0)
     drawn = tl.atomic_add(word(peers, layout.TICKETS), share, sem="relaxed", scope="gpu")
-    return Call(
-        peers, (drawn >> layout.TICKET_BITS) + 1, ticket >> 32, rank(peers), size(peers), program, programs
-    )
+    return Call(peers, (drawn >> layout.TICKET_BITS) + 1, ticket >> 32, me, ranks, program, programs, sound)
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def begin(peers, ticket):
 
 
 @triton.jit
-def _greet(call, source_offset, target_offset, SEM: tl.constexpr):
+def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
     GREETINGS: tl.constexpr = layout.MAX_RANKS * layout.GREETING_WORDS
     index = tl.arange(0, GREETINGS if threads() < GREETINGS else threads())
     peer, field = index // layout.GREETING_WORDS, index % layout.GREETING_WORDS
@@ -78,8 +78,10 @@ def _greet(call, source_offset, target_offset, SEM: tl.constexpr):
     if call.program == 0:
         seat = greetings + call.me * layout.GREETING_WORDS + field
         seats = remote(seat, tl.minimum(peer, call.ranks - 1), call.peers)
-        atomic_store(seats, mine, present & healthy(call.peers), SEM, "sys")
-    arrived, theirs = spin(greetings + index, mine, present, call.peers, "acquire", "sys", True)
+        atomic_store(seats, mine, present & call.sound, "release" if ORDERED else "relaxed", "sys")
+    arrived, theirs = spin(
+        greetings + index, mine, present, call.peers, "acquire" if ORDERED else "relaxed", "sys", True
+    )
 
     differs = present & (theirs != mine)
     disagreements = tl.sum(tl.where(differs, 1 << 8 * field, 0))  # a count for each field, in a byte each
@@ -94,7 +96,7 @@ def _greet(call, source_offset, target_offset, SEM: tl.constexpr):
 def agree(call, source_offset, target_offset):
     """Whether all ranks make this call, and whether its input and its output are symmetric on all of them."""
     span = span_begin(call.peers)
-    agreed, same_source, same_target = _greet(call, source_offset, target_offset, "release")
+    agreed, same_source, same_target = _greet(call, source_offset, target_offset, True)
     span_end(span, call.peers, "wait", "wait to begin")
     return (
         agreed,
@@ -106,7 +108,7 @@ def agree(call, source_offset, target_offset):
 @triton.jit
 def agree_quickly(call):
     """`agree` for a call that lets no peer read its memory, and so has nothing to release."""
-    agreed, _, _ = _greet(call, NOT_SYMMETRIC, NOT_SYMMETRIC, "relaxed")
+    agreed, _, _ = _greet(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
     return agreed
 
 

@@ -1,0 +1,130 @@
+"""Many mixed calls with skewed ranks and fresh data, every result checked, while watching memory.
+
+    python benchmarks/soak.py [--calls 100000] [--ranks 8]
+
+It runs in `split` mode. Most calls are replayed from graphs, which let ranks drift further apart than threads
+that meet at each launch can; one batch in a hundred runs eagerly.
+"""
+
+import argparse
+import random
+import resource
+import sys
+import time
+
+import torch
+
+import tilewire as tw
+from tilewire.ops import (
+    _all_gather,
+    _all_gather_matmul,
+    _all_reduce,
+    _all_to_all,
+    _broadcast,
+    _matmul_all_gather,
+    _matmul_all_reduce,
+    _matmul_reduce_scatter,
+    _reduce_scatter,
+)
+from tilewire.ops._algorithms import ALGORITHMS
+
+BATCHES = 3
+EAGER_EVERY = 100
+K = 16  # with values from -1 to 1, sums over 8 ranks stay exact in bf16
+TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2)
+
+
+class Soak:
+    def __init__(self, world):
+        self.world = world
+        self.draws, self.wrong, self.checked = torch.zeros(3, dtype=torch.int64, device=world.device)
+        self.shared = world.zeros(64 * world.size * 512, dtype=torch.bfloat16)
+
+    def fresh(self, *shape):
+        """Every rank's input, new at each call and each replay: a hash of a counter on the device."""
+        self.draws += 1
+        index = torch.arange(self.world.size * torch.Size(shape).numel(), device=self.world.device)
+        mixed = (index + self.draws * 1_000_003) * 0x2545F4914F6CDD1D
+        return list(((mixed >> 40) % 3 - 1).bfloat16().view(self.world.size, *shape))
+
+    def call(self, operation, algorithm, rows, columns, symmetric):
+        world, rank, options = self.world, self.world.rank, {"algorithm": algorithm}
+        if "matmul" in operation:
+            a, b = self.fresh(rows, K), self.fresh(K, columns)
+            wanted = {
+                "matmul_all_reduce": lambda: _matmul_all_reduce.reference(a, b),
+                "matmul_reduce_scatter": lambda: _matmul_reduce_scatter.reference(a, b, rank),
+                "all_gather_matmul": lambda: _all_gather_matmul.reference(a, b[rank]),
+                "matmul_all_gather": lambda: _matmul_all_gather.reference(a, b),
+            }[operation]()
+            return getattr(tw, operation)(a[rank], b[rank], world, config=TILES, **options), wanted
+        xs = self.fresh(rows, columns)
+        x = self.shared[: rows * columns].view(rows, columns).copy_(xs[rank]) if symmetric else xs[rank]
+        if operation == "all_reduce_rms_norm":
+            weight = xs[0][0].new_ones(columns)
+            return tw.all_reduce_rms_norm(x, xs[0], weight, world, **options)[1], _all_reduce.reference(
+                xs
+            ) + xs[0]
+        wanted = {
+            "all_reduce": lambda: _all_reduce.reference(xs),
+            "reduce_scatter": lambda: _reduce_scatter.reference(xs, rank),
+            "all_gather": lambda: _all_gather.reference(xs),
+            "all_to_all": lambda: _all_to_all.reference(xs, rank),
+            "broadcast": lambda: _broadcast.reference(xs),
+        }[operation]()
+        return getattr(tw, operation)(x, world, **options), wanted
+
+    def batch(self, seed):
+        """Every algorithm once, in an order and at sizes that all ranks share, with delays that they do not."""
+        shared, own = random.Random(seed), random.Random(f"{seed} {self.world.rank}")
+        cases = [(operation, algorithm) for operation in ALGORITHMS for algorithm in ALGORITHMS[operation]]
+        for operation, algorithm in shared.sample(cases, len(cases)):
+            rows = self.world.size * shared.randint(1, 16 if algorithm == "low_latency" else 64)
+            torch.cuda._sleep(own.choice([1, 1, 1, 5_000, 50_000]))
+            got, wanted = self.call(
+                operation, algorithm, rows, shared.choice([264, 512]), shared.random() < 0.5
+            )
+            self.wrong += (got != wanted).any()
+            self.checked += 1
+        return len(cases)
+
+
+def memory():
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) >> 20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def soak(world, calls):
+    state, order, own = Soak(world), random.Random(0), random.Random(world.rank)
+    per_batch = max(state.batch(seed) for seed in range(BATCHES))
+    graphs = [world.capture(lambda seed=seed: state.batch(seed)) for seed in range(BATCHES)]
+    batches, start, early = -(-calls // per_batch), time.monotonic(), None
+    for index in range(batches):
+        torch.cuda._sleep(own.choice([1, 500_000]))
+        seed = order.randrange(BATCHES)
+        graphs[seed].replay() if index % EAGER_EVERY else state.batch(seed)
+        if index == batches // 10:
+            world.barrier()
+            early = memory()
+    world.barrier()
+    return state.checked.item(), state.wrong.item(), early, memory(), time.monotonic() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--ranks", type=int, default=8)
+    args = parser.parse_args()
+    results = tw.spawn(soak, args.ranks, args=(args.calls,), mode="split", heap_size=1 << 26, timeout=10)
+    checked, _, early, late, seconds = results[0]
+    wrong = sum(result[1] for result in results)
+    print(f"{torch.cuda.get_device_name()}, split mode, {args.ranks} ranks, {seconds:.0f} s")
+    print(f"{checked:,} calls checked on each rank, {wrong} wrong")
+    print(f"GPU memory {early[0]} MiB after a tenth and {late[0]} at the end; host {early[1]} and {late[1]}")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,307 @@
+"""Every fault ends every rank with an error that explains it. The tests' own timeout catches a hang."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tilewire as tw
+from tests.test_language import pass_right_in_a_loop, passed_right
+from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.runtime import _table
+from tilewire.runtime._watchdog import _is_running
+
+NEVER = 10_000  # seconds: a test that relied on this timeout would hang
+
+
+@pytest.fixture
+def spawn(mode):
+    def run(fn, *args, ranks=2, timeout=NEVER, **options):
+        return tw.spawn(fn, ranks, args=args, mode=mode, heap_size=1 << 20, timeout=timeout, **options)
+
+    return run
+
+
+@triton.jit
+def wait_for_nobody(flags, peers):
+    if tw.rank(peers) == 1:
+        tw.wait(flags + 2 + tl.program_id(0), 5 + 2 * tl.program_id(0), peers)
+
+
+def stall(world):
+    world.zeros(3)
+    flags = world.full((4,), 5, dtype=torch.int32)
+    world.launch(wait_for_nobody, (2,), flags, world.peers)
+
+
+def stall_and_meet(world):
+    stall(world)
+    world.barrier()
+
+
+def stall_and_ignore(world):
+    try:
+        stall_and_meet(world)
+    except tw.WaitTimeout:
+        return "fine"
+
+
+def stall_and_never_ask(world):
+    stall(world)
+    time.sleep(NEVER)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("job", [stall, stall_and_meet, stall_and_ignore, stall_and_never_ask])
+def test_a_signal_that_never_comes(spawn, job):
+    where = r"index 3 of allocation 2, full\(\(4,\), dtype=torch.int32\) at test_faults.py:\d+"
+    with pytest.raises(
+        tw.WaitTimeout, match=rf"rank 1, program 1 gave up after 1.5 s waiting on {where}: wanted 7, saw 5"
+    ):
+        spawn(job, timeout=1.5)
+
+
+def call(world, operation, algorithm, rows=16):
+    x = torch.ones(rows, 16, dtype=torch.bfloat16, device=world.device)
+    operands = {"all_reduce_rms_norm": (x, x, x[0])}.get(
+        operation, (x, x[:16]) if "matmul" in operation else (x,)
+    )
+    config = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2, gemm_sms=2)
+    result = getattr(tw, operation)(*operands, world, algorithm=algorithm, config=config)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def note_poison(world, result, folder):
+    poisoned = bool(result.cpu().isnan().all())
+    (folder / f"{world.rank}").write_text("poisoned" if poisoned else f"plausible: {result}")
+
+
+def warm_mismatch(world, operation, algorithm, folder):
+    for rows in (16, 32):
+        call(world, operation, algorithm, rows)
+    world.barrier()
+    world._control.raise_if_failed = lambda: None  # a host that has run ahead has not seen the alarm yet
+    note_poison(world, call(world, operation, algorithm, 16 * (world.rank + 1)), folder)
+    del world._control.raise_if_failed
+    world.barrier()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("operation", "algorithm"), [(op, name) for op in ALGORITHMS for name in ALGORITHMS[op]]
+)
+def test_warm_calls_with_different_shapes_give_no_plausible_data(spawn, tmp_path, operation, algorithm):
+    with pytest.raises(
+        tw.MismatchError, match=rf"rank 0: {operation}\(\(16, 16\).*\n.*rank 1: {operation}\(\(32, 16\)"
+    ):
+        spawn(warm_mismatch, operation, algorithm, tmp_path)
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["poisoned"] * 2
+
+
+SIDES = {
+    "operation": (("all_reduce", {}), ("all_gather", {}), r"all_reduce\(.*\n.*all_gather\("),
+    "type": (("all_reduce", {}), ("all_reduce", {"dtype": torch.int32}), r"float32.*\n.*int32"),
+    "algorithm": (("all_reduce", {"algorithm": "ring"}), ("all_reduce", {}), r"'ring'\n.*'low_latency'"),
+    "op": (("all_reduce", {}), ("all_reduce", {"op": "max"}), r"op='sum'.*\n.*op='max'"),
+    "dim": (("all_gather", {}), ("all_gather", {"dim": 1}), r"dim=0.*\n.*dim=1"),
+    "src": (("broadcast", {}), ("broadcast", {"src": 1}), r"src=0.*\n.*src=1"),
+    "emptiness": (("all_reduce", {}), ("all_reduce", {"rows": 0}), r"\(4, 4\).*\n.*\(0, 4\)"),
+}
+
+
+def different_calls(world, sides):
+    def make(operation, options):
+        options = dict(options)
+        x = torch.ones(
+            options.pop("rows", 4), 4, dtype=options.pop("dtype", torch.float32), device=world.device
+        )
+        getattr(tw, operation)(x, world, **options)
+
+    for side in sides:
+        make(*side)
+    make(*sides[world.rank])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("difference", SIDES)
+def test_warm_calls_that_differ(spawn, difference):
+    *sides, message = SIDES[difference]
+    with pytest.raises(tw.MismatchError, match=message):
+        spawn(different_calls, sides)
+
+
+def rank_one_is_too_late(world, folder):
+    call(world, "all_reduce", "two_shot")
+    world.barrier()
+    if world.rank == 1:
+        if world.mode == "split":  # its thread must still come to the launch's meetings
+            world._engine.meet_threads()
+            world._engine.meet_threads()
+        time.sleep(NEVER)
+    note_poison(world, call(world, "all_reduce", "two_shot"), folder)
+    call(world, "all_reduce", "two_shot")
+
+
+@pytest.mark.kernels
+def test_a_timed_out_operation_poisons_its_output_and_the_next_call_raises(spawn, tmp_path):
+    with pytest.raises(
+        tw.WaitTimeout, match=r"rank 0, program \d+ .* waiting on rank 1 to begin the operation"
+    ):
+        spawn(rank_one_is_too_late, tmp_path, timeout=3)
+    assert (tmp_path / "0").read_text() == "poisoned"
+
+
+def barrier_against_operation(world):
+    x = torch.ones(4, device=world.device)
+    if world.rank == 0:
+        tw.all_reduce(x, world)
+    world.barrier()
+
+
+def test_an_operation_against_a_barrier(spawn):
+    with pytest.raises(tw.MismatchError, match=r"rank 0: (all_reduce|a launch).*\n.*rank 1: barrier"):
+        spawn(barrier_against_operation)
+
+
+def allocate(world, requests):
+    for size, dtype in requests[world.rank]:
+        world.zeros(size, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("requests", "message"),
+    [
+        ([[(4, torch.int8)], [(5, torch.int8)]], r"rank 0: zeros\(\(4,\).*\n.*rank 1: zeros\(\(5,\)"),
+        ([[(4, torch.int8)], [(4, torch.uint8)]], r"rank 0: .*torch.int8.*\n.*rank 1: .*torch.uint8"),
+        (
+            [[(4, None), (8, None)], [(8, None), (4, None)]],
+            r"rank 0: zeros\(\(4,\).*\n.*rank 1: zeros\(\(8,\)",
+        ),
+    ],
+    ids=["sizes", "types", "order"],
+)
+def test_allocations_that_differ(spawn, requests, message):
+    with pytest.raises(tw.MismatchError, match=message):
+        spawn(allocate, requests)
+
+
+class Picky(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def misbehave(world, how, others_wait_in, folder):
+    (folder / str(os.getpid())).touch()
+    x = torch.ones(4, device=world.device)
+    tw.all_reduce(x, world)
+    world.barrier()
+    if world.rank == 1:
+        if how == "raise":
+            raise Picky("salt", "pepper")
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        {"exit": sys.exit, "_exit": os._exit, "return": int}[how](0)
+    elif others_wait_in == "a kernel":
+        tw.all_reduce(x, world).cpu()
+    elif others_wait_in == "a barrier":
+        world.barrier()
+    else:
+        time.sleep(NEVER)
+
+
+def survivors(folder):
+    return [path.name for path in folder.iterdir() if _is_running(int(path.name))]
+
+
+@pytest.mark.parametrize(
+    ("how", "others_wait_in", "kind", "message"),
+    [
+        ("raise", "a kernel", Picky, "salt and pepper"),
+        ("raise", "their own code", Picky, "salt and pepper"),
+        ("kill", "a kernel", tw.RankFailure, r"ranks? (0, )?1.* was killed by SIGKILL"),
+        ("kill", "a barrier", tw.RankFailure, r"ranks? (0, )?1.* was killed by SIGKILL"),
+        ("exit", "a barrier", tw.RankFailure, "rank 1 raised SystemExit"),
+        ("_exit", "a barrier", tw.RankFailure, r"ranks? (0, )?1.* exited early, with status 0"),
+        ("return", "a kernel", tw.RankFailure, "rank 1 finished early"),
+        ("return", "a barrier", tw.RankFailure, "rank 1 finished early"),
+    ],
+)
+def test_a_rank_that_fails_ends_the_others_whatever_the_timeout(
+    spawn, tmp_path, how, others_wait_in, kind, message
+):
+    with pytest.raises(kind, match=message) as raised:
+        spawn(misbehave, how, others_wait_in, tmp_path, ranks=3)
+    assert survivors(tmp_path) == []
+    if how == "raise":
+        assert "rank 1" in raised.value.__notes__[0]
+        assert 'raise Picky("salt", "pepper")' in str(raised.value.__cause__)
+
+
+def test_a_new_world_works_after_a_fault(spawn, tmp_path):
+    with pytest.raises(tw.RankFailure):
+        spawn(misbehave, "kill", "a kernel", tmp_path)
+    assert [got for got, _ in spawn(pass_right_in_a_loop)] == passed_right(2)
+
+
+def late_for_a_barrier(world):
+    time.sleep(NEVER * (world.rank == 2))
+    world.barrier()
+
+
+def test_a_host_wait_times_out_and_names_who_is_missing(spawn):
+    with pytest.raises(tw.WaitTimeout, match=r"waited 0.5 s in barrier\(\), which rank 2 did not reach"):
+        spawn(late_for_a_barrier, ranks=3, timeout=0.5)
+
+
+def slow_to_finish(world):
+    time.sleep(2 * world.rank)
+    return world.rank
+
+
+def test_the_timeout_is_not_for_the_job(spawn):
+    assert spawn(slow_to_finish, timeout=0.5) == [0, 1]
+
+
+def spin_for_ever(world, folder):
+    if world.mode != "cpu":  # where a launch returns, say that we are here once the kernel spins
+        stall(world)
+    (Path(folder) / str(os.getpid())).touch()
+    stall_and_meet(world)
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_do_not_outlive_their_parent(mode, tmp_path, signal_number):
+    program = (
+        "import signal, tilewire as tw; from tests.test_faults import spin_for_ever;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"tw.spawn(spin_for_ever, 2, args=({str(tmp_path)!r},), mode={mode!r}, heap_size=1 << 20, timeout={NEVER})"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parents[1]) as parent:
+        while len(survivors(tmp_path)) < (1 if mode == "split" else 2):
+            assert parent.poll() is None
+            time.sleep(0.05)
+        parent.send_signal(signal_number)
+        assert parent.wait() != 0
+    while survivors(tmp_path):
+        time.sleep(0.05)
+
+
+def without_peer_access(world):
+    """As where the driver maps a peer's memory, but writes to it go nowhere."""
+    device = world._device
+    device.heaps = [
+        heap if peer == world.rank else torch.zeros_like(heap) for peer, heap in enumerate(device.heaps)
+    ]
+    _table.prove_peer_access(device, world._control, world._heap._regions)
+
+
+def test_the_peer_test_points_to_the_host_link(spawn):
+    with pytest.raises(tw.TilewireError, match=r'no working peer access; use link="host"'):
+        spawn(without_peer_access)

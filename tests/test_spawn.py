@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewire as tw
+
+
+def identify(world, tensor):
+    return world.rank, world.size, world.mode, world.link, world.arange(4)[1:] + tensor.to(world.device)
+
+
+@pytest.mark.parametrize("size", [1, 5, 6, 7])
+def test_results_come_back_in_rank_order(mode, size):
+    results = tw.spawn(identify, size, args=(torch.tensor(10),), mode=mode, heap_size=1 << 20)
+    assert [result[:4] for result in results] == [(rank, size, mode, "device") for rank in range(size)]
+    assert all(torch.equal(result[4], torch.tensor([11, 12, 13])) for result in results)
+
+
+def exposure(world):
+    """What another user could reach: TCP sockets that listen, and shared memory."""
+    links = {}
+    for fd in Path("/proc/self/fd").iterdir():
+        if fd.exists():
+            links[str(fd.readlink())] = fd.stat().st_mode & 0o777
+    tables = [Path(f"/proc/self/net/{name}") for name in ("tcp", "tcp6")]
+    sockets = [
+        line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]
+    ]
+    listening = [fields[1] for fields in sockets if fields[3] == "0A" and f"socket:[{fields[9]}]" in links]
+    in_dev_shm = [link for link in links if link.startswith("/dev/shm")]
+    return listening, in_dev_shm, {mode for link, mode in links.items() if "memfd:tilewire" in link}
+
+
+def test_a_job_listens_nowhere_and_keeps_its_memory_private_and_out_of_dev_shm(ranks):
+    assert ranks(2, link="host").run(exposure) == [([], [], {0o600})] * 2
+
+
+def environment(world):
+    return os.environ["TILEWIRE_TEST_VALUE"]
+
+
+def test_ranks_see_the_environment_as_it_is_now(mode, monkeypatch):
+    for value in ["first", "second"]:
+        monkeypatch.setenv("TILEWIRE_TEST_VALUE", value)
+        assert tw.spawn(environment, 1, mode=mode, heap_size=1 << 20) == [value]
+
+
+def use_after_close(world):
+    kept = world.ones(4)
+    world.close()
+    world.close()
+    for use in [world.barrier, lambda: world.zeros(1), lambda: tw.all_reduce(kept, world)]:
+        with pytest.raises(tw.TilewireError, match=r"closed; make a new one"):
+            use()
+    return kept.sum().item()
+
+
+def test_a_closed_world_says_so_and_its_tensors_stay_valid(mode):
+    assert tw.spawn(use_after_close, 2, mode=mode, heap_size=1 << 20) == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"ranks": 0}, ValueError, "ranks must be from 1 to 32; got 0"),
+        ({"ranks": 2.5}, TypeError, "ranks must be an integer; got 2.5"),
+        ({"mode": "tpu"}, ValueError, "mode must be one of 'auto', 'gpu', 'split', 'cpu'; got 'tpu'"),
+        ({"link": "nvlink"}, ValueError, "link must be one of 'device', 'host'; got 'nvlink'"),
+        ({"heap_size": -1}, ValueError, "heap_size must be at least 1; got -1"),
+        ({"timeout": 0}, ValueError, "timeout must be a positive, finite number of seconds; got 0"),
+        ({"fn": lambda world: 1}, TypeError, "define the function at the top level of a module"),
+    ],
+)
+def test_bad_options_are_quoted(options, kind, message):
+    with pytest.raises(kind, match=message):
+        tw.spawn(**{"fn": environment, "ranks": 1, "mode": "cpu", **options})
+
+
+def test_importing_tilewire_loads_neither_torch_nor_triton():
+    program = "import sys, tilewire; tilewire.WaitTimeout; print({'torch', 'triton'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

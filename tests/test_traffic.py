@@ -1,0 +1,49 @@
+"""The bytes that each algorithm really moves between ranks, against what it declares."""
+
+from fractions import Fraction
+
+import pytest
+import torch
+
+import tilewire as tw
+from tests.compiling import EVERY_ALGORITHM
+from tilewire.ops._algorithms import link_bytes
+from tilewire.ops._problem import Problem
+
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+
+ROWS, COLUMNS = 48, 32
+
+
+def count(world, operation, algorithm, symmetric):
+    make = world.ones if symmetric else torch.ones
+    x, square = make(ROWS, COLUMNS), torch.ones(COLUMNS, COLUMNS)
+    operands = {"all_reduce_rms_norm": (x, x, x[0])}.get(
+        operation, (x, square) if "matmul" in operation else (x,)
+    )
+    out = getattr(tw, operation)(*operands, world, algorithm=algorithm)
+    out = make(out.shape) if isinstance(out, torch.Tensor) else None
+    regions = world._heap._regions
+    with world._device.memory.traffic(regions.packets, regions.end) as traffic:  # all but the flags
+        getattr(tw, operation)(*operands, world, out=out, algorithm=algorithm)
+    plan = world._engine.last_plan
+    if algorithm == "unfused":
+        operation, algorithm = operation.replace("matmul", "").strip("_"), plan.collective
+    problem = Problem(operation, x.dtype, (x.shape,), (), 1, ROWS, COLUMNS, COLUMNS)
+    peers = range(world.size)
+    return (
+        link_bytes(problem, algorithm, world.size),
+        [traffic.stored[p] for p in peers],
+        [traffic.loaded[p] for p in peers],
+    )
+
+
+@pytest.mark.parametrize("symmetric", [False, True], ids=["ordinary", "symmetric"])
+@pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
+def test_each_rank_sends_what_the_algorithm_declares(ranks, operation, algorithm, symmetric):
+    declared, stored, loaded = zip(*ranks(3).run(count, operation, algorithm, symmetric), strict=True)
+    others = [[peer for peer in range(3) if peer != rank] for rank in range(3)]
+    sent = [sum(stored[rank][peer] + loaded[peer][rank] for peer in others[rank]) for rank in range(3)]
+    assert sent == ([3 * declared[0], 0, 0] if operation == "broadcast" else list(declared))
+    if algorithm in ("two_shot", "ring"):
+        assert sent[0] == Fraction(2 * 2, 3) * ROWS * COLUMNS * 4
