@@ -1,0 +1,209 @@
+"""Linear layers whose weight is divided among the ranks."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tilewire import ops
+from tilewire.ops import _operators as operators
+from tilewire.ops._public import autocast
+from tilewire.runtime import World
+
+SEQUENCE = -2  # the dimension of an activation that sequence parallelism splits
+
+
+class _ParallelLinear(nn.Module):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def _adopt(self, linear: nn.Linear, world: World, sequence_parallel: bool) -> None:
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear; got {type(linear)}")
+        if not isinstance(world, World):
+            raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.world, self.sequence_parallel = world, sequence_parallel
+        self.train(linear.training)
+
+    def _own(self, whole: Tensor | None, dim: int = 0, parts: Sequence[int] = ()) -> Any:
+        """A new parameter with this rank's slice of each of the `parts` along `dim`; with none, all of it."""
+        if whole is None:
+            return None
+        world, values = self.world, whole.detach()
+        if any(part % world.size for part in parts):
+            raise ValueError(
+                f"{type(self).__name__}: {' + '.join(map(str, parts))} {('output', 'input')[dim]} features "
+                f"do not divide among {world.size} ranks; pad them to a multiple of {world.size}"
+            )
+        slices = (
+            [part.chunk(world.size, dim)[world.rank] for part in values.split([*parts], dim)] if parts else []
+        )
+        values = torch.cat(slices or [values], dim).contiguous()
+        return nn.Parameter(values if values.is_meta else values.to(world.device), whole.requires_grad)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _whole_parameters(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The layer's output, with the shapes that the class describes. All ranks call it together."""
+        if x.ndim == 1 and not self.sequence_parallel:
+            return self._multiply(x[None])[0]
+        return self._multiply(x)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, ranks={self.world.size}, "
+            f"sequence_parallel={self.sequence_parallel}"
+        )
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """A `Linear` of which each rank computes 1/W of the output features.
+
+    `weight` is (out_features/W, in_features) and `bias` (out_features/W,). It takes (..., S, in_features),
+    the same on all ranks, or with `sequence_parallel` this rank's (..., S/W, in_features). It gives
+    (..., S, out_features/W), or with `gather_output` (..., S, out_features).
+
+    `parts` are the widths of outputs that are packed side by side, such as Q, K and V; each rank gets 1/W
+    of each. The initial values are this rank's share of a new `torch.nn.Linear`'s, so seed all ranks alike.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        world: World,
+        *,
+        bias: bool = True,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        parts: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        linear = nn.Linear(in_features, out_features, bias, dtype=dtype)
+        self._shard(linear, world, gather_output, sequence_parallel, parts)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        world: World,
+        *,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        parts: Sequence[int] | None = None,
+    ) -> Self:
+        """A copy of this rank's share of `linear`, which is the same on all ranks, on `world.device`."""
+        layer = cls.__new__(cls)
+        layer._shard(linear, world, gather_output, sequence_parallel, parts)
+        return layer
+
+    def _shard(
+        self,
+        linear: nn.Linear,
+        world: World,
+        gather_output: bool,
+        sequence_parallel: bool,
+        parts: Sequence[int] | None,
+    ) -> None:
+        self._adopt(linear, world, sequence_parallel)
+        self.gather_output, self.parts = gather_output, tuple(parts or [self.out_features])
+        if sum(self.parts) != self.out_features or min(self.parts) < 1:
+            raise ValueError(f"parts must be positive and add up to {self.out_features}; got {self.parts}")
+        if gather_output and len(self.parts) > 1:
+            raise ValueError(f"a gathered output needs no parts; leave out parts={self.parts}")
+        self.weight, self.bias = (
+            self._own(linear.weight, 0, self.parts),
+            self._own(linear.bias, 0, self.parts),
+        )
+        # Set where the enclosing module gathers the input, and sums its gradient, for several layers at once.
+        self._input_is_gathered = False
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        world, weight, bias = self.world, self.weight, self.bias
+        if self._input_is_gathered:
+            own = nn.functional.linear(x, weight, bias)
+        elif self.sequence_parallel:
+            own = ops.all_gather_matmul(x, weight.T, world, dim=SEQUENCE, bias=bias)
+        elif self.gather_output:
+            return ops.matmul_all_gather(x, weight.T, world, bias=bias)
+        elif x.requires_grad and torch.is_grad_enabled():
+            own = operators.column_linear(*autocast(x, weight, bias), world._name)
+        else:
+            own = nn.functional.linear(x, weight, bias)
+        return ops.all_gather(own, world, dim=-1) if self.gather_output else own
+
+    def _whole_parameters(self) -> dict[str, Tensor]:
+        widths = [part // self.world.size for part in self.parts]
+        return {
+            name: torch.cat([ops.all_gather(part, self.world) for part in shard.detach().split(widths)])
+            for name, shard in self.named_parameters()
+        }
+
+
+class RowParallelLinear(_ParallelLinear):
+    """A `Linear` of which each rank takes 1/W of the input features, as a column-parallel layer gives them.
+
+    `weight` is (out_features, in_features/W); `bias` is (out_features,) on every rank, and added once. It
+    takes (..., S, in_features/W). It gives (..., S, out_features), the same on all ranks, or with
+    `sequence_parallel` this rank's (..., S/W, out_features).
+
+    The initial values are this rank's share of a new `torch.nn.Linear`'s, so seed all ranks alike.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        world: World,
+        *,
+        bias: bool = True,
+        sequence_parallel: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._shard(nn.Linear(in_features, out_features, bias, dtype=dtype), world, sequence_parallel)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, world: World, *, sequence_parallel: bool = False) -> Self:
+        """A copy of this rank's share of `linear`, which is the same on all ranks, on `world.device`."""
+        layer = cls.__new__(cls)
+        layer._shard(linear, world, sequence_parallel)
+        return layer
+
+    def _shard(self, linear: nn.Linear, world: World, sequence_parallel: bool) -> None:
+        self._adopt(linear, world, sequence_parallel)
+        self.weight, self.bias = self._own(linear.weight, 1, [self.in_features]), self._own(linear.bias)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        if self.sequence_parallel:
+            return ops.matmul_reduce_scatter(x, self.weight.T, self.world, dim=SEQUENCE, bias=self.bias)
+        return ops.matmul_all_reduce(x, self.weight.T, self.world, bias=self.bias)
+
+    def _whole_parameters(self) -> dict[str, Tensor]:
+        return {"weight": ops.all_gather(self.weight.detach(), self.world, dim=1)}
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """`model.state_dict()` with every sharded weight whole again, as the unsharded model would load it.
+
+    Collective; every rank gets all of it.
+    """
+    wholes = {
+        id(getattr(layer, name)): whole
+        for layer in model.modules()
+        if isinstance(layer, _ParallelLinear)
+        for name, whole in layer._whole_parameters().items()
+    }
+    state = model.state_dict()
+    # By identity, since wrappers such as that of activation checkpointing leave their names out of the keys.
+    state.update(
+        {key: wholes[id(own)] for key, own in model.state_dict(keep_vars=True).items() if id(own) in wholes}
+    )
+    return state

@@ -1,0 +1,126 @@
+"""Sharding a model by a plan."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypeVar, cast
+
+from torch import nn
+
+from tilewire.nn import _attention as attention
+from tilewire.nn import _sequence as sequence
+from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
+from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
+from tilewire.runtime import World
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Layer = ColumnParallelLinear | RowParallelLinear
+
+
+def parallelize(
+    model: _Model, world: World, plan: Mapping[str, Style], *, sequence_parallel: bool = False
+) -> _Model:
+    """Replace the `Linear` layers that `plan` names with this rank's shards, in place; returns `model`.
+
+    All ranks must start from the same weights. A pattern is a module's name or its end, with `*` for any
+    text: "layers.*.mlp.up_proj", or just "up_proj". Its style is "colwise", "rowwise", "colwise_gather" or
+    a `Packed`. A split that would cut an attention head is refused; an attention module's counts of heads,
+    such as `num_heads`, become this rank's. If the plan is refused, the model is unchanged.
+
+    With `sequence_parallel`, activations outside the sharded layers are (..., S/W, H), and the gradients of
+    the parameters there are summed over the ranks. The model then takes and gives this rank's tokens, unless
+    the plan gives a module or a list of layers the style "sequence": then only that part works on slices.
+    """
+    if not isinstance(world, World):
+        raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
+    styles = resolve(model, plan)
+    marked = [name for name, style in styles.items() if style == SEQUENCE_REGION]
+    regions = (marked or [_whole(model)]) if sequence_parallel else []
+    for outer in regions:
+        if inner := next((name for name in regions if name.startswith(f"{outer}.")), None):
+            raise ValueError(f"{inner} lies within {outer}; give only one of them the style 'sequence'")
+
+    by_parent: dict[str, dict[str, Style]] = defaultdict(dict)
+    for name, style in styles.items():
+        if name not in marked:
+            by_parent[name.rpartition(".")[0]][name] = style
+    widths = {parent: _head_width(model, parent, own, world.size) for parent, own in by_parent.items()}
+    layers = {
+        name: _shard(model, name, style, world, any(not r or name.startswith(f"{r}.") for r in regions))
+        for own in by_parent.values()
+        for name, style in own.items()
+    }
+
+    # Nothing is refused from here on.
+    for name, layer in layers.items():
+        model.set_submodule(name, layer)
+    partial = [parameter for region in regions for parameter in model.get_submodule(region).parameters()]
+    for parent, width in widths.items():
+        if width:
+            module = model.get_submodule(parent)
+            _adapt_attention(module, [layers[name] for name in by_parent[parent]], world)
+            partial += [p for p in module.parameters() if p.shape == (width,)]  # such as a norm of each head
+    complete = {parameter for layer in layers.values() for parameter in layer.parameters()}
+    sequence.sum_gradients(set(partial) - complete, world)
+    for region in filter(None, regions):
+        sequence.split_within(model.get_submodule(region), world)
+    return model
+
+
+def _whole(model: nn.Module) -> str:
+    if hasattr(model, "get_input_embeddings"):
+        raise ValueError(
+            f"{type(model).__name__} makes its masks and positions from the whole sequence; with "
+            "sequence_parallel=True, add its list of layers to the plan, such as {'model.layers': 'sequence'}"
+        )
+    return ""
+
+
+def _linear(model: nn.Module, name: str) -> nn.Linear:
+    return cast(nn.Linear, model.get_submodule(name))
+
+
+def _parts(linear: nn.Linear, style: Style) -> list[int]:
+    return style._widths(linear.out_features) if isinstance(style, Packed) else [linear.out_features]
+
+
+def _head_width(model: nn.Module, parent: str, styles: Mapping[str, Style], ranks: int) -> int | None:
+    """The width of the heads that these layers of `parent` divide among the ranks, if they do."""
+    parts = {
+        name: _parts(_linear(model, name), style)
+        for name, style in styles.items()
+        if style not in (ROWWISE, COLWISE_GATHER)
+    }
+    if not parts:
+        return None
+    outputs = [_linear(model, name).in_features for name, style in styles.items() if style == ROWWISE]
+    width = attention.head_width(model.get_submodule(parent), min(outputs or [max(map(max, parts.values()))]))
+    if width:
+        for name, own in sorted(parts.items(), key=lambda item: min(item[1])):
+            attention.require_whole_heads(name, own, width, ranks)
+    return width
+
+
+def _shard(model: nn.Module, name: str, style: Style, world: World, sequence_parallel: bool) -> _Layer:
+    linear = _linear(model, name)
+    try:
+        if style == ROWWISE:
+            return RowParallelLinear.from_linear(linear, world, sequence_parallel=sequence_parallel)
+        return ColumnParallelLinear.from_linear(
+            linear,
+            world,
+            gather_output=style == COLWISE_GATHER,
+            sequence_parallel=sequence_parallel,
+            parts=_parts(linear, style),
+        )
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _adapt_attention(module: nn.Module, layers: list[_Layer], world: World) -> None:
+    attention.count_own_heads(module, world.size)
+    projections = [layer for layer in layers if isinstance(layer, ColumnParallelLinear)]
+    # With two row-parallel layers it is a whole block, whose residual must stay in slices.
+    if projections[0].sequence_parallel and len(layers) - len(projections) <= 1:
+        sequence.gather_input(module, world)
+        for layer in projections:
+            layer._input_is_gathered = True

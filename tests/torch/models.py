@@ -1,0 +1,58 @@
+"""Small models and inputs that are the same on every rank, even where ranks share torch's generator."""
+
+import zlib
+
+import torch
+from torch import nn
+
+BATCH, TOKENS, WIDTH = 2, 16, 64
+MLP_PLAN = {"up": "colwise", "down": "rowwise"}
+
+
+def random(world, *shape, seed=0):
+    generator = torch.Generator().manual_seed(zlib.crc32(repr((shape, seed)).encode()))
+    return torch.randn(shape, generator=generator).to(world.device)
+
+
+def seeded(world, model):
+    for name, parameter in model.named_parameters():
+        parameter.data = random(world, *parameter.shape, seed=name) / 8
+    return model
+
+
+def own(world, tensor, dim):
+    return tensor.chunk(world.size, dim)[world.rank]
+
+
+def assert_close(got, wanted, case=None, tolerance=1e-4):
+    """To within a fraction of the largest value: sums in another order differ most where they cancel."""
+    atol = tolerance * wanted.abs().max().item()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=atol, msg=lambda text: f"{case}: {text}")
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Attention(nn.Module):
+    """With a packed QKV weight, grouped queries, a norm of each head, and reshapes by the head count."""
+
+    def __init__(self, heads=4, kv_heads=2):
+        super().__init__()
+        self.num_heads, self.num_kv_heads, self.head_dim = heads, kv_heads, WIDTH // heads
+        self.qkv = nn.Linear(WIDTH, (heads + 2 * kv_heads) * self.head_dim)
+        self.q_norm, self.out = nn.RMSNorm(self.head_dim), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        counts = [self.num_heads, self.num_kv_heads, self.num_kv_heads]
+        q, k, v = self.qkv(x).view(*x.shape[:2], sum(counts), self.head_dim).transpose(1, 2).split(counts, 1)
+        mixed = nn.functional.scaled_dot_product_attention(
+            self.q_norm(q), k, v, is_causal=True, enable_gqa=True
+        )
+        return self.out(mixed.transpose(1, 2).flatten(2))

@@ -1,0 +1,41 @@
+"""The two examples, on a tiny Llama."""
+
+import pytest
+
+import tilewire as tw
+from examples import generate, train
+
+pytestmark = pytest.mark.kernels
+
+
+def test_sharded_generation_gives_the_same_tokens(run, tmp_path):
+    model = train.small_llama()
+    for name, parameter in model.named_parameters():
+        if "proj" in name:  # so that the sharded layers, and not the embedding, choose the tokens
+            parameter.data *= 20
+    model.generation_config.eos_token_id = None
+    model.save_pretrained(tmp_path)
+    first, second = run(generate.generate, tmp_path, [5, 18, 9, 40, 7], 8)
+    assert first == second and len(set(first)) > 4
+
+
+def test_sharded_training_gives_the_same_losses(run):
+    first, second = run(train.train, train.small_llama(layers=1))
+    assert first == second and len(first) == 20 and first[-1] < 0.8 * first[0]
+
+
+def test_training_without_sequence_parallelism(run):
+    first, second = run(train.train, train.small_llama(), 3, False)
+    assert first == second
+
+
+def refuse(world, model):
+    with pytest.raises(ValueError, match=r"k_proj has 2 heads of 16 features, so 4 ranks.*use 1 or 2 ranks"):
+        tw.nn.parallelize(model, world, generate.PLAN)
+    with pytest.raises(ValueError, match=r"'model\.layers': 'sequence'"):
+        tw.nn.parallelize(model, world, generate.PLAN, sequence_parallel=True)
+
+
+@pytest.mark.cpu
+def test_plans_that_cannot_work_are_refused(ranks):
+    ranks(4).run(refuse, train.small_llama())
