@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -32,8 +31,7 @@ def join(world: World, backend: str = "nccl") -> None:
     folder = world._meet("a process group", tempfile.mkdtemp(prefix="tilewire-") if world.rank == 0 else "")[
         0
     ]
-    store = dist.FileStore(str(Path(folder, "store")), world.size)
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+    dist.init_process_group(backend, f"file://{folder}/store", rank=world.rank, world_size=world.size)
 
 
 def leave() -> None:

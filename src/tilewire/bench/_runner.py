@@ -67,12 +67,17 @@ def settings_for(configurations: Sequence[Options]) -> Settings:
 
 
 def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
-    """Each configuration's results, as it ends. One that fails gives a result with its `error`."""
+    """Each configuration's results, as it ends. One that fails gives a result with its `error`.
+
+    If none can start, the first one's reason is raised.
+    """
     if len(configurations) > 1:
         configurations = [
             _with_own_trace(options, number) for number, options in enumerate(configurations, 1)
         ]
     obstacles = {options: _obstacle(options) for options in configurations}
+    if all(obstacles.values()):
+        raise ValueError(obstacles[configurations[0]])
     with contextlib.ExitStack() as running:
         current = None
         for options in configurations:

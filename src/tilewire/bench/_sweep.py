@@ -4,13 +4,15 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tilewire.bench._catalog import configurations
 from tilewire.bench._options import FILES, OPTIONS, Options
 from tilewire.timeline._numbers import parse_number
 from tilewire.timeline._problems import Notes
-from tilewire.timeline._tables import read_table
+from tilewire.timeline._tables import Table, find_table
+from tilewire.timeline._text import as_utf8, split_lines
 
 
 def _plain(heading: str) -> str:
@@ -35,9 +37,7 @@ def read_sweep(path: str, workload: str, flags: Mapping[str, Any]) -> tuple[list
 
 
 def _read(path: str, workload: str, flags: Mapping[str, Any], notes: Notes) -> list[Options]:
-    table = read_table(path, _is_header, notes)
-    if table is None:
-        raise ValueError("no line names the columns; save it as CSV, under a header such as m,n,k,datatype")
+    table = _find_table(path, notes)
     columns = _columns(table.header, table.header_line)
     rows = list(table.rows)
     if not rows:
@@ -52,10 +52,22 @@ def _read(path: str, workload: str, flags: Mapping[str, Any], notes: Notes) -> l
     return found
 
 
-def _is_header(cells: list[str]) -> bool:
-    """Half of the cells are enough, so that a misspelt column is named and not passed over with the title."""
-    headings = [_plain(cell) for cell in cells if cell]
-    return bool(headings) and 2 * sum(heading in _COLUMNS for heading in headings) >= len(headings)
+def _find_table(path: str, notes: Notes) -> Table:
+    """A title may hold an option's name too, so the header is the line that holds the most."""
+
+    def known(cells: list[str]) -> int:
+        return sum(_plain(cell) in _COLUMNS for cell in cells)
+
+    def survey(cells: list[str]) -> bool:
+        counts.append(known(cells))
+        return False
+
+    lines, counts = list(split_lines(as_utf8([Path(path).read_bytes()]), notes)), [1]
+    find_table(lines, survey)
+    most = max(counts)
+    if table := find_table(lines, lambda cells: known(cells) == most):
+        return table
+    raise ValueError("no line names the columns; save it as CSV, under a header such as m,n,k,datatype")
 
 
 def _columns(header: list[str], line: int) -> list[str | None]:

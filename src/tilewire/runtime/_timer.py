@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The timer. It counts the work, and nothing that it does itself to make the count fair.
 
 On a GPU, each repetition empties the L2 cache and queues a kernel that holds the stream. The work is queued

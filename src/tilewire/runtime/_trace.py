@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Recording the spans of every rank's kernels, and writing them as one Chrome trace."""
 
 import json

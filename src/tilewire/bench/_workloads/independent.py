@@ -12,7 +12,16 @@ from tilewire.bench._baselines import Exchange, Halves, gemm_tuning
 from tilewire.bench._data import Check, Draw, tolerance
 from tilewire.bench._kernels.transfers import tilewire_all_reduce_tiles, tilewire_all_scatter_tiles
 from tilewire.bench._options import Options
-from tilewire.bench._workload import CONFIG_FIELDS, Contenders, Figures, Heat, Timings, Workload, total
+from tilewire.bench._workload import (
+    CONFIG_FIELDS,
+    Contenders,
+    Figures,
+    Heat,
+    Timings,
+    Workload,
+    round_up,
+    total,
+)
 from tilewire.bench._workloads.fused import default_shape, tflops
 from tilewire.ops._gemm import ALONE, Gemm
 from tilewire.ops._heuristics import MAX_PROGRAMS, Tuning
@@ -43,7 +52,8 @@ class Independent(Workload):
 
     def allocate(self) -> None:
         options = self.options
-        self.a, self.weight = self.tensor(options.m, options.k), self.tensor(options.n, options.k)
+        pitch = round_up(options.k, 16 // self.dtype.itemsize)  # or the GEMM would read an aligned copy
+        self.a, self.weight = (self.tensor(rows, pitch)[:, : options.k] for rows in (options.m, options.n))
         self.product = self.tensor(options.m, options.n)
         self.message = self.tensor(options.m_comm, options.n_comm, memory="symmetric")
         self.exchange = self.make_exchange()
@@ -107,6 +117,7 @@ class Independent(Workload):
             "VECTOR": vector,
             "num_warps": _WARPS,
             "num_stages": 1,
+            "maxnreg": 255,  # left to itself, ptxas spills to fit two programs on an SM
         }
         args = (x, self.message, *self.message.shape, tuning.group_m)
         return Launch(self.kernel, tuning.comm_sms, args, constants, leads_gemm=self.concurrent)

@@ -1,0 +1,153 @@
+"""`tilewire bench`, as a user runs it."""
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tilewire.bench import _plot, _results, _runner
+from tilewire.bench._options import OPTIONS, Options
+from tilewire.cli import bench, main
+
+QUICK = "-m 64 -n 64 -k 64 --warmup 0 --repeat 1"
+
+
+@pytest.fixture
+def command(mode, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        return main(["bench", *line.split(), "--mode", mode]), *capsys.readouterr()
+
+    return run
+
+
+def parse(line):
+    bench.configure(parser := argparse.ArgumentParser())
+    return vars(parser.parse_args(["latency", *line.split()]))
+
+
+def test_the_main_job(command, mode, tmp_path):
+    status, out, _ = command(f"gemm-all-reduce -r 4 {QUICK} --output_file result.json")
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (status, result["success"], result["world_size"]) == (0, True, 4)
+    assert OPTIONS.keys() <= result.keys()
+    assert all(word in out for word in ("total", "unfused", "floor", "speedup", "passed"))
+    assert ("measure Triton's interpreter" in out) == (mode == "cpu")
+
+
+def test_the_sum_is_printed_in_words(command, tmp_path):
+    status, out, err = command(
+        f"gemm-all-scatter-independent {QUICK} --comm-sms 1000 -v -b -t -d --no-baselines"
+    )
+    assert status == 0
+    assert "total = gemm + communication - overlap + idle" in out
+    assert '"gemm_experiments": 1' in out
+    assert err.count("warning: comm_sms=1000 could deadlock") == 1
+    assert (tmp_path / "tile_trace.json").exists()
+
+
+def test_a_sweep_saves_each_row_and_outlives_failed_ones(command, tmp_path, monkeypatch):
+    started, saved, real_ranks, real_save = [], [], _runner.Ranks, _results.save
+    monkeypatch.setattr(_runner, "Ranks", lambda *args: started.append(args) or real_ranks(*args))
+    monkeypatch.setattr(
+        _results, "save", lambda p, rows, **how: saved.append(len(rows)) or real_save(p, rows, **how)
+    )
+    (tmp_path / "rows.csv").write_text("M;N\n16;32\n32;33\n32;32\n1024;1024\n16;16\n")
+
+    status, out, err = command(
+        f"gemm-all-scatter --csv rows.csv {QUICK} --heap_size 64K --output_file out.csv --plot out.svg"
+    )
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert [row["success"] for row in rows] == ["True", "False", "True", "False", "True"]
+    assert "splits -n 33 among 2 ranks" in rows[1]["error"]
+    assert "raise heap_size" in rows[3]["error"]
+    assert (status, saved, len(started)) == (1, [1, 2, 3, 4, 5], 2)  # only the fourth row ended its ranks
+    assert out.count("ERROR") == 2
+    assert "run 2: " in err
+    assert "floor (perfect overlap)" in (tmp_path / "out.svg").read_text()
+
+
+def test_a_range_of_sizes_gives_a_list_and_a_curve_for_each_algorithm(command, tmp_path):
+    status, _, _ = command("all-gather --size 1KiB:4KiB --algorithm all --repeat 1 --output_file out.json")
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert status == 0
+    assert [result["size"] for result in results] == [1024, 1024, 2048, 2048, 4096, 4096]
+    curves = {line.get_label(): list(line.get_ydata()) for line in _plot.chart(results).axes[0].lines}
+    assert curves == {
+        name: [r["total_ms"] for r in results if r["algorithm"] == name] for name in ("one_shot", "pipelined")
+    }
+
+
+@pytest.mark.cpu
+def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
+    (tmp_path / "rows.csv").write_text("size,algorithm\n1KiB,auto\n1MiB,low_latency\n2KiB,ring\n")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    line = "--nproc-per-node 2 -m tilewire bench all-reduce --mode cpu --csv rows.csv --output_file out.json"
+    done = subprocess.run([*torchrun, *line.split()], cwd=tmp_path, capture_output=True, text=True)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [(r["success"], r.get("world_size")) for r in results] == [(True, 2), (False, None), (True, 2)], (
+        done.stderr
+    )
+    assert done.stdout.count("validation") == 1
+    assert done.returncode != 0
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("all-reduce -k 4", "all-reduce has no use for -k; it takes --size"),
+        ("all-reduce --algorithm fast", "no algorithm 'fast'; use auto, "),
+        ("gemm-reduce-scatter -r 3 -m 64", "splits -m 64 among 3 ranks; use a multiple of 3, such as 66"),
+        ("gemm-all-reduce-independent --gemm_only --only-comm", "exclude each other"),
+        ("latency -r 1", "at least 2 ranks"),
+        ("load --output_file absent/out.json", "a folder that exists"),
+        ("load --csv rows.csv --output_file rows.csv", "would overwrite the file of --csv"),
+        ("load --csv absent.csv", "absent.csv"),
+        ("load --plot out.txt", "--plot must end in .png"),
+        ("load --plot out.png --no-benchmark", "--plot draws times"),
+    ],
+)
+def test_bad_input_is_named_before_any_rank_starts(command, tmp_path, monkeypatch, line, message):
+    monkeypatch.setattr(_runner, "Ranks", lambda *args: pytest.fail("ranks were started"))
+    (tmp_path / "rows.csv").write_text("size\n64\n")
+    status, _, err = command(line)
+    assert status == 1
+    assert message in err
+
+
+def test_a_mistyped_command_leaves_earlier_results_alone(command, tmp_path):
+    (tmp_path / "out.json").write_text("earlier")
+    assert command("all-reduce --algorithm fast --output_file out.json")[0] == 1
+    assert (tmp_path / "out.json").read_text() == "earlier"
+
+
+def test_flags_have_kebab_case_spellings():
+    snake = "--BLK_M 32 --gsize_m 6 --m_comm 8 --num_ranks 8 --only_gemm --trace_tiles --heap_size 8589934592"
+    assert parse(snake) == parse(snake.replace("_", "-")) == parse(snake.replace("_", "-").lower())
+    assert parse("--gemm-only") == parse("--only_gemm") != parse("--comm_only")
+    assert (parse("-v")["validate"], parse("--no-validate")["validate"]) == (True, False)
+
+
+def test_help_shows_examples_without_loading_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tilewire", "bench", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "tilewire bench gemm-all-reduce -r 4" in done.stdout
+    assert "tilewire.bench._catalog" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_text_stays_text_in_csv(tmp_path):
+    result = _results.blank_result(Options("load", csv="=1+1.csv")) | {
+        "error": "\x1b[31m\nred",
+        "speedup": -1.5,
+    }
+    _results.save(str(path := tmp_path / "out.CSV"), [result], as_list=True)
+    (row,) = csv.DictReader(path.read_text().splitlines())
+    assert (row["csv"], row["error"], row["speedup"]) == ("'=1+1.csv", r"\x1b[31m; red", "-1.5")

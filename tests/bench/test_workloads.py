@@ -1,0 +1,250 @@
+"""Every workload through the driver: its checks, and that its figures follow their definitions."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from tilewire.bench import _driver, _nccl
+from tilewire.bench._catalog import WORKLOADS
+from tilewire.bench._data import Check, Draw, tolerance
+from tilewire.bench._driver import compare, measure
+from tilewire.bench._options import Options
+from tilewire.bench._workloads.independent import account
+from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.runtime import Timing
+
+pytestmark = pytest.mark.kernels
+
+# Nothing is a multiple of a tile, and K does not divide among 2 or 3 ranks.
+SMALL = {"m": 72, "n": 48, "k": 47, "size": 3000}
+FUSED = [name for name, entry in WORKLOADS.items() if entry.family == "fused"]
+INDEPENDENT = [name for name, entry in WORKLOADS.items() if entry.family == "independent"]
+
+
+def small(workload, **options):
+    entry = WORKLOADS[workload]
+    shape = {name: value for name, value in SMALL.items() if entry.takes(name)}
+    return Options(workload, **{"warmup": 0, "repeat": 1, **shape, **options})
+
+
+def run(ranks, workload, size=2, **options):
+    first, *others = ranks(size).run(measure, small(workload, **options))
+    assert all(other == first for other in others)
+    return first
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_every_workload_passes_and_gives_a_flat_result(ranks, mode, workload):
+    result = run(ranks, workload, 3, baselines=False)
+    assert result["success"] is True
+    assert 0 < result["total_min_ms"] <= result["total_ms"] <= result["total_max_ms"]
+    assert (result["schema"], result["world_size"], result["mode"]) == (1, 3, mode)
+    assert all(isinstance(value, str | int | float | None) for value in result.values())
+
+
+def with_no_kernels_on_the_last_call(world, options):
+    """Earlier calls leave right answers lying about, and none of them may pass for a later one."""
+    real_race = _driver._Trial._race
+
+    def race_then_fail(trial, *args):
+        timings = real_race(trial, *args)
+        trial._world._engine.run = lambda *args, **kwargs: None
+        return timings
+
+    world.barrier()
+    patch = mock.patch.object(_driver._Trial, "_race", race_then_fail)
+    patches = world.mode != "split" or world.rank == 0  # threads share the class
+    if patches:
+        patch.start()
+    try:
+        return measure(world, options)
+    finally:
+        del world._engine.run
+        if patches:
+            patch.stop()
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_validation_fails_if_nothing_is_transferred_after_the_timing(ranks, workload):
+    for result in ranks(2).run(with_no_kernels_on_the_last_call, small(workload, baselines=False)):
+        assert result["success"] is False
+        assert "wrong values" in result["warnings"]
+
+
+def with_one_wrong_value_on_rank_1(world, options):
+    real_run = world._engine.run
+
+    def run_then_spoil(steps, signature):
+        real_run(steps, signature)
+        world._device.settle()
+        if world.rank == 1 and "all_reduce" in steps[0].kernel.__name__:
+            steps[0].args[1][-1, -1] += 1
+
+    with mock.patch.object(world._engine, "run", run_then_spoil):
+        return measure(world, options)
+
+
+def test_one_wrong_value_on_one_rank_fails_that_side_on_all(ranks):
+    options = small("gemm-all-reduce-independent", benchmark=False)
+    for result in ranks(2).run(with_one_wrong_value_on_rank_1, options):
+        assert (result["success"], result["success_gemm"], result["success_comm"]) == (False, True, False)
+        assert "on rank 1, the comm has 1 wrong values" in result["warnings"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_tolerance_allows_rounding_but_not_a_lost_step_of_a_long_k(dtype):
+    generator = torch.Generator().manual_seed(0)
+    wanted, step = torch.randn(2, 128, 256, generator=generator)
+    allowed = tolerance(wanted.to(dtype), terms=8)
+    assert Check("", wanted.to(dtype), wanted, allowed).count_wrong() == 0
+    assert Check("", (wanted - step * (64 / 36864) ** 0.5).to(dtype), wanted, allowed).count_wrong() > 0
+
+
+@pytest.mark.parametrize("workload", FUSED)
+def test_baselines_follow_their_definitions(ranks, workload):
+    r = run(ranks, workload, input_memory="symmetric", datatype="fp16")
+    assert r["success"]
+    assert r["gemm_alone_ms"] == min(r["vendor_gemm_ms"], r["our_gemm_ms"])
+    assert r["floor_ms"] == max(r["gemm_alone_ms"], r["comm_alone_ms"])
+    assert r["speedup"] == r["unfused_ms"] / r["total_ms"]
+    assert r["tflops"] == pytest.approx(2 * 72 * 48 * 47 / r["total_ms"] / 1e9)
+    room = r["unfused_ms"] - r["floor_ms"]
+    assert r["overlap_efficiency"] == ((r["unfused_ms"] - r["total_ms"]) / room if room > 0 else None)
+
+
+def test_one_rank_has_no_communication_to_measure(ranks):
+    result = run(ranks, "gemm-all-reduce", 1, algorithm="two_shot", datatype="fp32")
+    assert result["success"]
+    assert (result["comm_alone_ms"], result["floor_ms"]) == (None, result["gemm_alone_ms"])
+
+
+def test_the_norm_is_compared_with_its_three_steps(ranks):
+    result = run(ranks, "all-reduce-rms-norm", graph=2)
+    assert result["success"]
+    assert result["speedup"] == result["unfused_ms"] / result["total_ms"]
+
+
+def test_all_algorithms_share_one_set_of_baselines(ranks):
+    results = ranks(2).run(compare, small("gemm-reduce-scatter", algorithm="all"))[0]
+    assert [result["algorithm"] for result in results] == list(ALGORITHMS["matmul_reduce_scatter"])
+    assert all(result["success"] for result in results)
+    assert len({result["unfused_ms"] for result in results}) == 1
+    assert len({result["total_ms"] for result in results}) > 1
+
+
+@pytest.mark.parametrize(
+    ("workload", "factor"),
+    [
+        ("all-reduce", 4 / 3),
+        ("all-gather", 2 / 3),
+        ("reduce-scatter", 2 / 3),
+        ("all-to-all", 2 / 3),
+        ("broadcast", 1),
+    ],
+)
+def test_bandwidths_are_those_of_nccl_tests(ranks, workload, factor):
+    result = run(ranks, workload, 3, validate=False)
+    assert (result["size"], result["success"]) == (3000, None)
+    assert result["algbw_gb_s"] == pytest.approx(3000 / (result["total_ms"] / 1e3) / 1e9)
+    assert result["busbw_gb_s"] == pytest.approx(result["algbw_gb_s"] * factor)
+
+
+def count_calls_at_6_ms_a_repetition(world, options):
+    def race(contenders, world, **_):
+        with mock.patch.object(world._engine, "run") as launches:
+            contenders["auto"](None)
+        counts.append(launches.call_count)
+        return {"auto": Timing((6.0,))}
+
+    counts = []
+    with mock.patch.object(_driver, "race", race):
+        return measure(world, options), counts
+
+
+@pytest.mark.cpu
+def test_a_graph_of_three_calls_reports_one(ranks):
+    result, counts = ranks(2).run(count_calls_at_6_ms_a_repetition, small("broadcast", graph=3))[0]
+    assert (counts, result["total_ms"]) == ([3], 2.0)
+    assert "3 calls ran back to back" in result["warnings"]
+
+
+@pytest.mark.parametrize("workload", INDEPENDENT)
+@pytest.mark.parametrize(("distribution", "n_comm"), [(0, 144), (1, 51)])
+def test_transfers_cover_ragged_tiles_however_they_are_dealt(ranks, workload, distribution, n_comm):
+    tiles = {"BLK_M": 16, "BLK_N": 32, "gsize_m": 2, "comm_sms": 2, "distribution": distribution}
+    result = run(ranks, workload, 3, only_comm=True, m_comm=70, n_comm=n_comm, benchmark=False, **tiles)
+    assert result["success_comm"]
+    assert {key: result[key] for key in tiles} == tiles
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("workload", [*INDEPENDENT, "atomic-add", "all-store", "latency"])
+def test_the_race_checker_finds_nothing(ranks, workload):
+    assert ranks(2, check=True).run(measure, small(workload, baselines=False))[0]["success"]
+
+
+@pytest.mark.parametrize("schedule", ["serial", "concurrent"])
+def test_the_parts_add_up_to_the_total(ranks, schedule):
+    r = run(ranks, INDEPENDENT[0], schedule=schedule, warmup=1, repeat=2)
+    assert r["total_ms"] == pytest.approx(
+        r["gemm_ms"] + r["communication_ms"] - r["overlap_ms"] + r["idle_ms"]
+    )
+    assert r["gemm_experiments"] == r["communication_experiments"] == 2
+    assert schedule == "concurrent" or r["overlap_ms"] == 0
+    assert r["speedup"] == r["unfused_ms"] / r["total_ms"]
+    assert {"gemm_registers", "gemm_spills", "comm_registers", "comm_spills"} <= r.keys()
+
+
+@pytest.mark.gpu
+def test_registers_are_counted(ranks):
+    result = run(ranks, INDEPENDENT[1], benchmark=False)
+    assert min(result["gemm_registers"], result["comm_registers"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("gemm", "communication", "overlap", "idle"),
+    [((1, 4), (6, 9), 0, 4), ((1, 7), (3, 9), 4, 2), ((2, 5), (0, 10), 3, 0)],
+)
+def test_overlap_and_idle_come_from_the_timestamps(gemm, communication, overlap, idle):
+    figures = account(10, {"gemm": gemm, "communication": communication})
+    assert (figures["overlap_ms"], figures["idle_ms"]) == (overlap, idle)
+
+
+@pytest.mark.parametrize(("only", "absent"), [("only_gemm", "communication_ms"), ("only_comm", "gemm_ms")])
+def test_one_side_alone_has_only_its_own_keys(ranks, only, absent):
+    result = run(ranks, INDEPENDENT[1], **{only: True})
+    assert absent not in result
+    assert [key for key in result if key.startswith("success_")] == [only.replace("only", "success")]
+
+
+def test_a_count_that_could_deadlock_is_clamped_with_a_warning(ranks):
+    result = run(ranks, INDEPENDENT[0], comm_sms=1000, gemm_sms=3, BLK_M=16, BLK_N=32, benchmark=False)
+    assert (result["success"], result["gemm_sms"], result["comm_sms"]) == (True, 3, result["total_sms"])
+    assert "comm_sms=1000 could deadlock" in result["warnings"]
+
+
+def test_a_matrix_has_every_pair(ranks):
+    stores, trips = run(ranks, "store"), run(ranks, "latency")
+    cells = [stores[f"bandwidth_gb_s_{rank}_to_{peer}"] for rank in (0, 1) for peer in (0, 1)]
+    assert stores["bandwidth_gb_s"] == min(cells)
+    assert trips["latency_us"] == max(trips["latency_us_0_to_1"], trips["latency_us_1_to_0"])
+
+
+def torch_distributed_baselines(world):
+    _nccl.join(world, "gloo")
+    wrong = {}
+    for name in FUSED:
+        options = small(name, num_ranks=world.size, mode=world.mode, datatype="fp32")
+        workload, draw = WORKLOADS[name].load()(options, world), Draw(1, world.device)
+        workload.fill(draw)
+        (check,) = workload.checks(draw)
+        check.got.copy_(workload.halves.with_nccl(world.size)())
+        wrong[name] = check.count_wrong()
+    _nccl.leave()
+    return wrong
+
+
+@pytest.mark.cpu
+def test_the_torch_distributed_baseline_computes_the_same_results(ranks):
+    assert ranks(2).run(torch_distributed_baselines) == [dict.fromkeys(FUSED, 0)] * 2
