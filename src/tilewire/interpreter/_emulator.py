@@ -39,8 +39,8 @@ class Emulator:
         scheduler.pause([Watch(lanes.addresses, lanes.of(seen.handle), lanes.of(wanted.handle))])
 
     def check_remote(self, ptr: tl.tensor, peer: tl.tensor, peers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-        table = peers.handle.data.item()
-        heap = next((heap for heap in scheduler.heaps if heap.table == table), None)
+        known = peers.handle.data.item()  # the table; or a heap's base, which is all that an Iris kernel has
+        heap = next((heap for heap in scheduler.heaps if known == heap.table or known in heap.bases), None)
         if heap is None:
             raise ValueError("tw.remote: the last argument must be `world.peers` of an open world")
         addresses, ranks = aim(heap, ptr.handle.data, peer.handle.data)

@@ -46,6 +46,15 @@ def linear_program_id():
 
 
 @triton.jit
+def displaced(ptr, units):
+    # Adding a whole number of aligned units keeps what the compiler knows about alignment and contiguity.
+    ELEMENTS_PER_UNIT: tl.constexpr = layout.HEAP_ALIGNMENT // (
+        (ptr.dtype.element_ty.primitive_bitwidth + 7) // 8
+    )
+    return ptr + units * ELEMENTS_PER_UNIT
+
+
+@triton.jit
 def remote(ptr, peer, peers):
     """The same symmetric address on rank `peer`, for `tl.load`, `tl.store` and `tl.atomic_*`.
 
@@ -53,11 +62,7 @@ def remote(ptr, peer, peers):
     """
     if backend() == "cpu":
         ptr, peer = emulate("check_remote", ptr, tl.cast(peer, tl.int32), peers)
-    # Adding a whole number of aligned units keeps what the compiler knows about alignment and contiguity.
-    ELEMENTS_PER_UNIT: tl.constexpr = layout.HEAP_ALIGNMENT // (
-        (ptr.dtype.element_ty.primitive_bitwidth + 7) // 8
-    )
-    return ptr + tl.load(word(peers, layout.DISTANCES) + peer) * ELEMENTS_PER_UNIT
+    return displaced(ptr, tl.load(word(peers, layout.DISTANCES) + peer))
 
 
 @triton.jit

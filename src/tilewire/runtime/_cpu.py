@@ -13,14 +13,16 @@ from tilewire.runtime._settings import Settings
 from tilewire.runtime._shared import SharedMemory
 from tilewire.runtime._steps import Launch
 
+# Two programs are the fewest that can disagree with each other.
+INTERPRETER = Hardware("CPU (Triton interpreter)", "cpu", sms=2, shared_memory=1 << 30)
+
 
 class CpuDevice(Device):
     compiles = False
 
     def __init__(self, settings: Settings, control: Control, regions: Regions) -> None:
         self.torch_device = torch.device("cpu")
-        # Two programs are the fewest that can disagree with each other.
-        self.hardware = Hardware("CPU (Triton interpreter)", "cpu", sms=2, shared_memory=1 << 30)
+        self.hardware = INTERPRETER
         # The host link stands in for PCIe, so that a laptop refuses what such a machine would.
         self.has_atomics = settings.link == "device"
         self.heaps = [heap.tensor() for heap in map_host_heaps(control, regions.end)]
