@@ -34,6 +34,7 @@ def test_the_main_job(command, mode, tmp_path):
     status, out, _ = command(f"gemm-all-reduce -r 4 {QUICK} --output_file result.json")
     result = json.loads((tmp_path / "result.json").read_text())
     assert (status, result["success"], result["world_size"]) == (0, True, 4)
+    assert result["requested_algorithm"] == ("two_shot" if mode == "cpu" else "auto")
     assert OPTIONS.keys() <= result.keys()
     assert all(word in out for word in ("total", "unfused", "floor", "speedup", "passed"))
     assert ("measure Triton's interpreter" in out) == (mode == "cpu")

@@ -45,6 +45,13 @@ def test_data_moves_128_bits_at_a_time(workload):
     assert not re.search(r"(ld|st)\.global\.b16", ptx)
 
 
+@pytest.mark.parametrize(("workload", "n_comm"), [(TRANSFERS[0], 8 * 17), (TRANSFERS[1], 17)])
+def test_unaligned_rows_move_one_element_at_a_time(workload, n_comm):
+    kernel = compiled(workload, "sm_90", n_comm=n_comm, BLK_M=16, distribution=1)
+    assert "st.global.b16" in kernel.asm["ptx"]
+    assert "st.global.v4" not in kernel.asm["ptx"]
+
+
 @pytest.mark.parametrize(("workload", "instruction"), [("atomic-add", "add"), ("atomic-xchg", "exch")])
 def test_atomics_have_system_scope(workload, instruction):
     atomics = re.findall(r"(?:atom|red)\.global\S*", compiled(workload, "sm_90").asm["ptx"])

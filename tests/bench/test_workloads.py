@@ -126,8 +126,11 @@ def test_the_norm_is_compared_with_its_three_steps(ranks):
 
 
 def test_all_algorithms_share_one_set_of_baselines(ranks):
-    results = ranks(2).run(compare, small("gemm-reduce-scatter", algorithm="all"))[0]
-    assert [result["algorithm"] for result in results] == list(ALGORITHMS["matmul_reduce_scatter"])
+    results = ranks(2).run(compare, small("gemm-reduce-scatter", algorithm="auto,all"))[0]
+    every = list(ALGORITHMS["matmul_reduce_scatter"])
+    assert [result["requested_algorithm"] for result in results] == ["auto", *every]
+    assert [result["algorithm"] for result in results[1:]] == every
+    assert results[0]["algorithm"] in every
     assert all(result["success"] for result in results)
     assert len({result["unfused_ms"] for result in results}) == 1
     assert len({result["total_ms"] for result in results}) > 1

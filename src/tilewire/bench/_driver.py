@@ -55,7 +55,7 @@ class _Trial:
         eager, results = workload.subjects(), {}
         for name, subject in eager.items():
             subject(Stopwatch(self._world))
-            results[name] = workload.used()
+            results[name] = workload.used(name)
         subjects = self._in_graphs(eager)
         verdicts = [self._validate(subjects)]
         if options.benchmark:

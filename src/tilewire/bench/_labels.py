@@ -13,6 +13,8 @@ _TUNING = ("BLK_M", "BLK_N", "BLK_K", "gsize_m", "num_stages", "num_warps", "gem
 
 def describe(result: Result, key: str) -> str:
     value = result[key]
+    if key == "algorithm" and result.get("requested_algorithm", value) != value:
+        return f"{value} (auto)"
     return "-" if value is None else format_bytes(value) if key == "size" else printable(str(value))
 
 
@@ -20,14 +22,16 @@ def differing(results: Sequence[Result]) -> list[str]:
     """The options that tell these results apart."""
 
     def varied(*keys: str) -> list[str]:
-        return [key for key in keys if len({result[key] for result in results} - {None}) > 1]
+        return [key for key in keys if len({describe(result, key) for result in results} - {"-"}) > 1]
 
     keys = varied(*_PROBLEM, *_PLACE, "distribution", "only_gemm", "only_comm")
     keys = [
-        key for key in keys if key not in ("m_comm", "n_comm") or any(r[key] != r[key[0]] for r in results)
+        key
+        for key in keys
+        if key not in ("m_comm", "n_comm") or any(r[key] not in (None, r[key[0]]) for r in results)
     ]
     # Tiles follow from the problem, so they are shown only where nothing else differs.
-    distinct = len({tuple(result[key] for key in keys) for result in results}) == len(results)
+    distinct = len({tuple(describe(result, key) for key in keys) for result in results}) == len(results)
     return keys if distinct else keys + varied(*_TUNING)
 
 
@@ -37,7 +41,7 @@ def heading(results: Sequence[Result]) -> str:
 
     def shared(*keys: str) -> str:
         same = [key for key in keys if first[key] is not None and all(r[key] == first[key] for r in results)]
-        return " ".join(f"{key}={describe(first, key).replace(' ', '')}" for key in same)
+        return " ".join(f"{key}={describe(first, key)}" for key in same)
 
     devices = ", ".join(dict.fromkeys(result["device"] for result in results))
     return f"{first['workload']} {shared(*_PROBLEM)}\n{devices} {shared('num_ranks', 'mode', 'link')}"

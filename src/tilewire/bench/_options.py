@@ -35,7 +35,7 @@ class Options:
     k: int = _option(_PROBLEM, whole(), "its inner dimension")
     size: int = _option(_PROBLEM, byte_range, "bytes, such as 16KiB, or a range that doubles: 1KiB:1GiB")
     datatype: str = _option(_PROBLEM, datatype, "fp16, bf16 (default) or fp32")
-    algorithm: str = _option(_PROBLEM, names, "auto (default), a name, several with commas, or all")
+    algorithm: str = _option(_PROBLEM, names, "auto (default on a GPU), a name, a list a,b or all")
     input_memory: str = _option(_PROBLEM, _memory, "ordinary (default) or symmetric")
     output_memory: str = _option(_PROBLEM, _memory, "ordinary, or symmetric (default for gemm-all-reduce)")
 

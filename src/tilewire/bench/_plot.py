@@ -70,9 +70,9 @@ def _bars(axes: Any, results: Sequence[Result]) -> None:
 
 
 def _curves(axes: Any, results: Sequence[Result]) -> None:
-    # Where each size ran once, a change of algorithm is the choice of `auto`, and belongs to one curve.
-    once = len({result["size"] for result in results}) == len(results)
-    keys = [] if once else [key for key in differing(results) if key not in ("size", "m")]
+    # `auto` is one curve, whatever it chooses at each size.
+    results = [result | {"algorithm": result.get("requested_algorithm")} for result in results]
+    keys = [key for key in differing(results) if key not in ("size", "m")]
     curves: dict[str, list[Result]] = {}
     for result in sorted(results, key=lambda result: result["size"]):
         curves.setdefault(_label(result, keys) if keys or failed(result) else "total", []).append(result)

@@ -75,7 +75,7 @@ def _columns(header: list[str], line: int) -> list[str | None]:
     for heading in header:
         name = _COLUMNS.get(_plain(heading))
         if heading and name is None:
-            close = difflib.get_close_matches(_plain(heading), _COLUMNS, 1)
+            close = difflib.get_close_matches(_plain(heading), _COLUMNS, 1, cutoff=0.7)
             advice = f"did you mean {close[0]}?" if close else "columns are options, as in --help"
             raise ValueError(f"line {line}: unknown column {heading!r}; {advice}")
         if name and name in columns:

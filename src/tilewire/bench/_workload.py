@@ -66,8 +66,8 @@ class Workload(ABC):
         """What is measured. Each gives one result."""
 
     @abstractmethod
-    def used(self) -> Figures:
-        """The settings of the subject that ran last."""
+    def used(self, subject: str) -> Figures:
+        """The settings that a subject used. It has just run."""
 
     @abstractmethod
     def figures(self, subject: str, timings: Timings) -> Figures: ...
@@ -136,12 +136,12 @@ class Operation(Workload):
         asked = (every if name == "all" else [name] for name in self.options.algorithm.split(","))
         return {name: subject(name) for names in asked for name in names}
 
-    def used(self) -> Figures:
+    def used(self, subject: str) -> Figures:
         plan = self.world._engine.last_plan
         has_tiles = "matmul" in self.operation and plan.algorithm != "unfused"
         settled = {option: getattr(plan.tuning, field) for option, field in CONFIG_FIELDS.items()}
         unused = {} if has_tiles else dict.fromkeys(settled.keys() - {"comm_sms"})
-        return {"algorithm": plan.algorithm, **settled, **unused}
+        return {"algorithm": plan.algorithm, "requested_algorithm": subject, **settled, **unused}
 
 
 def usable_algorithms(world: World, operation: str, x: torch.Tensor) -> list[str]:

@@ -91,7 +91,8 @@ def run(args: argparse.Namespace) -> int:
     finally:  # an interrupted sweep still shows what it has
         if speaks and results:
             _report(results, args)
-    return int(any(map(_results.failed, results)))
+    # A launcher ends all ranks once one has failed, which could cut the report short.
+    return int(speaks and any(map(_results.failed, results)))
 
 
 def _check_files(args: argparse.Namespace, todo: list[Options]) -> None:

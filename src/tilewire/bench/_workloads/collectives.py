@@ -59,8 +59,8 @@ class Collective(Operation):
     def call(self, **how: Any) -> object:
         return getattr(ops, self.operation)(self.x, self.world, out=self.out, **how)
 
-    def used(self) -> Figures:
-        return super().used() | {"size": self.message.nbytes}
+    def used(self, subject: str) -> Figures:
+        return super().used(subject) | {"size": self.message.nbytes}
 
     def figures(self, subject: str, timings: Timings) -> Figures:
         timing = timings[subject]

@@ -1,6 +1,6 @@
 """The four GEMMs that communicate. `-m -n -k` are the whole problem, and so is `tflops`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -27,12 +27,15 @@ class FusedGemm(Operation):
     """`out = operation(x, weight.T)`. The weight is (N, K), as in `nn.Linear`."""
 
     checked_baselines = ("unfused_baseline",)
+    algorithm_on_cpu: ClassVar[str] = "overlapped"
     weight: torch.Tensor
     out: torch.Tensor
     halves: Halves
 
     def defaults(self, options: Options) -> Figures:
-        return super().defaults(options) | default_shape(options)
+        # `auto` would leave so small a problem unfused, and a CPU is here to try the fused kernels.
+        algorithm = self.algorithm_on_cpu if options.mode == "cpu" else "auto"
+        return super().defaults(options) | default_shape(options) | {"algorithm": algorithm}
 
     def make_tensors(self, x: tuple[int, int], columns: int, out: tuple[int, int]) -> None:
         self.x = self.tensor(*x, memory=self.options.input_memory)
@@ -84,7 +87,7 @@ class SplitAlongK(FusedGemm):
 
 
 class GemmAllReduce(SplitAlongK):
-    operation = "matmul_all_reduce"
+    operation, algorithm_on_cpu = "matmul_all_reduce", "two_shot"
 
     def defaults(self, options: Options) -> Figures:
         return super().defaults(options) | {"output_memory": "symmetric"}

@@ -32,7 +32,7 @@ from tilewire.runtime._timer import Phases, Stopwatch
 
 _GEMM, _COMM = "gemm", "communication"
 _WARPS = 8
-_SMS_FOR_EACH_MOVER = 4
+_SMS_FOR_EACH_MOVER = 8
 
 
 class Independent(Workload):
@@ -144,7 +144,7 @@ class Independent(Workload):
         with watch.phase(name):
             self.world._engine.run([self.launches[name]], signature=1)
 
-    def used(self) -> Figures:
+    def used(self, subject: str) -> Figures:
         used = {option: getattr(self.tuning, field) for option, field in CONFIG_FIELDS.items()}
         used |= {"gemm_sms": None, "comm_sms": None}
         for name, launch in self.launches.items():

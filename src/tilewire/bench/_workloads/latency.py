@@ -59,7 +59,7 @@ class Latency(Workload):
     def timed(self, subjects: Contenders) -> Contenders:
         return self.pairs()
 
-    def used(self) -> Figures:
+    def used(self, subject: str) -> Figures:
         return {"round_trips": self.trips}
 
     def figures(self, subject: str, timings: Timings) -> Figures:

@@ -70,7 +70,7 @@ class Accesses(Workload):
         pairs = itertools.product(range(self.world.size), repeat=2)
         return {f"{rank}_to_{peer}": self.pair(rank, peer) for rank, peer in pairs}
 
-    def used(self) -> Figures:
+    def used(self, subject: str) -> Figures:
         return {"size": self.message.nbytes, "comm_sms": self.programs}
 
     def figures(self, subject: str, timings: Timings) -> Figures:

@@ -48,8 +48,8 @@ class AllReduceRmsNorm(Operation):
         operands = (self.x, self.residual, self.weight, self.world)
         return ops.all_reduce_rms_norm(*operands, eps=_EPS, out=(self.normed, self.added), **how)
 
-    def used(self) -> Figures:
-        return super().used() | {"m": len(self.x), "size": self.x.nbytes}
+    def used(self, subject: str) -> Figures:
+        return super().used(subject) | {"m": len(self.x), "size": self.x.nbytes}
 
     def baselines(self, heat: Heat) -> Contenders:
         self.comm_algorithm, all_reduce = Exchange("all_reduce", self.x, self.reduced).fastest(
