@@ -1,0 +1,68 @@
+"""Iris's interface, as a thin layer over tilewire: write `from tilewire import iris` for `import iris`."""
+
+from logging import DEBUG, ERROR, INFO, WARNING
+from typing import NoReturn
+
+from tilewire.iris import _left_out, ccl, hip, ops
+from tilewire.iris._context import Iris, iris
+from tilewire.iris._device import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_sub,
+    atomic_xchg,
+    atomic_xor,
+    copy,
+    get,
+    load,
+    put,
+    store,
+)
+from tilewire.iris._device_context import Context
+from tilewire.iris._environment import get_device_id_for_rank, is_simulation_env
+from tilewire.iris._logging import logger, set_logger_level
+from tilewire.iris._timer import do_bench
+
+DeviceContext = Context
+
+__all__ = [
+    "DEBUG",
+    "ERROR",
+    "INFO",
+    "WARNING",
+    "Context",
+    "DeviceContext",
+    "Iris",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_sub",
+    "atomic_xchg",
+    "atomic_xor",
+    "ccl",
+    "copy",
+    "do_bench",
+    "get",
+    "get_device_id_for_rank",
+    "hip",
+    "iris",
+    "is_simulation_env",
+    "load",
+    "logger",
+    "ops",
+    "put",
+    "set_logger_level",
+    "store",
+]
+
+
+def __getattr__(name: str) -> NoReturn:
+    if name in _left_out.LEFT_OUT_EXPORTS:
+        _left_out.refuse(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

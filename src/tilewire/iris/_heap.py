@@ -1,0 +1,38 @@
+"""`ctx.heap`: the world's symmetric heap, with Iris's names and errors."""
+
+from typing import Any
+
+import torch
+
+from tilewire.errors import HeapExhausted
+from tilewire.iris._lifetime import Lease
+from tilewire.runtime._settings import whole_number
+
+
+class Heap:
+    """The symmetric heap of a context. `bases` is where each rank's lies in this process."""
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        heaps = lease.world._engine.device.heaps
+        self.bases = [heap.data_ptr() for heap in heaps]
+        self._start, self._nbytes = self.bases[lease.world.rank], heaps[lease.world.rank].nbytes
+
+    def allocate(self, num_elements: int, dtype: torch.dtype, alignment: int = 1024) -> torch.Tensor:
+        """A symmetric (num_elements,) tensor, whose offset is a multiple of `alignment`. Collective."""
+        nbytes = whole_number("num_elements", num_elements, 0) * dtype.itemsize
+        if whole_number("alignment", alignment, 1) & (alignment - 1):
+            raise ValueError(f"alignment must be a power of two; got {alignment}")
+        block = self._make("empty", nbytes + alignment, dtype=torch.uint8)
+        skipped = (self._start - block.data_ptr()) % alignment
+        return block[skipped : skipped + nbytes].view(dtype)
+
+    def is_symmetric(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor`, of any shape, lies on this rank's heap. An empty one always does."""
+        return tensor.numel() == 0 or 0 <= tensor.data_ptr() - self._start < self._nbytes
+
+    def _make(self, factory: str, *args: Any, **options: Any) -> torch.Tensor:
+        try:
+            return self._lease.extend_to(getattr(self._lease.world, factory)(*args, **options))
+        except HeapExhausted as error:
+            raise MemoryError(str(error)) from None

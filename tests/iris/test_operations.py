@@ -1,0 +1,78 @@
+"""`ctx.ccl` and `ctx.ops`, with Iris's shapes."""
+
+import pytest
+import torch
+
+from tests.support import assert_equal, exact
+from tilewire import iris
+from tilewire.iris.ccl import Config, ReduceOp
+from tilewire.iris.ops import FusedConfig
+
+pytestmark = pytest.mark.kernels
+
+UNTOUCHED = 999.0
+
+
+def blank(world, *shape):
+    return torch.full(shape, UNTOUCHED, dtype=torch.float16, device=world.device)
+
+
+def own_tiles(whole, owners, block, rank):
+    owner = torch.tensor(owners).repeat_interleave(block, 0).repeat_interleave(block, 1)
+    return whole.where(owner[: whole.shape[0], : whole.shape[1]] == rank, UNTOUCHED)
+
+
+def run_collectives(world):
+    ctx, xs = iris.iris(world=world), exact(world, (40, 32), torch.float16)
+    x = ctx.as_symmetric(xs[world.rank].to(world.device))
+    variants = ["two_shot", "one_shot", "ring", "atomic", "spinlock"]
+    for config in [None, *(Config(all_reduce_variant=variant) for variant in variants)]:
+        workspace = ctx.ccl.all_reduce_preamble(out := blank(world, 40, 32), x, config)
+        assert ctx.ccl.all_reduce(out, x, ReduceOp.SUM, None, False, config, workspace) is workspace
+        assert_equal(out, sum(xs), config)
+    iris.ccl.all_gather(out := blank(world, 80, 32), x, ctx)
+    assert_equal(out, torch.cat(xs))
+    ctx.ccl.all_to_all(out := blank(world, 40, 32), x, async_op=True)
+    assert_equal(out, torch.cat([theirs.chunk(2, 1)[world.rank] for theirs in xs], 1))
+    # In groups of two rows, the tiles are numbered [[0, 2], [1, 3], [4, 5]].
+    for distribution, owners in enumerate([[[0, 0], [1, 1], [0, 1]], [[0, 0], [0, 1], [1, 1]]]):
+        config = Config(16, 16, 2, all_reduce_distribution=distribution)
+        ctx.ccl.reduce_scatter(out := blank(world, 40, 32), x, config=config)
+        assert_equal(out, own_tiles(sum(xs), owners, 16, world.rank))
+    with pytest.raises(ValueError, match="SUM"):
+        ctx.ccl.all_reduce(out, x, ReduceOp.MAX)
+    with pytest.raises(ValueError, match=r"\(80, 32\)"):
+        ctx.ccl.all_gather(out, x)
+
+
+def test_collectives(ranks, mode):
+    ranks(2, check=mode == "cpu").run(run_collectives)
+
+
+def run_gemms(world):
+    ctx, shapes = iris.iris(world=world), [(48, 32), (32, 64), (64, 64), (48,)]
+    lefts, rights, (whole_b, _), biases = (exact(world, shape, torch.float16, largest=2) for shape in shapes)
+    a, b, bias = (shards[world.rank].to(world.device) for shards in (lefts, rights, biases))
+    products, by_row = [left @ right for left, right in zip(lefts, rights, strict=True)], bias.cpu()[:, None]
+    # A GPU compiles each variant for many sizes, and the operations' own tests cover those.
+    for variant in ["two_shot", "one_shot", "ring", "atomic", "spinlock"][: 5 if world.mode == "cpu" else 1]:
+        config = FusedConfig(all_reduce_variant=variant)
+        workspace = ctx.ops.matmul_all_reduce(out := blank(world, 48, 64), a, b, bias, config=config)
+        assert_equal(out, sum(products) + by_row, variant)
+        assert workspace.matches("matmul_all_reduce", (48, 64, 32), torch.float16, 2, variant)
+    ctx.ops.matmul_reduce_scatter(out := blank(world, 48, 64), a, b, config=FusedConfig(32, 32))
+    assert_equal(out, own_tiles(sum(products), [[0, 0], [1, 1]], 32, world.rank))
+    ctx.ops.matmul_all_gather(out := blank(world, 96, 64), a, b, bias)
+    assert_equal(out, torch.cat([c + offset[:, None] for c, offset in zip(products, biases, strict=True)]))
+    ctx.ops.all_gather_matmul(out := blank(world, 48, 64), a, whole_b.to(world.device), bias)
+    assert_equal(out, torch.cat(lefts, 1) @ whole_b + by_row)
+    iris.ops.all_gather_matmul_hbm_buffer(
+        ctx, out := blank(world, 48, 64).float(), a, whole_b.to(world.device)
+    )
+    assert_equal(out, (torch.cat(lefts, 1) @ whole_b).float())
+    with pytest.raises(ValueError, match="each row"):
+        ctx.ops.matmul_all_reduce(out, a, b, b[0])
+
+
+def test_fused_gemms(ranks, mode):
+    ranks(2, check=mode == "cpu").run(run_gemms)
