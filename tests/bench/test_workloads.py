@@ -1,5 +1,6 @@
 """Every workload through the driver: its checks, and that its figures follow their definitions."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -251,3 +252,8 @@ def torch_distributed_baselines(world):
 @pytest.mark.cpu
 def test_the_torch_distributed_baseline_computes_the_same_results(ranks):
     assert ranks(2).run(torch_distributed_baselines) == [dict.fromkeys(FUSED, 0)] * 2
+
+
+def test_workloads_with_kernels_of_their_own_refuse_several_machines():
+    with pytest.raises(ValueError, match="latency runs within one machine"):
+        measure(SimpleNamespace(mode="cpu", node=object()), Options("latency"))

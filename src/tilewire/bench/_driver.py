@@ -35,11 +35,13 @@ def measure(world: World, options: Options) -> Result:
 
 def compare(world: World, options: Options) -> list[Result]:
     """`measure` for several algorithms, which share one race and its baselines."""
-    on_cpu = world.mode == "cpu"
+    kind, on_cpu = WORKLOADS[options.workload].load(), world.mode == "cpu"
+    if world.node is not world and not kind.spans_nodes:
+        raise ValueError(f"{options.workload} runs within one machine, and these ranks are on several")
     options = dataclasses.replace(options, num_ranks=world.size, mode=world.mode, link=world.link)
     options = options.with_defaults(warmup=1 if on_cpu else 3, repeat=3 if on_cpu else 25)
     with _collecting_warnings(world) as cautions:
-        workload = WORKLOADS[options.workload].load()(options, world)
+        workload = kind(options, world)
         results = _Trial(workload).run()
     common = blank_result(workload.options) | _surroundings(world) | {"warnings": "\n".join(cautions)}
     return [common | result for result in results]

@@ -14,7 +14,7 @@ _TUNING = ("BLK_M", "BLK_N", "BLK_K", "gsize_m", "num_stages", "num_warps", "gem
 def describe(result: Result, key: str) -> str:
     value = result[key]
     if key == "algorithm" and result.get("requested_algorithm", value) != value:
-        return f"{value} (auto)"
+        return f"{value} ({result['requested_algorithm']})"
     return "-" if value is None else format_bytes(value) if key == "size" else printable(str(value))
 
 

@@ -19,6 +19,8 @@ Contenders = dict[str, Contender]
 Timings = Mapping[str, Timing]
 Heat = Callable[[Contenders], str]  # runs a short race, and names the winner
 
+_WITH_THE_VENDORS_GEMM = ("unfused", "hierarchical")
+
 CONFIG_FIELDS = {
     "BLK_M": "block_m",
     "BLK_N": "block_n",
@@ -39,6 +41,7 @@ class Workload(ABC):
     """
 
     message: torch.Tensor  # the largest tensor that passes between ranks
+    spans_nodes: ClassVar[bool] = False  # a kernel reaches only the ranks of its own machine
     checked_baselines: ClassVar[tuple[str, ...]] = ()  # those that must pass the subjects' checks
 
     def __init__(self, options: Options, world: World) -> None:
@@ -105,6 +108,7 @@ class Workload(ABC):
 class Operation(Workload):
     """A public operation, with one subject for each algorithm that was asked for."""
 
+    spans_nodes = True
     operation: ClassVar[str]
     x: torch.Tensor  # its first argument
 
@@ -138,7 +142,7 @@ class Operation(Workload):
 
     def used(self, subject: str) -> Figures:
         plan = self.world._engine.last_plan
-        has_tiles = "matmul" in self.operation and plan.algorithm != "unfused"
+        has_tiles = "matmul" in self.operation and plan.algorithm not in _WITH_THE_VENDORS_GEMM
         settled = {option: getattr(plan.tuning, field) for option, field in CONFIG_FIELDS.items()}
         unused = {} if has_tiles else dict.fromkeys(settled.keys() - {"comm_sms"})
         return {"algorithm": plan.algorithm, "requested_algorithm": subject, **settled, **unused}

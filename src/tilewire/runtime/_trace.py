@@ -82,7 +82,8 @@ def record_trace(world: "World", path: str | os.PathLike[str], capacity: int) ->
 def _chrome_trace(world: "World", recordings: list[_Recording], dropped: int) -> dict[str, Any]:
     hardware = world._engine.hardware
     origins = [recording.origin for recording in recordings]
-    if world.mode == "cpu" or hardware.ranks_per_card == world.size:  # then all read one clock
+    one_host = world.mode == "cpu" and world.node is world
+    if one_host or hardware.ranks_per_card == world.size:  # then all read one clock
         origins = [min(origins)] * world.size
     header = {
         "format": "tile-trace",
