@@ -139,3 +139,17 @@ def test_tracing_in_a_kernel_names_our_spans():
     with pytest.raises(triton.CompilationError) as raised:
         assemble(traced, torch.zeros(4, dtype=torch.int64))
     assert "tw.span_begin" in f"{raised.value} {raised.value.__cause__}"
+
+
+@triton.jit
+def publish(data, flag, bases):
+    iris.store(data + tl.arange(0, N), 1.0, 0, 1, bases)
+    iris.atomic_xchg(flag, 1, 0, 1, bases, sem="release")
+
+
+@pytest.mark.cpu
+def test_a_release_waits_for_every_threads_stores():
+    ptx = assemble(
+        publish, torch.zeros(4), torch.zeros(4, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
+    )
+    assert "bar.sync" in ptx[ptx.rindex("st.global") : ptx.index("atom.global")]
