@@ -16,7 +16,7 @@ pytestmark = pytest.mark.kernels
 
 @pytest.fixture
 def run(ranks, mode):
-    """torch compiles for a whole process, and cannot while other threads run: so ranks are processes."""
+    """Ranks are processes here, because torch patches its own globals while it compiles."""
     return lambda fn, *args: ranks(2, mode="gpu" if mode == "split" else mode).run(fn, *args)
 
 

@@ -16,6 +16,8 @@ ALARM = tl.constexpr(5)  # address of a word in host memory, shared by all ranks
 REPORT = tl.constexpr(6)  # address of this rank's report, in host memory
 TRACE = tl.constexpr(7)  # address of the span buffer
 TRACE_CAPACITY = tl.constexpr(8)
+FIRST_RANK = tl.constexpr(9)  # of this node, in a world that spans several
+WORLD_SIZE = tl.constexpr(10)  # of that world
 EPOCH = tl.constexpr(16)
 FAULTED = tl.constexpr(17)  # nonzero once a program of this rank has given up
 TICKETS = tl.constexpr(32)  # counts the calls of our operations
@@ -47,6 +49,7 @@ TIMED_OUT = tl.constexpr(1)
 MISMATCH = tl.constexpr(2)
 NEEDS_ATOMICS = tl.constexpr(3)
 GRID_TOO_LARGE = tl.constexpr(4)
+OTHER_NODE = tl.constexpr(5)
 
 # A span: start, end, program and kind, tile, and two words of name.
 SPAN_WORDS = tl.constexpr(6)

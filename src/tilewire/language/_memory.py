@@ -1,15 +1,18 @@
-"""Who this rank is, and how it reaches the others' memory."""
+"""Who this rank is, and how it reaches the others' memory.
+
+In a world that spans nodes `peers` points to 32-bit elements, so that only its kernels pay for the checks.
+"""
 
 import triton
 import triton.language as tl
 
 from tilewire.language import _layout as layout
-from tilewire.language._target import backend, emulate
+from tilewire.language._target import atomic_store, backend, emulate
 
 
 @triton.jit
 def word(peers, INDEX: tl.constexpr):
-    """The address of a word of the table. `peers` has another element type while a trace is on."""
+    """The address of a word of the table. `peers` has other element types in a trace and across nodes."""
     return peers.to(tl.pointer_type(tl.int64)) + INDEX
 
 
@@ -22,13 +25,21 @@ def pointee(peers, INDEX: tl.constexpr):
 @triton.jit
 def rank(peers):
     """This rank's number, as an int32 scalar. A run-time value, so all ranks share one compiled kernel."""
-    return tl.load(peers + layout.RANK).to(tl.int32)
+    if peers.dtype.element_ty.primitive_bitwidth == 32:
+        number = tl.load(word(peers, layout.FIRST_RANK)) + tl.load(word(peers, layout.RANK))
+    else:
+        number = tl.load(peers + layout.RANK)
+    return number.to(tl.int32)
 
 
 @triton.jit
 def size(peers):
     """The number of ranks, as an int32 scalar."""
-    return tl.load(peers + layout.SIZE).to(tl.int32)
+    if peers.dtype.element_ty.primitive_bitwidth == 32:
+        count = tl.load(word(peers, layout.WORLD_SIZE))
+    else:
+        count = tl.load(peers + layout.SIZE)
+    return count.to(tl.int32)
 
 
 @triton.jit
@@ -37,7 +48,7 @@ def epoch(peers):
 
     It is the same in all programs and ranks, and is counted on the device, so graph replay advances it.
     """
-    return tl.load(peers + layout.EPOCH).to(tl.int32)
+    return tl.load(word(peers, layout.EPOCH)).to(tl.int32)
 
 
 @triton.jit
@@ -55,11 +66,27 @@ def displaced(ptr, units):
 
 
 @triton.jit
+def _place_on_node(peer, peers):
+    """`peer` as this node numbers it. A rank of another node is a fault, and this rank stands in for it."""
+    place = peer - tl.load(word(peers, layout.FIRST_RANK))
+    elsewhere = (place < 0) | (place >= tl.load(word(peers, layout.SIZE)))
+    lanes = tl.zeros_like(place)
+    report = pointee(peers, layout.REPORT) + lanes
+    atomic_store(word(peers, layout.FAULTED) + lanes, lanes + 1, elsewhere, "relaxed", "gpu")
+    atomic_store(report + layout.FLAG, lanes + peer, elsewhere, "relaxed", "sys")
+    atomic_store(report + layout.FAULT, lanes + layout.OTHER_NODE, elsewhere, "release", "sys")
+    atomic_store(pointee(peers, layout.ALARM) + lanes, lanes + 1, elsewhere, "release", "sys")
+    return tl.where(elsewhere, tl.load(word(peers, layout.RANK)), place).to(tl.int32)
+
+
+@triton.jit
 def remote(ptr, peer, peers):
     """The same symmetric address on rank `peer`, for `tl.load`, `tl.store` and `tl.atomic_*`.
 
-    `ptr` and `peer` are scalars or blocks, and broadcast against each other.
+    `ptr` and `peer` are scalars or blocks, and broadcast against each other. `peer` must be on this node.
     """
+    if peers.dtype.element_ty.primitive_bitwidth == 32:
+        peer = _place_on_node(peer, peers)
     if backend() == "cpu":
         ptr, peer = emulate("check_remote", ptr, tl.cast(peer, tl.int32), peers)
     return displaced(ptr, tl.load(word(peers, layout.DISTANCES) + peer))

@@ -1,4 +1,4 @@
-"""Spans for `world.trace`. While a trace is on, `peers` is a uint64 pointer; otherwise they compile away."""
+"""Spans for `world.trace`. While a trace is on, `peers` is unsigned; otherwise they compile away."""
 
 import triton
 import triton.language as tl
@@ -43,7 +43,7 @@ def _claim_slot(peers):
 @triton.jit
 def span_begin(peers):
     """Start a span of this program's time, and return it for `span_end`."""
-    if peers.dtype.element_ty == tl.uint64:  # noqa: SIM108
+    if peers.dtype.element_ty.is_int_unsigned():  # noqa: SIM108
         span = (_claim_slot(peers), clock())
     else:
         span = (0, 0)
@@ -54,7 +54,7 @@ def span_begin(peers):
 def span_end(span, peers, kind: tl.constexpr, name: tl.constexpr = None, tile=-1):
     """Record `span` as "compute", "comm" or "wait", with a `name` of up to 16 bytes and a `tile` number."""
     KIND: tl.constexpr = _kind_code(kind)
-    if peers.dtype.element_ty == tl.uint64:
+    if peers.dtype.element_ty.is_int_unsigned():
         NAME: tl.constexpr = kind if name is None else name
         slot, start = span
         record = pointee(peers, layout.TRACE) + slot * layout.SPAN_WORDS

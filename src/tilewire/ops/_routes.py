@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tilewire.ops import _across_nodes
 from tilewire.ops._all_gather import all_gather
 from tilewire.ops._all_gather_matmul import all_gather_matmul
 from tilewire.ops._all_reduce import all_reduce
@@ -13,6 +14,7 @@ from tilewire.ops._matmul_all_gather import matmul_all_gather
 from tilewire.ops._matmul_all_reduce import matmul_all_reduce
 from tilewire.ops._matmul_reduce_scatter import matmul_reduce_scatter
 from tilewire.ops._reduce_scatter import reduce_scatter
+from tilewire.runtime._cluster import Cluster
 
 __all__ = [
     "all_gather",
@@ -28,7 +30,8 @@ __all__ = [
 ]
 
 ON_ONE_NODE: dict[str, Callable[..., Any]] = {name: globals()[name] for name in __all__}
+ACROSS_NODES: dict[str, Callable[..., Any]] = {name: getattr(_across_nodes, name) for name in __all__}
 
 
 def implementation(operation: str, world: object) -> Callable[..., Any]:
-    return ON_ONE_NODE[operation]
+    return (ACROSS_NODES if type(world) is Cluster else ON_ONE_NODE)[operation]

@@ -96,6 +96,11 @@ class Control:
                 f"{who} called tw.signal(op='add'), but world.has_atomics is False on this link; "
                 "give each sender its own flag and use op='set'"
             )
+        if fault == layout.OTHER_NODE.value:
+            return TilewireError(
+                f"a kernel addressed the world's rank {flag}, which is not on its node; tw.remote, tw.signal "
+                "and tw.barrier reach one node only, so use world.node.peers, and collectives between nodes"
+            )
         if fault == layout.GRID_TOO_LARGE.value:
             return TilewireError(f"{who} called tw.barrier, which serves grids of up to {wanted} programs")
         return WaitTimeout(

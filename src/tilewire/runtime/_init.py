@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from tilewire import interpreter
 from tilewire.errors import WaitTimeout
-from tilewire.runtime._board import Board, create_board
+from tilewire.runtime._board import Board, create_board, name_ranks
+from tilewire.runtime._cluster import Cluster
 from tilewire.runtime._settings import DEFAULT_HEAP_SIZE, DEFAULT_TIMEOUT, MAX_RANKS, Settings, make_settings
 from tilewire.runtime._shared import SharedMemory
 from tilewire.runtime._watchdog import end_process
@@ -39,7 +40,7 @@ def init(
 
     `group` is a process group or a one-dimensional `DeviceMesh`; by default the default group, or if there
     is none, all of the launcher's ranks. Only the group's store is used: no collective runs on it. The other
-    options are those of `tw.spawn`.
+    options are those of `tw.spawn`. The ranks may lie on several machines, with as many on each.
     """
     if mode == "split":
         raise ValueError("tw.init cannot use mode='split', whose ranks are threads; start them with tw.spawn")
@@ -51,9 +52,9 @@ def init(
 
     patience = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
     store.set(f"node/{rank}", _node_identity())
-    nodes = [_fetch(store, f"node/{peer}", patience, f"rank {peer}") for peer in range(size)]
-    neighbours = [peer for peer in range(size) if nodes[peer] == nodes[rank]]
-    world = _join_node(settings, store, rank, neighbours, patience)
+    nodes = _ranks_by_node([_fetch(store, f"node/{peer}", patience, f"rank {peer}") for peer in range(size)])
+    join = _join_node if len(nodes) == 1 else _join_cluster
+    world = join(settings, store, rank, nodes, patience)
     _open_worlds[:] = [*(other for other in _open_worlds if not other._engine.closed), world]
     return world
 
@@ -104,18 +105,44 @@ def _fetch(store: dist.Store, key: str, patience: timedelta, whose: str) -> str:
     return str(store.get(key).decode())
 
 
+def _ranks_by_node(identities: list[str]) -> list[list[int]]:
+    found: dict[str, list[int]] = {}
+    for rank, identity in enumerate(identities):
+        found.setdefault(identity, []).append(rank)
+    nodes = list(found.values())
+    each = len(nodes[0])
+    if any(ranks != list(range(node * each, (node + 1) * each)) for node, ranks in enumerate(nodes)):
+        raise ValueError(
+            "each node must hold the same number of a world's ranks, and consecutive ones; the nodes hold "
+            f"{'; '.join(map(name_ranks, nodes))}. Give every torchrun the same --nproc-per-node, or pass "
+            "tw.init a group that is even"
+        )
+    if each > MAX_RANKS:
+        raise ValueError(f"one machine serves up to {MAX_RANKS} ranks of a world; got {each}")
+    return nodes
+
+
 def _join_node(
-    settings: Settings, store: dist.Store, rank: int, neighbours: list[int], patience: timedelta
+    settings: Settings, store: dist.Store, rank: int, nodes: list[list[int]], patience: timedelta
 ) -> World:
-    if len(neighbours) > MAX_RANKS:
-        raise ValueError(f"one machine serves up to {MAX_RANKS} ranks of a world; got {len(neighbours)}")
-    first = neighbours[0]
+    size = len(nodes[0])
+    first = rank - rank % size
     if rank == first:
-        memory = create_board(len(neighbours))
+        memory = create_board(size)
         store.set(f"board/{first}", memory.path)
     else:
         memory = SharedMemory.open(_fetch(store, f"board/{first}", patience, f"rank {first}"))
-    return World(settings, Board(memory, neighbours.index(rank), len(neighbours)), end_process)
+    return World(settings, Board(memory, rank - first, size), end_process)
+
+
+def _join_cluster(
+    settings: Settings, store: dist.Store, rank: int, nodes: list[list[int]], patience: timedelta
+) -> World:
+    node, place = divmod(rank, len(nodes[0]))
+    # Connect first, so that a node that fails to start is seen to die.
+    others = dist.ProcessGroupGloo(dist.PrefixStore(f"ledger/{place}", store), node, len(nodes), patience)
+    own = _join_node(settings, store, rank, nodes, patience)
+    return Cluster(own, settings, others, dist.PrefixStore(f"rail/{place}", store))
 
 
 @atexit.register
