@@ -154,7 +154,7 @@ def graph(init):
 
 
 def bench(init):
-    sizes = ["-m", "64", "-n", "32", "--warmup", "0", "--repeat", "1"]
+    sizes = ["--size", "4096", "--warmup", "0", "--repeat", "1"]
     where = ["--mode", init.keywords["mode"], "--output_file", str(job_folder() / "bench.json")]
     return cli.main(["bench", "all-reduce", *sizes, *where])
 

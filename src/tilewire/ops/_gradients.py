@@ -50,10 +50,10 @@ def _keep_if_chosen(op: str, x: Tensor, result: Tensor) -> tuple[Tensor, ...]:
 def _unreduce(grad: Tensor, op: str, world: str, x: Tensor | None = None, result: Any = None) -> Tensor:
     """The gradient of one rank's part in a reduction. Ranks that tie share it, as in `torch.amax`."""
     if x is None:
-        return grad if op == "sum" else grad / world_named(world).size
+        return grad if op == "sum" else grad.div(world_named(world).size)
     chosen = (x == result).to(grad.dtype)
     ties: Tensor = operators.all_reduce(chosen, "sum", world, *_AUTO)
-    return grad * chosen / ties
+    return (grad * chosen).div(ties)
 
 
 @_backward_of(operators.all_reduce, lambda result, x, op, *_: _keep_if_chosen(op, x, result))

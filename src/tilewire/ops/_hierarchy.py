@@ -42,7 +42,7 @@ def interleave(rail: Rail, chunks: Iterable[Legs]) -> None:
 
 def by_rank(tensor: Tensor, dim: int, ranks: int) -> Tensor:
     """A view [ranks, ...] of the equal slices along `dim`."""
-    return tensor.unflatten(dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
+    return torch.unflatten(tensor, dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
 
 
 class Hierarchy:
@@ -93,7 +93,7 @@ class Hierarchy:
         self._gather_unpadded(share, out)
 
     def _by_place(self, slices: Tensor) -> Tensor:
-        return slices.unflatten(0, (self._nodes, self._places)).transpose(0, 1)
+        return torch.unflatten(slices, 0, (self._nodes, self._places)).transpose(0, 1)
 
     def _padded(self, x: Tensor) -> Tensor:
         flat, missing = dense(x).view(-1), -x.numel() % (self._ranks * _ALIGNMENT)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from tilewire.errors import TilewireError
 from tilewire.language import _layout as layout
@@ -29,7 +29,7 @@ _NARROWED = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 class Cluster(World):
     """Node n holds the ranks from `n * node.size`. The engine, heap and faults are the node's."""
 
-    def __init__(self, node: World, settings: Settings, nodes: Any, store: dist.Store) -> None:
+    def __init__(self, node: World, settings: Settings, nodes: Any, store: Store) -> None:
         """`nodes` is a gloo group of the ranks that have this rank's place on each node."""
         first_rank = nodes.rank() * node.size
         self.rank, self.size = first_rank + node.rank, nodes.size() * node.size

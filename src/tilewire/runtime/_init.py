@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.rendezvous import rendezvous
 
 from tilewire import interpreter
 from tilewire.errors import WaitTimeout
@@ -23,7 +26,7 @@ from tilewire.runtime._world import World
 
 _worlds_made: Counter[str] = Counter()  # by group, so that each world has keys of its own in the store
 _open_worlds: list[World] = []
-_launcher_store: list[tuple[dist.Store, int, int]] = []
+_launcher_store: list[tuple[Store, int, int]] = []
 
 
 def init(
@@ -59,8 +62,8 @@ def init(
     return world
 
 
-def _find_store(group: Any) -> tuple[dist.Store, int, int]:
-    if isinstance(group, dist.DeviceMesh):
+def _find_store(group: Any) -> tuple[Store, int, int]:
+    if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"group must be a one-dimensional DeviceMesh, such as mesh['tp']; got {group!r}")
         group = group.get_group()
@@ -74,10 +77,10 @@ def _find_store(group: Any) -> tuple[dist.Store, int, int]:
         raise TypeError(f"group must be a process group that holds this rank, or a DeviceMesh; got {group!r}")
     _worlds_made[name] += 1
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"tilewire/{attempt}/{name}/{_worlds_made[name]}", store), rank, size
+    return PrefixStore(f"tilewire/{attempt}/{name}/{_worlds_made[name]}", store), rank, size
 
 
-def _connect_to_launcher() -> tuple[dist.Store, int, int]:
+def _connect_to_launcher() -> tuple[Store, int, int]:
     missing = [
         name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
     ]
@@ -87,7 +90,7 @@ def _connect_to_launcher() -> tuple[dist.Store, int, int]:
             "run the script with torchrun, or start the ranks with tw.spawn"
         )
     if not _launcher_store:
-        _launcher_store.append(next(dist.rendezvous("env://")))
+        _launcher_store.append(next(rendezvous("env://")))
     return _launcher_store[0]
 
 
@@ -97,7 +100,7 @@ def _node_identity() -> str:
     return json.dumps([boot, str(Path("/proc/self/ns/pid").readlink()), os.environ.get("GROUP_RANK")])
 
 
-def _fetch(store: dist.Store, key: str, patience: timedelta, whose: str) -> str:
+def _fetch(store: Store, key: str, patience: timedelta, whose: str) -> str:
     try:
         store.wait([key], patience)
     except dist.DistStoreError as error:
@@ -123,7 +126,7 @@ def _ranks_by_node(identities: list[str]) -> list[list[int]]:
 
 
 def _join_node(
-    settings: Settings, store: dist.Store, rank: int, nodes: list[list[int]], patience: timedelta
+    settings: Settings, store: Store, rank: int, nodes: list[list[int]], patience: timedelta
 ) -> World:
     size = len(nodes[0])
     first = rank - rank % size
@@ -136,13 +139,13 @@ def _join_node(
 
 
 def _join_cluster(
-    settings: Settings, store: dist.Store, rank: int, nodes: list[list[int]], patience: timedelta
+    settings: Settings, store: Store, rank: int, nodes: list[list[int]], patience: timedelta
 ) -> World:
     node, place = divmod(rank, len(nodes[0]))
     # Connect first, so that a node that fails to start is seen to die.
-    others = dist.ProcessGroupGloo(dist.PrefixStore(f"ledger/{place}", store), node, len(nodes), patience)
+    others = dist.ProcessGroupGloo(PrefixStore(f"ledger/{place}", store), node, len(nodes), patience)
     own = _join_node(settings, store, rank, nodes, patience)
-    return Cluster(own, settings, others, dist.PrefixStore(f"rail/{place}", store))
+    return Cluster(own, settings, others, PrefixStore(f"rail/{place}", store))
 
 
 @atexit.register

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from tilewire.errors import RankFailure
 from tilewire.runtime._control import Control
@@ -30,12 +31,12 @@ class Transfer(NamedTuple):
     root: int = 0
 
 
-def _nccl_group(store: dist.Store, node: int, nodes: int) -> Any:
+def _nccl_group(store: Store, node: int, nodes: int) -> Any:
     """It must leave errors to us: by default torch's watchdog would abort the process when a peer dies."""
     users = os.environ.get(_ERROR_HANDLING)
     os.environ[_ERROR_HANDLING] = "0"  # a group reads it once, as it is made
     try:
-        return dist.ProcessGroupNCCL(store, node, nodes, _NEVER)  # type: ignore[call-arg]
+        return dist.ProcessGroupNCCL(store, node, nodes, _NEVER)  # type: ignore[arg-type]
     finally:
         del os.environ[_ERROR_HANDLING]
         if users is not None:
@@ -43,9 +44,7 @@ def _nccl_group(store: dist.Store, node: int, nodes: int) -> Any:
 
 
 class Rail:
-    def __init__(
-        self, store: dist.Store, node: int, nodes: int, device: torch.device, control: Control
-    ) -> None:
+    def __init__(self, store: Store, node: int, nodes: int, device: torch.device, control: Control) -> None:
         self.node, self.nodes, self._control = node, nodes, control
         self._on_gpu, self._captured = device.type != "cpu", False
         self._group: Any = (
