@@ -75,7 +75,7 @@ class Soak:
         return getattr(tw, operation)(x, world, **options), wanted
 
     def batch(self, seed):
-        """Every algorithm once, in an order and at sizes that all ranks share, with delays that they do not."""
+        """Every algorithm once, in an order and at sizes that ranks share, with delays that they do not."""
         shared, own = random.Random(seed), random.Random(f"{seed} {self.world.rank}")
         cases = [(operation, algorithm) for operation in ALGORITHMS for algorithm in ALGORITHMS[operation]]
         for operation, algorithm in shared.sample(cases, len(cases)):

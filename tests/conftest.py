@@ -7,11 +7,16 @@ from tilewire.runtime._spawn import Ranks
 
 # Small enough that the tests' larger tensors go through in pieces.
 TEST_WORLD = {"heap_size": 16 << 20, "workspace_size": 1 << 20, "timeout": 60}
-KEPT_RANKS = 24
+KEPT_WORLDS = 4  # a GPU has hardware queues for a few dozen at most
 
 
 def pytest_addoption(parser):
     parser.addoption("--mode", default="cpu", choices=["cpu", "split", "gpu"], help="where ranks run")
+
+
+def world_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return (parameters["size"], parameters["link"]) if {"size", "link"} <= parameters.keys() else (0, "")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -19,6 +24,7 @@ def pytest_collection_modifyitems(config, items):
     if on_gpu:  # they test the interpreter, and run with --mode=cpu
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu")])
         items[:] = [item for item in items if not item.get_closest_marker("cpu")]
+    items.sort(key=world_of)  # so that each set of ranks starts once
     for item in items:
         if item.get_closest_marker("gpu") and not on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run with --mode=split or --mode=gpu"))
@@ -45,7 +51,7 @@ def ranks(mode):
         settings = make_settings(**{"mode": mode, **TEST_WORLD, **options})
         key = (size, settings)
         running = kept.pop(key, None)
-        while kept and size + sum(other.size for other in kept.values()) > KEPT_RANKS:
+        while len(kept) >= KEPT_WORLDS:
             kept.pop(next(iter(kept))).close()
         kept[key] = running if running and running.alive else Ranks(size, settings)
         return kept[key]

@@ -1,6 +1,7 @@
 """Every fault ends every rank with an error that explains it. The tests' own timeout catches a hang."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,8 +14,9 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
+from tests.compiling import EVERY_ALGORITHM
 from tests.test_language import pass_right_in_a_loop, passed_right
-from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.language import _layout as layout
 from tilewire.runtime import _table
 from tilewire.runtime._watchdog import _is_running
 
@@ -78,31 +80,42 @@ def call(world, operation, algorithm, rows=16):
     return result[0] if isinstance(result, tuple) else result
 
 
-def note_poison(world, result, folder):
-    poisoned = bool(result.cpu().isnan().all())
-    (folder / f"{world.rank}").write_text("poisoned" if poisoned else f"plausible: {result}")
+def is_poisoned(result):
+    return bool(result.cpu().isnan().all())
 
 
-def warm_mismatch(world, operation, algorithm, folder):
+def provoke(world, mismatched_call):
+    """The call's result and the fault's message. Then clear the fault, as starting a world takes long."""
+    control = world._control
+    world.barrier()
+    control.raise_if_failed = lambda: None  # a host that has run ahead has not seen the alarm yet
+    result = mismatched_call()
+    world._device.synchronize()
+    control.exchange("a fault", None)
+    fault = control.fault()
+    control.delivered = True
+    control.exchange("a fault", None)
+    control.board.alarm[0] = control.board.reports[world.rank, layout.FAULT.value] = 0
+    world._table[layout.FAULTED.value] = 0
+    control.exchange("a fault", None)
+    del control.raise_if_failed
+    assert isinstance(fault, tw.MismatchError), fault
+    return result, str(fault)
+
+
+def warm_mismatch(world, operation, algorithm):
     for rows in (16, 32):
-        call(world, operation, algorithm, rows)
-    world.barrier()
-    world._control.raise_if_failed = lambda: None  # a host that has run ahead has not seen the alarm yet
-    note_poison(world, call(world, operation, algorithm, 16 * (world.rank + 1)), folder)
-    del world._control.raise_if_failed
-    world.barrier()
+        assert not is_poisoned(call(world, operation, algorithm, rows))
+    result, message = provoke(world, lambda: call(world, operation, algorithm, 16 * (world.rank + 1)))
+    return is_poisoned(result), message
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(
-    ("operation", "algorithm"), [(op, name) for op in ALGORITHMS for name in ALGORITHMS[op]]
-)
-def test_warm_calls_with_different_shapes_give_no_plausible_data(spawn, tmp_path, operation, algorithm):
-    with pytest.raises(
-        tw.MismatchError, match=rf"rank 0: {operation}\(\(16, 16\).*\n.*rank 1: {operation}\(\(32, 16\)"
-    ):
-        spawn(warm_mismatch, operation, algorithm, tmp_path)
-    assert [(tmp_path / rank).read_text() for rank in "01"] == ["poisoned"] * 2
+@pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
+def test_warm_calls_with_different_shapes_give_no_plausible_data(ranks, operation, algorithm):
+    for poisoned, message in ranks(2, timeout=NEVER).run(warm_mismatch, operation, algorithm):
+        assert poisoned
+        assert re.search(rf"rank 0: {operation}\(\(16, 16\).*\n.*rank 1: {operation}\(\(32, 16\)", message)
 
 
 SIDES = {
@@ -116,7 +129,7 @@ SIDES = {
 }
 
 
-def different_calls(world, sides):
+def different_calls(world, sides, recover):
     def make(operation, options):
         options = dict(options)
         x = torch.ones(
@@ -126,15 +139,22 @@ def different_calls(world, sides):
 
     for side in sides:
         make(*side)
-    make(*sides[world.rank])
+    if recover:
+        return provoke(world, lambda: make(*sides[world.rank]))[1]
+    return make(*sides[world.rank])
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("difference", SIDES)
-def test_warm_calls_that_differ(spawn, difference):
-    *sides, message = SIDES[difference]
+def test_warm_calls_that_differ(ranks, difference):
+    *sides, wanted = SIDES[difference]
+    assert all(re.search(wanted, got) for got in ranks(2, timeout=NEVER).run(different_calls, sides, True))
+
+
+def test_a_mismatch_ends_the_job(spawn):
+    *sides, message = SIDES["operation"]
     with pytest.raises(tw.MismatchError, match=message):
-        spawn(different_calls, sides)
+        spawn(different_calls, sides, False)
 
 
 def rank_one_is_too_late(world, folder):
@@ -145,7 +165,7 @@ def rank_one_is_too_late(world, folder):
             world._engine.meet_threads()
             world._engine.meet_threads()
         time.sleep(NEVER)
-    note_poison(world, call(world, "all_reduce", "two_shot"), folder)
+    (folder / "poisoned").write_text(str(is_poisoned(call(world, "all_reduce", "two_shot"))))
     call(world, "all_reduce", "two_shot")
 
 
@@ -155,7 +175,7 @@ def test_a_timed_out_operation_poisons_its_output_and_the_next_call_raises(spawn
         tw.WaitTimeout, match=r"rank 0, program \d+ .* waiting on rank 1 to begin the operation"
     ):
         spawn(rank_one_is_too_late, tmp_path, timeout=3)
-    assert (tmp_path / "0").read_text() == "poisoned"
+    assert (tmp_path / "poisoned").read_text() == "True"
 
 
 def barrier_against_operation(world):
@@ -281,7 +301,8 @@ def test_ranks_do_not_outlive_their_parent(mode, tmp_path, signal_number):
     program = (
         "import signal, tilewire as tw; from tests.test_faults import spin_for_ever;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        f"tw.spawn(spin_for_ever, 2, args=({str(tmp_path)!r},), mode={mode!r}, heap_size=1 << 20, timeout={NEVER})"
+        f"tw.spawn(spin_for_ever, 2, args=({str(tmp_path)!r},), mode={mode!r},"
+        f" heap_size=1 << 20, timeout={NEVER})"
     )
     with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parents[1]) as parent:
         while len(survivors(tmp_path)) < (1 if mode == "split" else 2):

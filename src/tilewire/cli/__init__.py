@@ -13,6 +13,7 @@ _COMMANDS = {
     "bench": "check and time an operation",
     "info": "show versions, devices and usable modes, and test peer access",
     "overlap": "show how kernels overlap in a profiler's file",
+    "tune": "measure an operation's algorithms, and keep the fastest",
 }
 
 

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments."""
     parser.usage, parser.description, parser.epilog = "%(prog)s WORKLOAD [options]", _DESCRIPTION, _EXAMPLES
     parser.add_argument("workload", choices=WORKLOADS, metavar="WORKLOAD", help="one of those above")
-    titles = dict.fromkeys(option.group for option in OPTIONS.values())
+    add_options(parser, OPTIONS)
+
+
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Add these of a run's options, in every spelling."""
+    options = {name: OPTIONS[name] for name in names}
+    titles = dict.fromkeys(option.group for option in options.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
-    for name, option in OPTIONS.items():
+    for name, option in options.items():
         add = groups[option.group].add_argument
         how: dict[str, Any] = {"action": "store_const", "const": True}
         if option.parse is not truth:

@@ -162,7 +162,7 @@ def uniform(x):
 
 @triton.jit
 def first_thread():
-    """True in one thread of the program. Elsewhere than on NVIDIA, scalar atomics keep to one by themselves."""
+    """True in one thread of the program. On other targets, scalar atomics keep to one anyway."""
     if backend() == "cuda":
         first = (
             tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, is_pure=True, pack=1) == 0

@@ -144,7 +144,7 @@ def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer],
         )
         return a.clone() if keep else a
 
-    kept = []
+    kept: list[torch.Tensor] = []
     for top, bottom in ranges(m, piece):
         shard = dense(a[:, top:bottom]) if padded_k == k else with_aligned_rows(a[:, top:bottom])
         gathered = shard.new_empty(batches * ranks, bottom - top, padded_k)

@@ -86,7 +86,7 @@ def _check(engine: Engine, x: torch.Tensor, residual: torch.Tensor, weight: torc
     if x.shape[-1] > longest:
         raise ValueError(
             f"{_NAME}: H is {x.shape[-1]:,}, and this world serves rows of up to {longest:,} (a larger "
-            f"workspace_size raises that, to {_LONGEST_ROW:,} at most); use tw.all_reduce and torch's rms_norm"
+            f"workspace_size raises that to {_LONGEST_ROW:,}); use tw.all_reduce and torch's rms_norm"
         )
 
 

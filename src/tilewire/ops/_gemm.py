@@ -16,6 +16,8 @@ from tilewire.runtime._steps import Launch
 
 ALONE, PRODUCER, CONSUMER = kernels.ALONE.value, kernels.PRODUCER.value, kernels.CONSUMER.value
 
+_LONG_K = 6144
+
 
 class Feed(NamedTuple):
     """The arguments that tell a GEMM about the all-gather that feeds it."""
@@ -83,31 +85,53 @@ def vendor(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: tor
 
 def _descriptor_strides(matrix: torch.Tensor) -> list[int] | None:
     """The strides of a descriptor on `matrix`, or None if its rows are not contiguous and 16-byte aligned."""
-    unit = 16 // matrix.element_size()
-    *outer, last = zip(matrix.shape, matrix.stride(), strict=True)
-    if matrix.data_ptr() % 16 or (last[0] > 1 and last[1] != 1):
+    shape, strides, unit = matrix.shape, list(matrix.stride()), 16 // matrix.element_size()
+    if (strides[-1] != 1 and shape[-1] > 1) or matrix.data_ptr() % 16:
         return None
-    strides = [stride if length > 1 else cdiv(last[0], unit) * unit for length, stride in outer]
-    return [*strides, 1] if all(stride > 0 and stride % unit == 0 for stride in strides) else None
+    strides[-1] = 1
+    for dim in range(len(shape) - 1):
+        if shape[dim] == 1:  # then torch's stride means nothing
+            strides[dim] = cdiv(shape[-1], unit) * unit
+        elif strides[dim] % unit or not strides[dim]:
+            return None
+    return strides
+
+
+def _describe(base: torch.Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
+    """Triton's constructor would repeat our checks, at a cost that shows in a call's host time."""
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.base, descriptor.shape, descriptor.strides, descriptor.block_shape = (
+        base,
+        shape,
+        strides,
+        block,
+    )
+    return descriptor
 
 
 def gemm_operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDescriptor, bool]:
     """A descriptor for `tw.gemm_tile`, and whether it describes the transpose.
 
-    `matrix` is (R, C) or (batch, R, C), with any strides; `block_shape` is a tile's (rows, columns). A matrix
-    whose rows or columns are not contiguous and 16-byte aligned is copied.
+    `matrix` is (R, C) or (batch, R, C), with any strides; `block_shape` is a tile's (rows, columns). A
+    matrix whose rows or columns are not contiguous and 16-byte aligned is copied.
     """
     if matrix.ndim not in (2, 3) or len(block_shape) != 2 or matrix.numel() == 0:
         raise ValueError(
             "gemm_operand: give a matrix or a batch of them that is not empty, and a block's (rows, columns); "
             f"got {tuple(matrix.shape)} and {block_shape!r}"
         )
+    if any(length < 1 or length & (length - 1) for length in block_shape):
+        raise ValueError(f"gemm_operand: a block's sides must be powers of two; got {block_shape!r}")
+    return _operand(matrix, block_shape)
+
+
+def _operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDescriptor, bool]:
     batch, (rows, columns) = [1] * (matrix.ndim - 2), block_shape
     if strides := _descriptor_strides(matrix):
-        return TensorDescriptor(matrix, list(matrix.shape), strides, [*batch, rows, columns]), False
+        return _describe(matrix, list(matrix.shape), strides, [*batch, rows, columns]), False
     if strides := _descriptor_strides(matrix.mT):
-        return TensorDescriptor(matrix, list(matrix.mT.shape), strides, [*batch, columns, rows]), True
-    return gemm_operand(with_aligned_rows(matrix)[..., : matrix.shape[-1]], block_shape)
+        return _describe(matrix, list(matrix.mT.shape), strides, [*batch, columns, rows]), True
+    return _operand(with_aligned_rows(matrix)[..., : matrix.shape[-1]], block_shape)
 
 
 def with_aligned_rows(matrix: torch.Tensor) -> torch.Tensor:
@@ -116,10 +140,6 @@ def with_aligned_rows(matrix: torch.Tensor) -> torch.Tensor:
     padded = matrix.new_zeros(*matrix.shape[:-1], cdiv(columns, unit) * unit)
     padded[..., :columns] = matrix.detach()
     return padded
-
-
-def _rebatched(descriptor: TensorDescriptor, block_shape: list[int]) -> TensorDescriptor:
-    return TensorDescriptor(descriptor.base, descriptor.shape, descriptor.strides, block_shape)
 
 
 class Gemm:
@@ -137,8 +157,8 @@ class Gemm:
         self._engine, self._tuning, self._shards = engine, tuning, shards
         self.segments = a.shape[0] if a.ndim == 3 else 1
         self.m, (self.k, self.n) = a.shape[-2], b.shape
-        self.a, a_transposed = gemm_operand(a, (tuning.block_m, tuning.block_k))
-        self.b, b_transposed = gemm_operand(b, (tuning.block_k, tuning.block_n))
+        self.a, a_transposed = _operand(a, (tuning.block_m, tuning.block_k))
+        self.b, b_transposed = _operand(b, (tuning.block_k, tuning.block_n))
         self.bias = None if bias is None else bias.contiguous()
         self.constants = {
             "A_T": a_transposed,
@@ -163,27 +183,30 @@ class Gemm:
     def tensors(self, c: torch.Tensor) -> tuple[tuple[Any, ...], bool]:
         """The kernel's (a, b, half_b, c, bias), and whether `c` [segments, m, n] has a descriptor."""
         block_m, block_k, half = self._tuning.block_m, self._tuning.block_k, self._tuning.block_n // 2
-        half_b = _rebatched(self.b, [half, block_k] if self.constants["B_T"] else [block_k, half])
+        half_block = [half, block_k] if self.constants["B_T"] else [block_k, half]
+        half_b = _describe(self.b.base, self.b.shape, self.b.strides, half_block)
         strides = _descriptor_strides(c) if self.n * c.element_size() % 16 == 0 else None
-        described = TensorDescriptor(c, list(c.shape), strides, [1, block_m, half]) if strides else c
+        described = _describe(c, list(c.shape), strides, [1, block_m, half]) if strides else c
         return (self.a, self.b, half_b, described, self.bias), bool(strides)
 
     def launch(self, c: torch.Tensor, role: int, feed: Feed = Feed(), *, follower: bool = False) -> Launch:  # noqa: B008
         c = c if c.ndim == 3 else c.view(self.segments, self.m, self.n)
         tensors, described = self.tensors(c)
         tiling = (self.m, self.n, self.k, self.segments, self._shards, self._tuning.group_m, self.whole_tiles)
+        # Waiting for a store stalls the tensor cores for a microsecond or two; a tile's delay can cost more.
+        prompt = int(self._engine.link == "host" or self.k >= _LONG_K)
         constants = {**self.constants, "DESCRIBED": described, "ROLE": role}
         warps_per_scheduler = cdiv(self._tuning.num_warps, 4)
         if role != ALONE and warps_per_scheduler > 1:
             constants["maxnreg"] = (512 - 2 * rounds.FOLLOWER_REGISTERS) // warps_per_scheduler // 8 * 8
-        args = (*tensors, c.stride(0), *tiling, *feed)
+        args = (*tensors, c.stride(0), *tiling, prompt, *feed)
         return Launch(kernels.tilewire_gemm, self.programs, args, constants, follower=follower)
 
     def launch_fused(self, kernel: Any, out: torch.Tensor) -> Launch:
         """A kernel that writes its tiles into every rank's dense `out`."""
         engine = self._engine
-        args = (self.a, self.b, out, engine.workspace(out.dtype), self.bias, self.m, self.n, self.k)
-        args += (self._tuning.group_m, engine.offset_of(out))
+        tensors = (self.a, self.b, out, engine.workspace(out.dtype), self.bias)
+        args = (*tensors, self.m, self.n, self.k, self._tuning.group_m, engine.offset_of(out))
         constants = {**self.constants, "VECTOR": rounds.vector(out, self.n)}
         return Launch(kernel, min(self._tuning.gemm_sms, self.tiles), args, constants)
 

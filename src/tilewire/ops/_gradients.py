@@ -53,7 +53,7 @@ def _unreduce(grad: Tensor, op: str, world: str, x: Tensor | None = None, result
         return grad if op == "sum" else grad.div(world_named(world).size)
     chosen = (x == result).to(grad.dtype)
     ties: Tensor = operators.all_reduce(chosen, "sum", world, *_AUTO)
-    return (grad * chosen).div(ties)
+    return torch.div(grad * chosen, ties)
 
 
 @_backward_of(operators.all_reduce, lambda result, x, op, *_: _keep_if_chosen(op, x, result))

@@ -44,6 +44,14 @@ def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem,
     return max(1, min(most, (engine.hardware.shared_memory - epilogue - 1024) // stage))
 
 
+def _group(problem: Problem, programs: int, block_n: int, engine: Engine) -> int:
+    """A wave of tiles shares the most operands when it is square, but a slow link must not wait for a
+    second wave before it can start."""
+    square = 16 if programs > 96 else 8 if programs > 48 else 4
+    in_one_wave = programs // max(1, -(-problem.n // block_n))
+    return min(square, max(2, in_one_wave)) if engine.link == "host" and engine.size > 1 else square
+
+
 def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) -> tuple[int, int]:
     """The programs that multiply and that communicate. A side that waits leaves room for the other."""
     hardware, gemm_waits = engine.hardware, problem.operation == "all_gather_matmul"
@@ -77,8 +85,7 @@ def tune(problem: Problem, algorithm: str, config: Config, engine: Engine) -> Tu
         block_m=block_m,
         block_n=block_n,
         block_k=block_k,
-        # A wave of tiles shares the most operands when it is square; smaller groups are handed over sooner.
-        group_m=config.group_m or (16 if gemm_sms > 96 else 8 if gemm_sms > 48 else 4),
+        group_m=config.group_m or _group(problem, gemm_sms, block_n, engine),
         num_stages=config.num_stages or _stages_that_fit(block_m, block_n, block_k, problem, engine),
         num_warps=config.num_warps or (8 if block_m * block_n > 128 * 128 else 4),
         gemm_sms=gemm_sms,

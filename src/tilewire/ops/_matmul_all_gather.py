@@ -1,4 +1,4 @@
-"""GEMM + all-gather of the columns, also called all-scatter: the column-parallel layer with a whole output."""
+"""GEMM + all-gather of the columns, or all-scatter: the column-parallel layer with a whole output."""
 
 import dataclasses
 import math

@@ -12,7 +12,9 @@ WARPS = 8
 FOLLOWER_REGISTERS = 80
 
 _MOST_SLOT_BYTES = 96 << 20
-SPAN_BYTES = 256 << 10  # a round costs a system-wide fence, several microseconds when all programs make one
+# A round costs a system-wide fence, of several microseconds. On a slow link, short rounds keep both
+# directions busy.
+SPAN_BYTES = {"device": 256 << 10, "host": 64 << 10}
 _INTERPRETED_SPAN_BYTES = 16 << 10
 _SHORTEST_SPAN_BYTES = 16 << 10
 
@@ -40,7 +42,7 @@ def slot_bytes(engine: Engine) -> int:
 
 
 def scratch(engine: Engine, like: torch.Tensor, count: int) -> torch.Tensor:
-    """Room for a GEMM's product: after the slots, where peers can read it, if it fits and the link is fast."""
+    """Room for a GEMM's product: after the slots, for peers to read, if it fits and the link is fast."""
     start = slot_bytes(engine) // like.element_size()
     room = engine.workspace(like.dtype)[start : start + count]
     if engine.link == "device" and room.numel() == count:
@@ -61,7 +63,7 @@ def deal(
 
     A program handles `width` spans at once, one for each rank where that is not 1.
     """
-    wanted = _INTERPRETED_SPAN_BYTES if engine.hardware.arch == "cpu" else SPAN_BYTES
+    wanted = _INTERPRETED_SPAN_BYTES if engine.hardware.arch == "cpu" else SPAN_BYTES[engine.link]
     shortest = 256 if engine.hardware.arch == "cpu" else _SHORTEST_SPAN_BYTES
     unit, room = multiple * itemsize * width, slot_bytes(engine) // SLOTS.value
     units = count // multiple + (count % multiple > 0)

@@ -47,7 +47,7 @@ def tune(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[di
     for _, algorithm, config in defaults[:_FINALISTS]:
         call(algorithm=algorithm, config=config)
         finalists += [(algorithm, other) for other in [config, *_neighbours(engine.last_plan)]]
-    results = [
+    results: list[dict[str, Any]] = [
         {"algorithm": algorithm, "config": config._given(), "ms": ms}
         for ms, algorithm, config in [*measure(finalists), *defaults[_FINALISTS:]]
     ]

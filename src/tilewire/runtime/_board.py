@@ -78,7 +78,7 @@ class Board:
     def exchange(
         self, topic: str, value: Any, *, timeout: float, check: Callable[[], None], progress: int = -1
     ) -> list[tuple[str, Any]]:
-        """Every rank's topic and value. `check` is called while waiting, and raises to abandon the meeting."""
+        """Every rank's topic and value. `check` is called while waiting, and raises to give up."""
         self._seats["topic"][self.rank] = topic.encode()
         self._seats["progress"][self.rank] = progress
         lengths, messages = self._seats["lengths"], self._seats["messages"]

@@ -67,7 +67,7 @@ def has_peer_atomics(index: int, peer_index: int) -> bool:
 
 
 def prefer_shared_memory(function: int) -> None:
-    """An SM changes its split of L1 and shared memory only when idle, so kernels that share one must agree."""
+    """An SM divides L1 from shared memory only when idle, so kernels that share one must agree."""
     attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
     _call("cuFuncSetAttribute", _driver().CUfunction(function), attribute, 100)
 

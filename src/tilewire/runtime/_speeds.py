@@ -19,7 +19,7 @@ _LINK_BYTES = {"device": 64 << 20, "host": 8 << 20}
 
 
 @triton.jit
-def tilewire_barriers(peers):
+def tilewire_barriers(peers: tl.tensor) -> None:
     for _ in range(_BARRIERS):
         barrier(peers)
 

@@ -1,4 +1,4 @@
-"""The file in which `tw.tune` keeps its winners: {"format", "version", "machines": {machine: {call: winner}}}."""
+"""Where `tw.tune` keeps its winners: {"format", "version", "machines": {machine: {call: winner}}}."""
 
 import fcntl
 import json

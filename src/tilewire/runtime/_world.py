@@ -36,7 +36,7 @@ _T = TypeVar("_T")
 
 
 @triton.jit
-def tilewire_local_advance_epoch(peers):
+def tilewire_local_advance_epoch(peers: tl.tensor) -> None:
     tl.store(peers + layout.EPOCH, tl.load(peers + layout.EPOCH) + 1)
 
 

@@ -31,6 +31,7 @@ class Tiling(NamedTuple):
     shards: Any
     group_m: Any
     whole_tiles: Any  # the rest would leave most of the last wave idle, so each is split in two
+    prompt: Any  # 1 to wait for each tile's store and report it at once; 0 to report it a tile later
 
 
 class Feed(NamedTuple):
@@ -51,32 +52,38 @@ def with_bias(total, bias, column, n):
 
 @triton.jit
 def _place(call, tile, tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ROLE: tl.constexpr):
-    """A tile's segment, row and column, and how many ranks on from ours its shard is.
+    """A tile's segment, row and column.
 
     A producer takes the shards in turn, so that every rank has something to receive from the start. A
     consumer takes them one after another, as they arrive, and its own first.
     """
     bands_in_segment = tl.cdiv(tiling.m, BLOCK_M)
     bands_in_shard = tiling.segments // tiling.shards * bands_in_segment
-    position, column = tile_coords(
-        tile, bands_in_shard * tiling.shards, tl.cdiv(tiling.n, BLOCK_N), tiling.group_m
-    )
+    bands = bands_in_shard * tiling.shards
+    position, column = tile_coords(tile, bands, tl.cdiv(tiling.n, BLOCK_N), tiling.group_m)
     if ROLE == CONSUMER:
         turn, band = position // bands_in_shard, position % bands_in_shard
     else:
         turn, band = position % tiling.shards + 1, position // tiling.shards
     segment = band // bands_in_segment * tiling.shards + (call.me + turn) % tiling.shards
-    return segment, band % bands_in_segment * BLOCK_M, column * BLOCK_N, turn
+    return segment, band % bands_in_segment * BLOCK_M, column * BLOCK_N
 
 
 @triton.jit
-def _gathered(call, feed, tiling, segment, row, turn, BLOCK_M: tl.constexpr):
-    """Wait for a tile's rows of `a`; false after a fault."""
-    rows = segment // tiling.shards * tiling.m + tl.minimum(row + BLOCK_M, tiling.m)
-    rounds = tl.cdiv(
-        tl.cast(tiling.segments // tiling.shards * tiling.m, tl.int64) * feed.row_size, feed.round_size
-    )
-    step = turn * rounds + tl.cdiv(rows.to(tl.int64) * feed.row_size, feed.round_size)
+def _gathered(call, feed, tiling, tile, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Wait for the rows of `a` that this tile's whole wave needs; false after a fault.
+
+    Programs that start a wave together read the same operands at the same moment, and share them in L2.
+    """
+    batches, bands_in_segment = tiling.segments // tiling.shards, tl.cdiv(tiling.m, BLOCK_M)
+    wave_end = (tile // call.programs + 1) * call.programs
+    groups = tl.cdiv(wave_end, tiling.group_m * tl.cdiv(tiling.n, BLOCK_N))
+    last = tl.minimum(groups * tiling.group_m, tiling.segments * bands_in_segment) - 1
+    turn, band = last // (batches * bands_in_segment), last % (batches * bands_in_segment)
+    rows = band // bands_in_segment * tiling.m + tl.minimum((band % bands_in_segment + 1) * BLOCK_M, tiling.m)
+    row_size = tl.cast(feed.row_size, tl.int64)
+    rounds = tl.cdiv(row_size * batches * tiling.m, feed.round_size)
+    step = turn * rounds + tl.cdiv(row_size * rows, feed.round_size)
     arrived = reported(call, step, producer_ids() < feed.producers)
     fence_descriptor_loads()
     return arrived
@@ -100,23 +107,25 @@ def multiply(
     """A producer reports how many of its tiles are in memory. Tiles are stored in halves, to leave shared
     memory for another stage."""
     HALF: tl.constexpr = BLOCK_N // 2
-    # A flattened loop loads the next tile during this one's epilogue, which would be before a consumer's wait.
+    # A flattened loop loads the next tile during this one's epilogue, and so before a consumer's wait.
     for tile in tl.range(call.program, tiling.whole_tiles, call.programs, flatten=ROLE != CONSUMER):
-        segment, row, column, turn = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        segment, row, column = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
         if ROLE == CONSUMER:
-            intact = _gathered(call, feed, tiling, segment, row, turn, BLOCK_M)
+            intact = _gathered(call, feed, tiling, tile, BLOCK_M, BLOCK_N)
         timed = span_begin(call.peers)
-        total = with_bias(
-            gemm_tile(a, b, row, column, tiling.k, A_T, B_T, PRECISION, segment), bias, column, tiling.n
-        )
+        total = gemm_tile(a, b, row, column, tiling.k, A_T, B_T, PRECISION, segment)
+        total = with_bias(total, bias, column, tiling.n)
         if ROLE == CONSUMER:
             total = tl.where(intact, total, float("nan"))
         if ROLE == PRODUCER:  # the tile before this one has long been stored, so this does not stall
             finish_descriptor_stores()
-            report(call, tile // call.programs)
         left, right = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, HALF)), (0, 2, 1)))
         _store(c, left, tiling, segment, row, column, segment_stride)
         _store(c, right, tiling, segment, row, column + HALF, segment_stride)
+        if ROLE == PRODUCER:
+            if tiling.prompt != 0:
+                finish_descriptor_stores()
+            report(call, tile // call.programs + tiling.prompt)
         span_end(timed, call.peers, "compute", "multiply", tile)
 
     tiles = tiling.segments * tl.cdiv(tiling.m, BLOCK_M) * tl.cdiv(tiling.n, BLOCK_N)
@@ -125,14 +134,13 @@ def multiply(
         if ROLE == PRODUCER:
             finish_descriptor_stores()
             report(call, tiling.whole_tiles // call.programs)
-        segment, row, column, turn = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        segment, row, column = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
         column += call.program % 2 * HALF
         if ROLE == CONSUMER:
-            intact = _gathered(call, feed, tiling, segment, row, turn, BLOCK_M)
+            intact = _gathered(call, feed, tiling, tile, BLOCK_M, BLOCK_N)
         timed = span_begin(call.peers)
-        half = with_bias(
-            gemm_tile(a, half_b, row, column, tiling.k, A_T, B_T, PRECISION, segment), bias, column, tiling.n
-        )
+        half = gemm_tile(a, half_b, row, column, tiling.k, A_T, B_T, PRECISION, segment)
+        half = with_bias(half, bias, column, tiling.n)
         if ROLE == CONSUMER:
             half = tl.where(intact, half, float("nan"))
         _store(c, half, tiling, segment, row, column, segment_stride)
@@ -157,6 +165,7 @@ def tilewire_gemm(
     shards: tl.int32,
     group_m: tl.int32,
     whole_tiles: tl.int32,
+    prompt: tl.int32,
     producers: tl.int32,
     row_size: tl.int32,
     round_size: tl.int64,
@@ -175,25 +184,9 @@ def tilewire_gemm(
     # Alone it is no call of the world: it draws no ticket, so it may run on any stream, on some ranks only.
     alone = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
     call = alone if ROLE == ALONE else begin(peers, ticket)
-    tiling = Tiling(m, n, k, segments, shards, group_m, whole_tiles)
+    tiling = Tiling(m, n, k, segments, shards, group_m, whole_tiles, prompt)
     feed = Feed(producers, row_size, round_size)
     stride = None if DESCRIBED else segment_stride
-    multiply(
-        call,
-        a,
-        b,
-        half_b,
-        c,
-        bias,
-        stride,
-        tiling,
-        feed,
-        A_T,
-        B_T,
-        PRECISION,
-        BLOCK_M,
-        BLOCK_N,
-        ROLE,
-    )
+    multiply(call, a, b, half_b, c, bias, stride, tiling, feed, A_T, B_T, PRECISION, BLOCK_M, BLOCK_N, ROLE)
     if ROLE == CONSUMER:
         outlast_leader()

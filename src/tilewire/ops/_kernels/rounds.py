@@ -78,7 +78,7 @@ def padded(count: int) -> int:
 
 @triton.jit
 def other_ranks(call, RANKS: tl.constexpr):
-    """A column of the other ranks, starting with the next so that no rank is everyone's first; and its mask."""
+    """A column of the other ranks and its mask. The next comes first, so no rank is everyone's first."""
     distance = tl.arange(0, padded(RANKS - 1))[:, None] + 1
     return (call.me + distance) % RANKS, distance < RANKS
 
@@ -92,7 +92,7 @@ def copy(dst, src, length, BLOCK: tl.constexpr):
 
 @triton.jit
 def in_whole(whole, at, VECTOR: tl.constexpr):
-    """Where elements `at` of a span of rank 0's shard lie in the whole tensor; just `at` if `whole` is None."""
+    """Where elements `at` of a span of rank 0's shard lie in the whole tensor; `at` if that is None."""
     if whole is not None:
         rows_on = ((at + whole.phase).to(tl.uint32) // whole.period.to(tl.uint32)).to(tl.int64)
         rows_on = tl.max_constancy(rows_on, [1, VECTOR] if len(at.shape) == 2 else [VECTOR])

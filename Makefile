@@ -1,0 +1,34 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+
+.PHONY: setup demo test lint check
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/tilewire bench gemm-all-reduce -r 4
+
+test: demo
+	$(PYTEST) -m 'not other_targets'
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What `test` leaves out: compiling for the other GPUs, and the kernels on the oldest supported Triton.
+check: $(VENV)/oldest-triton
+	$(PYTEST) -m other_targets
+	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m kernels
+
+$(VENV)/oldest-triton: | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0

@@ -1,0 +1,209 @@
+"""What no run on one card can show: every kernel compiles for each target, to the right instructions."""
+
+import functools
+import importlib
+import pkgutil
+import re
+import subprocess
+
+import pytest
+import torch
+from triton.backends.nvidia.compiler import get_ptxas
+
+from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
+from tests.test_language import pass_right, tell_everyone
+from tilewire.ops import _kernels
+from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.runtime import _speeds, _timer, _trace, _world
+
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+
+# The other targets take minutes from a cold cache, so `make test` leaves them to `make check`.
+ARCHES = [
+    arch if arch == "sm_90" else pytest.param(arch, marks=pytest.mark.other_targets) for arch in TARGETS
+]
+
+
+def blank(dtype):
+    return torch.empty(1, dtype=dtype, device="meta")
+
+
+@functools.cache
+def shipped(arch):
+    world = absent_world(arch, size=4)
+    for operation, algorithm in EVERY_ALGORITHM:
+        call(world, operation, algorithm)
+    return compile_loaded(world)
+
+
+@functools.cache
+def users(arch):
+    floats, flags, peers = blank(torch.float32), blank(torch.int32), blank(torch.int64)
+    with compiling_for(arch):
+        return [
+            pass_right.warmup(floats, floats, flags, peers, N=1024, grid=(1,)),
+            *(tell_everyone.warmup(flags, flags, flags, peers, ADD=add, grid=(1,)) for add in (False, True)),
+        ]
+
+
+def named(*parts):
+    kernels = [kernel for kernel in shipped("sm_90") if any(part in kernel.name for part in parts)]
+    assert kernels
+    return kernels
+
+
+def instructions(kernel):
+    return re.findall(r"\b(?:ld|st|atom|red|bar|barrier|fence|cp|wgmma)\.[\w.:]+", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_every_kernel_compiles(arch):
+    modules = [
+        importlib.import_module(f"{_kernels.__name__}.{m.name}")
+        for m in pkgutil.iter_modules(_kernels.__path__)
+    ]
+    written = {name for module in modules for name in vars(module) if name.startswith("tilewire_")}
+    assert {kernel.name for kernel in shipped(arch)} == written
+    assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
+    peers = blank(torch.int64)
+    with compiling_for(arch):
+        runtime = [
+            _world.tilewire_local_advance_epoch.warmup(peers, grid=(1,)),
+            _timer.tilewire_local_hold.warmup(peers, 1, grid=(1,)),
+            _trace.tilewire_local_read_clock.warmup(peers, peers, grid=(1,)),
+            _speeds.tilewire_barriers.warmup(peers, grid=(1,)),
+        ]
+    assert all(kernel.kernel for kernel in [*runtime, *users(arch)])
+
+
+def test_flags_between_ranks_have_system_scope_and_need_no_atomics():
+    between_ranks = named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "finish")
+    for kernel in [*between_ranks, *users("sm_90")[:2]]:
+        found = " ".join(instructions(kernel))
+        orders = (
+            ("st.relaxed.sys", "ld.relaxed.sys")
+            if "packets" in kernel.name
+            else ("st.release.sys", "ld.acquire.sys")
+        )
+        assert all(order in found for order in orders), kernel.name
+        assert "atomic" in kernel.name or not re.search(r"(atom|red)\.\S*sys", found), kernel.name
+    assert re.search(
+        r"(atom|red)\.\S*(sys\S*release|release\S*sys)", " ".join(instructions(users("sm_90")[2]))
+    )
+
+
+def test_a_barrier_stands_between_a_programs_stores_and_each_release():
+    releases = 0
+    for kernel in [*shipped("sm_90"), *users("sm_90")]:
+        unordered = None
+        for instruction in instructions(kernel):
+            if "release" in instruction:
+                releases += 1
+                assert unordered is None, f"{kernel.name}: {unordered} before {instruction}"
+            elif instruction.startswith(("st.global", "atom.global.sys", "cp.async.bulk.tensor.3d.global")):
+                unordered = instruction
+            elif instruction.startswith("bar"):
+                unordered = None
+    assert releases > 50
+
+
+def test_no_two_warps_hold_the_same_flag():
+    """Else warps could leave a spin at different times. Triton chooses the layouts, and promises nothing."""
+    blocks = 0
+    for kernel in [*shipped("sm_90"), *users("sm_90")]:
+        ir = kernel.asm["ttgir"]
+        layouts = dict(re.findall(r"^(#\w+) = (.*)$", ir, re.M))
+        for shape, name in re.findall(
+            r"inline_asm \"[^\"]*@on (?:ld|st)\..*-> tensor<([\dx]+)xi\d+, ([^>]+)>", ir
+        ):
+            if name.startswith("#ttg.slice"):  # of a parent whose other dimension has one thread
+                dim, parent = re.search(r"dim = (\d), parent = (#\w+)", name).groups()
+                tile = [
+                    list(map(int, part.split(",")))
+                    for part in re.findall(r"\[([\d, ]+)\]", layouts[parent])[:3]
+                ]
+                assert tile[1][int(dim)] == tile[2][int(dim)] == 1, kernel.name
+                tile = [part[: int(dim)] + part[int(dim) + 1 :] for part in tile]
+            else:
+                tile = [
+                    list(map(int, part.split(",")))
+                    for part in re.findall(r"\[([\d, ]+)\]", layouts[name])[:3]
+                ]
+            blocks += 1
+            for length, per_thread, threads, warps in zip(map(int, shape.split("x")), *tile, strict=True):
+                assert per_thread * threads * warps <= length, (kernel.name, shape, name)
+    assert blocks > 50
+
+
+def test_data_moves_128_bits_at_a_time():
+    moving = named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "sum_shares")
+    for kernel in (kernel for kernel in moving if "packets" not in kernel.name):
+        found = instructions(kernel)
+        assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
+        assert not [i for i in found if re.match(r"(ld|st)\.global\.(v2\.)?b(16|32)", i)], kernel.name
+    assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(instructions(users("sm_90")[0]))
+    assert any(".v8.bf16" in instruction for instruction in instructions(named("atomic")[0]))
+
+
+def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
+    for kernel in named("gemm"):
+        assert "wgmma.mma_async" in kernel.asm["ptx"]
+        assert (
+            "pendings = 1" in kernel.asm["ttgir"]
+            and "local_alloc : () -> !ttg.memdesc<4x256x64" in kernel.asm["ttgir"]
+        )
+        (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        assert "registers" in report and "serialized" not in report
+
+
+def test_descriptor_accesses_are_ordered_with_flags():
+    roles = {"producer": 0, "consumer": 0}
+    for kernel in named("tilewire_gemm"):
+        found = " ".join(instructions(kernel))
+        if "ld.acquire.gpu" in found:
+            roles["consumer"] += 1
+            assert re.search(r"ld\.acquire\.gpu.*fence\.proxy\.async\.global", found)
+        else:
+            roles["producer"] += 1
+            last_store = found.rindex("cp.async.bulk.tensor.3d.global")
+            assert re.search(r"cp\.async\.bulk\.wait_group .*st\.release\.gpu", found[last_store:])
+    assert all(roles.values())
+    assert re.search(
+        r"wait_group .*release.*acquire.*fence\.proxy\.async", " ".join(instructions(users("sm_90")[0]))
+    )
+
+
+def test_a_follower_fits_beside_the_gemm():
+    """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
+    gemm = max(kernel.metadata.shared for kernel in named("tilewire_gemm"))
+    gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in named("tilewire_gemm"))
+    followers = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
+    assert len(followers) > 5
+    for kernel in followers:
+        assert gemm + kernel.metadata.shared + 2 * (1024 + 128) <= 228 * 1024, kernel.name
+        assert 32 * (gemm_registers + kernel.metadata.maxnreg * kernel.metadata.num_warps) <= 65536, (
+            kernel.name
+        )
+
+
+def test_spans_compile_to_nothing_unless_a_trace_is_on():
+    def clock_reads(traced):
+        world = absent_world("sm_90", traced=traced)
+        call(world, "matmul_all_reduce", "two_shot")
+        return compile_loaded(world)[0].asm["ptx"].count("globaltimer")  # the GEMM, which never waits
+
+    assert clock_reads(False) == 0 < clock_reads(True)
+
+
+@pytest.mark.parametrize(
+    ("operation", "algorithm"), [*EVERY_ALGORITHM, *((name, "auto") for name in ALGORITHMS)]
+)
+def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
+    world = absent_world("sm_90", rehearses=True)
+    call(world, operation, algorithm, tokens=4)
+    loaded = set(world.loaded)
+    for tokens in [8, 12, 64, 100, 260, 1000, 5000, 20_000]:
+        call(world, operation, algorithm, tokens)
+    assert set(world.loaded) == loaded

@@ -1,0 +1,122 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewire as tw
+from tests.compiling import absent_world, call
+from tilewire import cli
+from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.runtime import _tuning_cache
+from tilewire.runtime._device import Speeds
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWIRE_CACHE_DIR", str(tmp_path))
+    return tmp_path / "tuning-v1.json"
+
+
+def chosen(world, tune=False):
+    x = torch.ones(8, 64, device=world.device)
+    results = tw.tune(tw.all_reduce, x, world) if tune else None
+    assert tw.all_reduce(x, world)[0, 0] == world.size
+    return world._engine.last_plan.algorithm, results
+
+
+def test_a_winner_serves_this_job_and_later_ones_on_the_same_link(mode, cache):
+    def spawn(*args, **options):
+        return tw.spawn(chosen, 2, args=args, mode=mode, heap_size=1 << 20, **options)
+
+    first, second = spawn(True)
+    algorithm, results = first
+    assert first == second and algorithm == results[0]["algorithm"]
+    assert {result["algorithm"] for result in results} == ALGORITHMS["all_reduce"].keys() - {"ring"}
+
+    content = json.loads(cache.read_text())
+    ((winner,),) = (calls.values() for calls in content["machines"].values())
+    assert winner == results[0]
+    winner["algorithm"] = "pipelined"  # which the cost model would never choose for so small a tensor
+    cache.write_text(json.dumps(content))
+    assert [algorithm for algorithm, _ in spawn()] == ["pipelined"] * 2
+    assert "pipelined" not in [algorithm for algorithm, _ in spawn(link="host")]
+
+
+def test_the_command_tunes_a_workload(mode, cache, capsys):
+    assert cli.main(["tune", "gemm-reduce-scatter", "-m", "32", "-n", "32", "-k", "32", "--mode", mode]) == 0
+    assert "(kept)" in capsys.readouterr().out
+    assert "matmul_reduce_scatter((32, 16), (16, 32)" in cache.read_text()
+
+
+def test_a_cache_of_version_1_opens(cache, monkeypatch):
+    shutil.copy(Path(__file__).parent / "fixtures" / "tuning-v1.json", cache)
+    (machine,) = json.loads(cache.read_text())["machines"]
+    monkeypatch.setattr(_tuning_cache, "_machine", lambda engine: machine)
+    world = absent_world("sm_90")
+    world._engine.tuned = _tuning_cache.load_winners(world._engine)
+    call(world, "matmul_all_reduce", "auto")
+    assert (world._engine.last_plan.algorithm, world._engine.last_plan.tuning.group_m) == ("one_shot", 3)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b'{"format": "tuning-cache", "vers',
+        b"[1]",
+        b"\xff\xfe\x00",
+        b'{"format": "tuning-cache", "version": 1}',
+    ],
+)
+def test_a_damaged_cache_is_ignored_with_a_warning_and_never_overwritten(cache, content):
+    cache.write_bytes(content)
+    engine = absent_world("sm_90")._engine
+    with pytest.warns(UserWarning, match="ignoring the damaged tuning cache"):
+        assert _tuning_cache.load_winners(engine) == {}
+        _tuning_cache.save_winner(engine, "call", {"algorithm": "one_shot"})
+    assert cache.with_suffix(".damaged").read_bytes() == content
+    assert _tuning_cache.load_winners(engine) == {"call": {"algorithm": "one_shot"}}
+
+
+@pytest.mark.parametrize(
+    "winner", [{"algorithm": "atomic", "config": {}}, {"algorithm": "two_shot"}, "two_shot"]
+)
+def test_a_damaged_entry_leaves_the_choice_to_the_cost_model(winner):
+    world = absent_world("sm_90")
+    call(world, "matmul_all_reduce", "auto")
+    plan, world._engine.plans = world._engine.last_plan, {}
+    world._engine.tuned = {str(plan.problem): winner}
+    with pytest.warns(UserWarning, match="damaged entry"):
+        call(world, "matmul_all_reduce", "auto")
+    assert world._engine.last_plan == plan
+
+
+NVLINK, PCIE = Speeds(3e12, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e-6)
+
+
+@pytest.mark.parametrize(
+    ("operation", "tokens", "size", "link", "wanted"),
+    [
+        ("all_reduce", 1, 8, "device", "low_latency"),
+        ("all_reduce", 4096, 8, "device", "two_shot"),
+        ("matmul_all_reduce", 16384, 8, "device", "two_shot"),
+        ("matmul_reduce_scatter", 8, 8, "device", "unfused"),
+        ("matmul_reduce_scatter", 16384, 2, "host", "pipelined"),
+        ("matmul_all_reduce", 4096, 1, "device", "unfused"),
+    ],
+)
+def test_the_choice_follows_the_size_and_the_link(operation, tokens, size, link, wanted):
+    world = absent_world("sm_90", size, link=link)
+    world._engine.speeds = NVLINK if link == "device" else PCIE
+    call(world, operation, "auto", tokens)
+    assert world._engine.last_plan.algorithm == wanted
+
+
+@pytest.mark.parametrize("operation", ALGORITHMS)
+def test_auto_never_chooses_sums_that_depend_on_timing_or_on_the_batch(operation):
+    world = absent_world("sm_90", 8)
+    for tokens in [8, 64, 1000, 65536]:
+        call(world, operation, "auto", tokens)
+        assert world._engine.last_plan.algorithm not in ("atomic", "ring")
