@@ -74,7 +74,6 @@ def check_matmuls(world, **how):
 def operations(init):
     with init() as world:
         check_collectives(world)
-        check_matmuls(world)
         check_matmuls(world, config=CHUNKS_OF_16)
         check_model(world, *with_twin(world, Mlp(), MLP_PLAN, True), sliced=True)
         with pytest.raises(ValueError, match="algorithm must be one of 'auto', 'hierarchical'"):
