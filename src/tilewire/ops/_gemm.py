@@ -117,7 +117,7 @@ def gemm_operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[Tens
     """
     if matrix.ndim not in (2, 3) or len(block_shape) != 2 or matrix.numel() == 0:
         raise ValueError(
-            "gemm_operand: give a matrix or a batch of them that is not empty, and a block's (rows, columns); "
+            "gemm_operand: give a matrix or a batch of them, not empty, and a block's (rows, columns); "
             f"got {tuple(matrix.shape)} and {block_shape!r}"
         )
     if any(length < 1 or length & (length - 1) for length in block_shape):
