@@ -11,7 +11,7 @@ import tilewire as tw
 from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime._device import Hardware
 from tilewire.runtime._engine import Engine
-from tilewire.runtime._gpu import compile_options, kernel_key
+from tilewire.runtime._gpu import compile_options, kernel_key, prepare_compiler
 from tilewire.runtime._regions import Regions
 from tilewire.runtime._settings import make_settings
 
@@ -69,6 +69,7 @@ def compiling_for(arch):
     driver = SimpleNamespace(
         get_current_target=lambda: TARGETS[arch][0], get_current_device=lambda: arch, get_current_stream=id
     )
+    prepare_compiler(TARGETS[arch][1])
     triton.runtime.driver.set_active(driver)
     try:
         yield

@@ -23,7 +23,9 @@ def blocks(*languages):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, (language, code) in enumerate(re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.S | re.M))
+        for number, (language, code) in enumerate(
+            re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.S | re.M)
+        )
         if language in languages
     ]
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tilewire.language import _layout as layout
 from tilewire.language._memory import linear_program_id, pointee, word
-from tilewire.language._target import atomic_load, atomic_store, backend, clock, first_thread, nap
+from tilewire.language._target import atomic_load, atomic_store, backend, clock, first_thread, nap, uniform
 
 # How a wait stands. Threads may judge differently, and the largest verdict holds for all.
 ARRIVED = tl.constexpr(0)
@@ -89,7 +89,7 @@ def patience(peers, polls, since, looks):
     if polls >= STRIDE:
         nap()
         if polls % STRIDE == 0:
-            now = clock()
+            now = uniform(clock()) if backend() == "hip" else clock()  # there, a look holds barriers
             since = tl.where(since == 0, now, since)
             periods = ((now - since) >> _LOOK_PERIOD_BITS).to(tl.int32)
             if (periods != looks) | (backend() == "cpu"):

@@ -132,7 +132,11 @@ def atomic_store(ptr, value, mask, SEM: tl.constexpr, SCOPE: tl.constexpr):
 
 @triton.jit
 def _in_rows(x, ROWS: tl.constexpr):
-    return tl.broadcast_to(tl.reshape(x, (1, x.numel)), (ROWS, x.numel))
+    if len(x.shape) == 1:
+        row = x[None, :]
+    else:  # as integers, because Triton 3.6 cannot reshape pointers for AMD
+        row = tl.reshape(x.to(tl.int64), (1, x.numel)).to(x.dtype)
+    return tl.broadcast_to(row, (ROWS, x.numel))
 
 
 @triton.jit

@@ -45,6 +45,7 @@ class Control:
             raise self.fail(error) from None
         topics = [their_topic for their_topic, _ in met]
         if topics.count(topic) != self.size:
+            self.raise_if_failed()  # a kernel may know better what differs
             if CLOSE in topics:
                 waiter = next(rank for rank, theirs in enumerate(topics) if theirs != CLOSE)
                 raise self.fail(left_early(topics.index(CLOSE), waiter, topics[waiter]))

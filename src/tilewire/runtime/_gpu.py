@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.errors import TilewireError
@@ -22,6 +23,12 @@ _loading = threading.Lock()
 COLD_CAPTURE = (
     "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
 )
+
+
+def prepare_compiler(hardware: Hardware) -> None:
+    """On AMD, Triton takes a pointer to stay within 2 GiB of a small tensor, and `tw.remote` leaves it."""
+    if hardware.arch.startswith("gfx"):
+        triton.knobs.amd.use_buffer_ops = False
 
 
 def compile_options(launch: Launch, hardware: Hardware) -> dict[str, Any]:
@@ -75,6 +82,7 @@ class GpuDevice(Device):
             shared_memory=getattr(card, "shared_memory_per_block_optin", 1 << 16),
             ranks_per_card=max(map(uuids.count, uuids)),
         )
+        prepare_compiler(self.hardware)
         if settings.mode == "split":
             self.heaps = _mapping.map_threads(control, regions.end, settings.link)
         else:
