@@ -3,7 +3,7 @@
     python benchmarks/soak.py [--calls 100000] [--ranks 8]
 
 It runs in `split` mode. Most calls are replayed from graphs, which let ranks drift further apart than threads
-that meet at each launch can; one batch in a hundred runs eagerly.
+that meet at each launch can; one batch in 200 runs eagerly.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from tilewire.ops import (
 from tilewire.ops._algorithms import ALGORITHMS
 
 BATCHES = 3
-EAGER_EVERY = 100
+EAGER_EVERY = 200
 K = 16  # with values from -1 to 1, sums over 8 ranks stay exact in bf16
 TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2)
 
@@ -90,8 +90,7 @@ class Soak:
 
 
 def memory():
-    free, total = torch.cuda.mem_get_info()
-    return (total - free) >> 20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return torch.cuda.memory_reserved() >> 20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
 def soak(world, calls):
@@ -122,7 +121,7 @@ def main():
     wrong = sum(result[1] for result in results)
     print(f"{torch.cuda.get_device_name()}, split mode, {args.ranks} ranks, {seconds:.0f} s")
     print(f"{checked:,} calls checked on each rank, {wrong} wrong")
-    print(f"GPU memory {early[0]} MiB after a tenth and {late[0]} at the end; host {early[1]} and {late[1]}")
+    print(f"torch's GPU memory {early[0]} MiB after a tenth and {late[0]} at the end; host {early[1]} and {late[1]}")
     return 1 if wrong else 0
 
 

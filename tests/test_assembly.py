@@ -175,6 +175,15 @@ def test_descriptor_accesses_are_ordered_with_flags():
     )
 
 
+def test_each_report_of_a_gemm_is_a_release_after_its_stores_have_finished():
+    producers = [k for k in named("tilewire_gemm") if "ld.acquire" not in k.asm["ptx"]]
+    assert producers
+    for kernel in producers:
+        *before_each, _ = re.split(r"st\.release\.gpu", " ".join(instructions(kernel)))
+        assert len(before_each) == 3  # in the loop, before the split tile, and at the end
+        assert all(re.search(r"cp\.async\.bulk\.wait_group .*bar\.sync", text) for text in before_each)
+
+
 def test_a_follower_fits_beside_the_gemm():
     """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
     gemm = max(kernel.metadata.shared for kernel in named("tilewire_gemm"))

@@ -138,7 +138,7 @@ class Ranks:
     def _obituary(self, deaths: list[int]) -> RankFailure:
         process = self._processes[deaths[0]]
         process.join(_WIND_DOWN_SECONDS)
-        who = name_ranks([rank for rank in deaths if self._processes[rank] is process])
+        who = name_ranks([rank for rank, theirs in self._processes.items() if theirs is process])
         if self.settings.mode == "split":
             who = f"the process of {who}"
         if process.exitcode is not None and process.exitcode < 0:
