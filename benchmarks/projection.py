@@ -1,4 +1,4 @@
-"""From the results of targets.py: the cost model's error, its projection for NVLink, and a plot. Needs no GPU.
+"""From the results of targets.py: the cost model's error, its projection for NVLink, and a plot.
 
 python benchmarks/projection.py results.json [--plot speedups.png]
 """
@@ -92,7 +92,7 @@ def plot(fused, path):
             panel.set_xticks(range(len(SHAPES)), SHAPES, fontsize=8)
             panel.set_title(f"{workload}, {link} link", fontsize=10)
         row[0].set_ylabel("speedup over unfused")
-    panels[0][0].legend(fontsize=8, loc="lower left")
+    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=len(RANKS))
     figure.suptitle(f"Partitions of one {fused[0]['device']}, bf16, algorithm=auto")
     figure.savefig(path, dpi=100)
 

@@ -121,7 +121,8 @@ def main():
     wrong = sum(result[1] for result in results)
     print(f"{torch.cuda.get_device_name()}, split mode, {args.ranks} ranks, {seconds:.0f} s")
     print(f"{checked:,} calls checked on each rank, {wrong} wrong")
-    print(f"torch's GPU memory {early[0]} MiB after a tenth and {late[0]} at the end; host {early[1]} and {late[1]}")
+    for where, before, after in zip(("torch's GPU memory", "peak host memory"), early, late, strict=True):
+        print(f"{where}: {before} MiB after a tenth of the calls, and {after} at the end")
     return 1 if wrong else 0
 
 

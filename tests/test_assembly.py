@@ -179,9 +179,13 @@ def test_each_report_of_a_gemm_is_a_release_after_its_stores_have_finished():
     producers = [k for k in named("tilewire_gemm") if "ld.acquire" not in k.asm["ptx"]]
     assert producers
     for kernel in producers:
-        *before_each, _ = re.split(r"st\.release\.gpu", " ".join(instructions(kernel)))
-        assert len(before_each) == 3  # in the loop, before the split tile, and at the end
-        assert all(re.search(r"cp\.async\.bulk\.wait_group .*bar\.sync", text) for text in before_each)
+        # One in the loop, one before the split tile, and one at the end.
+        assert instructions(kernel).count("st.release.gpu.global.b64") == 3
+        # The IR keeps the program's order, which the assembly's blocks do not.
+        *before_each, _ = kernel.asm["ttgir"].split("st.release.gpu")
+        assert all(
+            re.search(r"cp\.async\.bulk\.wait_group 0;.*bar\.sync 0;", text, re.S) for text in before_each
+        )
 
 
 def test_a_follower_fits_beside_the_gemm():

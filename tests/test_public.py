@@ -94,7 +94,7 @@ def interface():
         result, trace = Path(folder, "result.json"), Path(folder, "trace.json")
         for workload, size in RUNS.items():
             traced = f"--trace_file {trace}" * (workload == "gemm-all-reduce")
-            line = f"bench {workload} {size} {traced} --mode cpu -r 2 --repeat 1 --warmup 0 --output_file {result}"
+            line = f"bench {workload} {size} {traced} --mode cpu --repeat 1 --output_file {result}"
             assert cli.main(line.split()) == 0
             yield from keys(f"JSON of {workload}", json.loads(result.read_text()))
         yield from keys("JSON of a tile trace", json.loads(trace.read_text()))

@@ -132,7 +132,7 @@ def atomic_store(ptr, value, mask, SEM: tl.constexpr, SCOPE: tl.constexpr):
 
 @triton.jit
 def _in_rows(x, ROWS: tl.constexpr):
-    if len(x.shape) == 1:
+    if len(x.shape) == 1:  # noqa: SIM108
         row = x[None, :]
     else:  # as integers, because Triton 3.6 cannot reshape pointers for AMD
         row = tl.reshape(x.to(tl.int64), (1, x.numel)).to(x.dtype)
