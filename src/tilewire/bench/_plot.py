@@ -24,7 +24,7 @@ def require_drawable(path: str, configurations: Sequence[Options]) -> None:
     if not any(options.benchmark for options in configurations):
         raise ValueError("--plot draws times, and --no-benchmark measures none")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install 'tilewire[plot]'")
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
 def draw(path: str, results: Sequence[Result]) -> None:
