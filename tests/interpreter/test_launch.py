@@ -167,3 +167,9 @@ def test_an_error_keeps_its_type_and_ends_the_waiting_programs(interpreted):
         fail_last[(3,)](flag)
     count_programs[(1,)](flag)
     assert flag.item() == 1
+
+
+def test_the_compiler_is_imported_before_anything_is_patched():
+    """It notes `tl.static_assert` on import. Noting ours, it would later compile every assertion away."""
+    program = "import sys, tilewire.interpreter; print('triton.compiler.code_generator' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
