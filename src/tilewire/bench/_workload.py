@@ -11,6 +11,7 @@ from tilewire.bench._options import Options, flag
 from tilewire.ops import Config
 from tilewire.ops._algorithms import ALGORITHMS, usable
 from tilewire.ops._problem import Problem
+from tilewire.ops._rounds import cdiv
 from tilewire.runtime import Timing, World
 from tilewire.runtime._timer import Contender
 
@@ -153,7 +154,7 @@ def usable_algorithms(world: World, operation: str, x: torch.Tensor) -> list[str
 
 
 def round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+    return cdiv(length, multiple) * multiple
 
 
 def total(timing: Timing) -> Figures:

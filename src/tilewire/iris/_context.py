@@ -56,8 +56,7 @@ class Iris(Factories):
         self.cur_rank, self.num_ranks = world.rank, world.size
         self.device, self.gpu_id = str(world.device), world.device.index or 0
         self.heap = Heap(lease)
-        regions = world._heap._regions
-        self.heap_size = heap_size if lease.owns_world else regions.end - regions.tensors
+        self.heap_size = heap_size if lease.owns_world else world._heap._regions.heap_size
         self.heap_bases, self._device_context = (
             lease.extend_to(torch.tensor(words, dtype=torch.int64, device=world.device))
             for words in (self.heap.bases, [world.rank, world.size, *self.heap.bases, *[0] * TRACING_WORDS])
@@ -110,7 +109,7 @@ class Iris(Factories):
         stream.synchronize()
         world._engine.check_usable()
         device = world._engine.device
-        device.arrive(world._control.exchange("barrier(stream)", device.depart()))
+        device.arrive(world._exchange("barrier(stream)", device.depart()))
 
     def device_barrier(self, group: Any = None) -> None:
         """Hold the current stream until every rank of `group` has got this far. The host does not wait."""
@@ -124,9 +123,8 @@ class Iris(Factories):
         anything else as it is.
         """
         src = whole_number("src", src, 0, self.num_ranks - 1)
-        value = self.world._meet(f"broadcast(src={src})", _as_sent(value) if self.cur_rank == src else None)[
-            src
-        ]
+        sent = _as_sent(value) if self.cur_rank == src else None
+        value = self.world._meet(f"broadcast(src={src})", sent)[src]
         if value is None:
             raise ValueError(f"broadcast: rank {src} is the source, and must give a value; got None")
         return value

@@ -1,5 +1,6 @@
 """Linear layers whose weight is divided among the ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,19 +11,19 @@ from tilewire import ops
 from tilewire.ops import _operators as operators
 from tilewire.ops._public import autocast
 from tilewire.runtime import World
+from tilewire.runtime._world import require_world
 
 SEQUENCE = -2  # the dimension of an activation that sequence parallelism splits
 
 
-class _ParallelLinear(nn.Module):
+class _ParallelLinear(nn.Module, ABC):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
     def _adopt(self, linear: nn.Linear, world: World, sequence_parallel: bool) -> None:
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear; got {type(linear)}")
-        if not isinstance(world, World):
-            raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
+        require_world(world)
         nn.Module.__init__(self)
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.world, self.sequence_parallel = world, sequence_parallel
@@ -38,17 +39,17 @@ class _ParallelLinear(nn.Module):
                 f"{type(self).__name__}: {' + '.join(map(str, parts))} {('output', 'input')[dim]} features "
                 f"do not divide among {world.size} ranks; pad them to a multiple of {world.size}"
             )
-        slices = (
-            [part.chunk(world.size, dim)[world.rank] for part in values.split([*parts], dim)] if parts else []
-        )
+        pieces = values.split([*parts], dim) if parts else ()
+        slices = [piece.chunk(world.size, dim)[world.rank] for piece in pieces]
         values = torch.cat(slices or [values], dim).contiguous()
         return nn.Parameter(values if values.is_meta else values.to(world.device), whole.requires_grad)
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _multiply(self, x: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def _whole_parameters(self) -> dict[str, Tensor]:
-        raise NotImplementedError
+        """The sharded parameters by name, gathered from all ranks."""
 
     def forward(self, x: Tensor) -> Tensor:
         """The layer's output, with the shapes that the class describes. All ranks call it together."""
@@ -119,10 +120,8 @@ class ColumnParallelLinear(_ParallelLinear):
             raise ValueError(f"parts must be positive and add up to {self.out_features}; got {self.parts}")
         if gather_output and len(self.parts) > 1:
             raise ValueError(f"a gathered output needs no parts; leave out parts={self.parts}")
-        self.weight, self.bias = (
-            self._own(linear.weight, 0, self.parts),
-            self._own(linear.bias, 0, self.parts),
-        )
+        self.weight = self._own(linear.weight, 0, self.parts)
+        self.bias = self._own(linear.bias, 0, self.parts)
         # Set where the enclosing module gathers the input, and sums its gradient, for several layers at once.
         self._input_is_gathered = False
 

@@ -11,6 +11,7 @@ from tilewire.nn import _sequence as sequence
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
 from tilewire.runtime import World
+from tilewire.runtime._world import require_world
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Layer = ColumnParallelLinear | RowParallelLinear
@@ -30,8 +31,7 @@ def parallelize(
     the parameters there are summed over the ranks. The model then takes and gives this rank's tokens, unless
     the plan gives a module or a list of layers the style "sequence": then only that part works on slices.
     """
-    if not isinstance(world, World):
-        raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
+    require_world(world)
     styles = resolve(model, plan)
     marked = [name for name, style in styles.items() if style == SEQUENCE_REGION]
     regions = (marked or [_whole(model)]) if sequence_parallel else []

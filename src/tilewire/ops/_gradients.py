@@ -143,11 +143,8 @@ def _column_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 @_backward_of(operators.matmul_all_gather, _operands)
 def _matmul_all_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b, bias), (for_a, for_b, for_bias, *_), world = (
-        ctx.saved_tensors,
-        ctx.needs_input_grad,
-        ctx.options[0],
-    )
+    (a, b, bias), (for_a, for_b, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    world, *_ = ctx.options
     own = operators.own_slice(grad, -1, world)
     return (
         operators.matmul_all_reduce(own, b.T, None, world, *_AUTO) if for_a else None,

@@ -23,6 +23,7 @@ from tilewire.ops._gemm import check_operands, row_dimension, vendor
 from tilewire.ops._routes import implementation
 from tilewire.runtime import World
 from tilewire.runtime._names import world_named
+from tilewire.runtime._world import require_world
 
 Tuned = list[int] | None
 _CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
@@ -30,8 +31,7 @@ _CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 def setting(world: World, algorithm: str = "auto", config: Config | None = None) -> tuple[str, str, Tuned]:
     """An operator's last three arguments."""
-    if not isinstance(world, World):
-        raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
+    require_world(world)
     if config is None:
         return world._name, algorithm, None
     if not isinstance(config, Config):

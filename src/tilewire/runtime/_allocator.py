@@ -6,7 +6,7 @@ ALIGNMENT = 256
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return nbytes + -nbytes % ALIGNMENT
 
 
 class Allocator:

@@ -1,19 +1,16 @@
 """A world that spans several machines: one node's world, a ledger and a rail."""
 
 import zlib
-from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch._C._distributed_c10d import Store
 
 from tilewire.errors import TilewireError
 from tilewire.language import _layout as layout
-from tilewire.runtime._board import NO_TIMEOUT
-from tilewire.runtime._control import CLOSE, Control
 from tilewire.runtime._factories import Fill
 from tilewire.runtime._gpu import COLD_CAPTURE
+from tilewire.runtime._heap import describe_request
 from tilewire.runtime._ledger import Ledger
 from tilewire.runtime._names import give_name
 from tilewire.runtime._rail import Rail
@@ -33,22 +30,19 @@ class Cluster(World):
         """`nodes` is a gloo group of the ranks that have this rank's place on each node."""
         first_rank = nodes.rank() * node.size
         self.rank, self.size = first_rank + node.rank, nodes.size() * node.size
-        self.mode, self.link, self.device, self.has_atomics = (
-            node.mode,
-            node.link,
-            node.device,
-            node.has_atomics,
-        )
-        self._node, self._engine, self._device, self._table = node, node._engine, node._device, node._table
+        self.mode, self.link = node.mode, node.link
+        self.device, self.has_atomics = node.device, node.has_atomics
+        self._node, self._control, self._engine = node, node._control, node._engine
+        self._device, self._table = node._device, node._table
         self._table[layout.FIRST_RANK.value], self._table[layout.WORLD_SIZE.value] = first_rank, self.size
-        self._name, self._control = give_name(self), self._timers_control()
+        self._name = give_name(self)
         self._known_calls: dict[str, None] = {}
         self._history = 0  # a checksum of every call so far
-        self._ledger = Ledger(nodes, node._control)
+        self._ledger = Ledger(nodes, self._control)
         try:
             sides = self._meet("start-up", settings, DEFAULT_TIMEOUT)
-            node._control.require_equal("ranks start with different options", sides)
-            self._rail = Rail(store, nodes.rank(), nodes.size(), self.device, node._control)
+            self._control.require_equal("ranks start with different options", sides)
+            self._rail = Rail(store, nodes.rank(), nodes.size(), self.device, self._control)
             self._ledger.on_fault = self._rail.abort
             self._rail.connect()
             self._meet("start-up", None, DEFAULT_TIMEOUT)
@@ -65,27 +59,6 @@ class Cluster(World):
     def node(self) -> World:
         """The world of the ranks on this machine."""
         return self._node
-
-    def raise_if_failed(self) -> None:
-        """Raise any fault of any rank, without waiting for anything: for loops that replay a graph."""
-        self._node.raise_if_failed()
-
-    def launch(self, kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`kernel[grid](*args, **kwargs)`, for a kernel that all ranks launch together."""
-        return self._node.launch(kernel, grid, *args, **kwargs)
-
-    def close(self) -> None:
-        """Wait for every rank to finish, and release the world. Raises any fault of any rank."""
-        if self._engine.closed:
-            return
-        try:
-            self._meet(CLOSE, None, NO_TIMEOUT)
-        except BaseException as error:
-            self._abandon(error)
-            raise
-        self._ledger.finish()
-        self._rail.close()
-        self._node.close()
 
     def _announce(self, call: str) -> None:
         """Compare a call with the other nodes'. On a GPU only its first use waits for their answer.
@@ -104,6 +77,10 @@ class Cluster(World):
         if len(self._known_calls) > _MOST_REMEMBERED_CALLS:
             del self._known_calls[next(iter(self._known_calls))]
 
+    def _exchange(self, topic: str, value: _T) -> list[_T]:
+        by_node = self._ledger.exchange(topic, self._node._exchange(topic, value))
+        return [side for node in by_node for side in node]
+
     def _meet(self, topic: str, value: _T, timeout: float | None = None) -> list[_T]:
         self._engine.check_usable()
         self._ledger.record(topic, timeout)  # first, or a mismatch could keep each side waiting in its node
@@ -112,12 +89,12 @@ class Cluster(World):
         )
         values, histories = zip(*(side for node in by_node for side in node), strict=True)
         checksums = [f"calls with checksum {history:#x}" for history in histories]
-        self._node._control.require_equal(f"ranks come to {topic} after different calls", checksums)
+        self._control.require_equal(f"ranks come to {topic} after different calls", checksums)
         return list(values)
 
     def _allocate(self, name: str, like: torch.Tensor, fill: Fill | None) -> torch.Tensor:
-        request = f"{name}({tuple(like.shape)}, dtype={like.dtype})"
-        self._node._control.require_equal("ranks allocate differently", self._meet("an allocation", request))
+        requests = self._meet("an allocation", describe_request(name, like))
+        self._control.require_equal("ranks allocate differently", requests)
         tensor = self._node._allocate(name, like, fill)
         self._meet("an allocation's end", None)
         return tensor
@@ -132,17 +109,10 @@ class Cluster(World):
         self._ledger.finish()
         _abandoned.append(self)
 
-    def _timers_control(self) -> Control:
-        """The two things that the timer asks of a `Control`, for the ranks of all nodes."""
-        control = self._node._control
-
-        def exchange(topic: str, value: Any) -> list[Any]:
-            by_node = self._ledger.exchange(topic, control.exchange(topic, value))
-            return [side for node in by_node for side in node]
-
-        own = control.board.reports[control.rank]
-        reports = np.lib.stride_tricks.as_strided(own, (self.size, len(own)), (0, own.itemsize))
-        return cast(Control, SimpleNamespace(exchange=exchange, board=SimpleNamespace(reports=reports)))
+    def _release(self) -> None:
+        self._ledger.finish()
+        self._rail.close()
+        self._node.close()
 
 
 _abandoned: list[Cluster] = []  # a group's destructor would wait for its transfers

@@ -1,7 +1,6 @@
 """Tensors on the symmetric heap, and the agreement that keeps their offsets equal on all ranks."""
 
 import gc
-import math
 import sys
 import weakref
 from collections import deque
@@ -16,6 +15,7 @@ from tilewire.errors import HeapExhausted
 from tilewire.runtime._allocator import Allocator
 from tilewire.runtime._control import Control
 from tilewire.runtime._device import Device
+from tilewire.runtime._factories import Fill
 from tilewire.runtime._regions import Regions
 
 _PACKAGE = str(Path(__file__).parents[1])
@@ -26,6 +26,10 @@ class _Allocation:
     label: str
     nbytes: int
     itemsize: int
+
+
+def describe_request(factory: str, like: torch.Tensor) -> str:
+    return f"{factory}({tuple(like.shape)}, dtype={like.dtype})"
 
 
 def _call_site() -> str:
@@ -49,12 +53,9 @@ class SymmetricHeap:
         self._dropped: set[int] = set()  # here, but not yet on every rank
         control.locate = self._name_flag
 
-    def allocate(
-        self, name: str, like: torch.Tensor, fill: Callable[[torch.Tensor], Any] | None
-    ) -> torch.Tensor:
+    def allocate(self, name: str, like: torch.Tensor, fill: Fill | None) -> torch.Tensor:
         """A tensor with the shape, strides and type of the dense tensor `like`, filled on every rank."""
-        request = f"{name}({tuple(like.shape)}, dtype={like.dtype})"
-        nbytes = math.prod(like.shape) * like.dtype.itemsize
+        request, nbytes = describe_request(name, like), like.nbytes
         offset = self._reserve(request, nbytes)
         if offset is None:
             gc.collect()  # dropped tensors may be caught in reference cycles
@@ -62,7 +63,7 @@ class SymmetricHeap:
         if offset is None:
             raise HeapExhausted(
                 f"{request} asks for {nbytes:,} bytes, but the symmetric heap has {self._allocator.free:,} "
-                f"free of {self._regions.end - self._regions.tensors:,} (the largest block is "
+                f"free of {self._regions.heap_size:,} (the largest block is "
                 f"{self._allocator.largest_hole:,}); raise heap_size, or drop tensors on every rank"
             )
         self._made += 1

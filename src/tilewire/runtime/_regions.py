@@ -29,6 +29,14 @@ class Regions:
         tensors = workspace + aligned(settings.workspace_size)
         return cls(ranks, packets, workspace, tensors, tensors + aligned(settings.heap_size))
 
+    @property
+    def heap_size(self) -> int:
+        return self.end - self.tensors
+
+    @property
+    def workspace_size(self) -> int:
+        return self.tensors - self.workspace
+
     def name_own_flag(self, offset: int) -> str:
         """What it means to wait on a flag that is not in the user's tensors."""
         word = offset // WORD_BYTES

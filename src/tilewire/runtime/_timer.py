@@ -110,7 +110,7 @@ class _Course:
 
     def __init__(self, world: "World", setup: Callable[[], Any] | None) -> None:
         self._world, self._setup = world, setup
-        self._gate = world._control.board.reports[world.rank, layout.GATE.value :]
+        self._gate = world._control.board.reports[world.node.rank, layout.GATE.value :]
         self.unholdable: set[Contender] = set()
         self._flush = None
         if world.mode != "cpu":
@@ -138,7 +138,7 @@ class _Course:
         contender(watch)
         end = watch.stamp()
         if held:
-            escaped = any(world._control.exchange("do_bench()", start.query()))
+            escaped = any(world._exchange("do_bench()", start.query()))
             self._gate[0] += 1
             if escaped:
                 self.unholdable.add(contender)

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import triton
@@ -38,6 +38,17 @@ _T = TypeVar("_T")
 @triton.jit
 def tilewire_local_advance_epoch(peers: tl.tensor) -> None:
     tl.store(peers + layout.EPOCH, tl.load(peers + layout.EPOCH) + 1)
+
+
+class _KernelCall(NamedTuple):
+    kernel: Any
+    grid: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _one_warp(kernel: Any, *args: Any) -> _KernelCall:
+    return _KernelCall(kernel, (1,), args, {"num_warps": 1})
 
 
 def failure_of(rank: int, error: BaseException) -> RankFailure:
@@ -119,19 +130,9 @@ class World(Factories):
 
         It advances `tw.epoch`, and makes the loading of the kernel safe in `split` mode.
         """
-        engine = self._engine
-        engine.begin()
         self._control.activity = f"launch({getattr(kernel, '__name__', kernel)})"
-        if self.mode == "split":
-            self._device.load_user_kernel(
-                tilewire_local_advance_epoch, (1,), (self._table,), {"num_warps": 1}
-            )
-            self._device.load_user_kernel(kernel, grid, args, kwargs)
-        engine.meet_threads()
-        tilewire_local_advance_epoch[(1,)](self._table, num_warps=1)
-        compiled = kernel[grid](*args, **kwargs)
-        engine.meet_threads()
-        return compiled
+        advance_epoch = _one_warp(tilewire_local_advance_epoch, self._table)
+        return self._launch_together(advance_epoch, _KernelCall(kernel, grid, args, kwargs))
 
     def stream(self) -> Stream:
         """A new stream of this rank, with `torch.cuda.Stream`'s `with`, `wait_stream` and events.
@@ -182,12 +183,19 @@ class World(Factories):
 
     def _launch_uncounted(self, kernel: Any, *args: Any) -> None:
         """One warp of a kernel of the runtime's own, which must not show in `tw.epoch`."""
+        self._launch_together(_one_warp(kernel, *args))
+
+    def _launch_together(self, *calls: _KernelCall) -> Any:
+        """Threads load every kernel before any of them launches one. Returns the last compiled kernel."""
         self._engine.begin()
         if self.mode == "split":
-            self._device.load_user_kernel(kernel, (1,), args, {"num_warps": 1})
+            for call in calls:
+                self._device.load_user_kernel(*call)
         self._engine.meet_threads()
-        kernel[(1,)](*args, num_warps=1)
+        for kernel, grid, args, kwargs in calls:
+            compiled = kernel[grid](*args, **kwargs)
         self._engine.meet_threads()
+        return compiled
 
     def _abandon(self, error: BaseException) -> None:
         """End the world without a meeting. Peers may still touch the heap, so it is never unmapped."""
@@ -204,6 +212,10 @@ class World(Factories):
         self._watchdog.stop()
         self._engine.close()
         self._device.close()
+
+    def _exchange(self, topic: str, value: _T) -> list[_T]:
+        """Every rank's `value`, without waiting for the device."""
+        return self._control.exchange(topic, value)
 
     def _meet(self, topic: str, value: _T, timeout: float | None = None) -> list[_T]:
         """Finish this rank's work, and then learn every rank's `value`."""
@@ -223,6 +235,11 @@ class World(Factories):
 
     def _allocate(self, name: str, like: torch.Tensor, fill: Fill | None) -> torch.Tensor:
         return self._heap.allocate(name, like, fill)
+
+
+def require_world(world: object) -> None:
+    if not isinstance(world, World):
+        raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
 
 
 _abandoned: list[World] = []
