@@ -54,6 +54,9 @@ def use_factories(world):
         (ValueError, lambda: ctx.arange(4, 4)),
         (ValueError, lambda: ctx.randint((3,))),
         (ValueError, lambda: iris.iris(allocator_type="malloc", world=world)),
+        (ValueError, lambda: iris.iris(allocator_type=None, world=world)),
+        (TypeError, lambda: iris.iris(world=ctx)),
+        (TypeError, lambda: ctx.ccl.all_gather(None, out[None])),
         (MemoryError, lambda: ctx.empty(ctx.heap_size + 1, dtype=torch.uint8)),
         (NotImplementedError, lambda: ctx.tracing.enable()),
     ]:

@@ -76,3 +76,28 @@ def run_gemms(world):
 
 def test_fused_gemms(ranks, mode):
     ranks(2, check=mode == "cpu").run(run_gemms)
+
+
+def scatter_bands(world):
+    ctx, shapes = iris.iris(world=world), [(64, 32), (32, 32), (64,)]
+    xs, weights, biases = (exact(world, shape, torch.float16, largest=2) for shape in shapes)
+    x, weight, bias = (shards[world.rank].to(world.device) for shards in (xs, weights, biases))
+    bands = [[0, 0], [0, 0], [1, 1], [1, 1]]
+
+    ctx.ccl.reduce_scatter(out := blank(world, 64, 32), x, config=Config(16, 16, 2))
+    assert_equal(out, own_tiles(sum(xs), bands, 16, world.rank))
+    operations = [world._engine.last_plan.problem.operation]
+
+    whole = sum(a @ b for a, b in zip(xs, weights, strict=True)) + bias.cpu()[:, None]
+    # In groups of three rows, the tiles are numbered [[0, 3], [1, 4], [2, 5], [6, 7]].
+    for group, owners in [(2, bands), (3, [[0, 0], [0, 1], [0, 1], [1, 1]])]:
+        config = FusedConfig(16, 16, group_size_m=group)
+        ctx.ops.matmul_reduce_scatter(out := blank(world, 64, 32), x, weight, bias, config=config)
+        assert_equal(out, own_tiles(whole, owners, 16, world.rank))
+        operations.append(world._engine.last_plan.problem.operation)
+    return operations
+
+
+def test_tiles_that_make_bands_need_no_all_reduce(ranks, mode):
+    operations, _ = ranks(2, check=mode == "cpu").run(scatter_bands)
+    assert operations == ["reduce_scatter", "matmul_reduce_scatter", "matmul_all_reduce"]

@@ -21,6 +21,7 @@ from tilewire.iris._logging import logger
 from tilewire.iris._namespaces import Collectives, FusedGemms
 from tilewire.runtime import World
 from tilewire.runtime._settings import DEFAULT_HEAP_SIZE, one_of, whole_number
+from tilewire.runtime._world import require_world
 
 
 class Iris(Factories):
@@ -42,11 +43,9 @@ class Iris(Factories):
         world: World | None = None,
         **options: Any,
     ) -> None:
-        self._allocator_type = os.environ.get("IRIS_ALLOCATOR", allocator_type).lower()
+        self._allocator_type = str(os.environ.get("IRIS_ALLOCATOR") or allocator_type).lower()
         one_of("allocator_type (or IRIS_ALLOCATOR)", self._allocator_type, ("torch", "vmem"))
-        if world is not None and options:
-            raise TypeError(f"a world that exists takes no options; got {options!r}")
-        self._lease = lease = _start(heap_size, options) if world is None else Lease(world)
+        self._lease = lease = _start(heap_size, options) if world is None else _borrow(world, options)
         self.world = world = lease.world
         if world.node.size != world.size:
             raise ValueError(
@@ -144,9 +143,8 @@ class Iris(Factories):
                 f"as_symmetric takes a contiguous tensor on {self.device}; got one on "
                 f"{external_tensor.device} with strides {external_tensor.stride()}"
             )
-        tensor = self.empty(external_tensor.shape, dtype=external_tensor.dtype).copy_(
-            external_tensor.detach()
-        )
+        tensor = self.empty(external_tensor.shape, dtype=external_tensor.dtype)
+        tensor.copy_(external_tensor.detach())
         self.world.barrier()
         if self._allocator_type == "vmem":
             external_tensor.data = tensor
@@ -197,6 +195,13 @@ def _start(heap_size: int, options: dict[str, Any]) -> Lease:
     if options["mode"] != "cpu":
         hip.set_device(get_device_id_for_rank(dist.get_rank()))
     return open_world(heap_size, **options)
+
+
+def _borrow(world: World, options: dict[str, Any]) -> Lease:
+    require_world(world)
+    if options:
+        raise TypeError(f"a world that exists takes no options; got {options!r}")
+    return Lease(world)
 
 
 def _as_sent(value: Any) -> Any:

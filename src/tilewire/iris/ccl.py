@@ -12,7 +12,8 @@ import torch
 
 from tilewire import ops
 from tilewire.iris._configs import ALL_REDUCE_ALGORITHMS, AllReduceWorkspace, Config, ReduceOp
-from tilewire.iris._tensors import matrix_shape, require_shape, write_own_tiles
+from tilewire.iris._shapes import matrix_shape, require_shape
+from tilewire.iris._tiling import Tiling
 
 if TYPE_CHECKING:
     from tilewire.iris._context import Iris
@@ -113,14 +114,16 @@ def reduce_scatter(
 ) -> None:
     """Sum the ranks' (M, N) inputs, and write into each rank's (M, N) output only the tiles that it owns.
 
-    It costs an all-reduce; `tw.reduce_scatter` has torch's shapes and half the traffic.
+    Unless those are an equal band of rows for each rank, it costs an all-reduce.
     """
     _require_sum("reduce_scatter", op)
-    _check("reduce_scatter", output_tensor, input_tensor)
-    world, tiling = ctx._lease.world_of(group), config or Config()
-    total = ops.all_reduce(input_tensor.detach(), world, config=_tuning(config))
-    block, interleaved = (tiling.block_size_m, tiling.block_size_n), tiling.all_reduce_distribution == 0
-    write_own_tiles(output_tensor, total, world, block, tiling.swizzle_size, interleaved)
+    rows, _ = _check("reduce_scatter", output_tensor, input_tensor)
+    world, x, how = ctx._lease.world_of(group), input_tensor.detach(), config or Config()
+    tiling = Tiling(how.block_size_m, how.block_size_n, how.swizzle_size, how.all_reduce_distribution == 0)
+    if band := tiling.own_band(rows, world):
+        ops.reduce_scatter(x, world, out=output_tensor.detach()[band], config=_tuning(config))
+    else:
+        tiling.copy_own_tiles(output_tensor, ops.all_reduce(x, world, config=_tuning(config)), world)
     ctx._finish(async_op, group)
 
 

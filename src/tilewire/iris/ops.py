@@ -13,7 +13,8 @@ import torch
 from tilewire import ops
 from tilewire.iris._configs import MATMUL_ALL_REDUCE_ALGORITHMS, FusedConfig, FusedWorkspace
 from tilewire.iris._left_out import refuse
-from tilewire.iris._tensors import matrix_shape, require_shape, write_own_tiles
+from tilewire.iris._shapes import matrix_shape, require_shape
+from tilewire.iris._tiling import Tiling
 
 if TYPE_CHECKING:
     from tilewire.iris._context import Iris
@@ -45,7 +46,11 @@ def matmul_all_reduce(
 ) -> FusedWorkspace:
     """The sum over ranks of `A @ B`, on every rank: (M, K) and (K, N) give (M, N). `bias` is (M,)."""
     workspace = matmul_all_reduce_preamble(ctx, output_tensor, A, B, config, workspace)
-    _sum_of_products(ctx, workspace, output_tensor, A, B, bias, config)
+    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias)
+    algorithm = MATMUL_ALL_REDUCE_ALGORITHMS[config.all_reduce_variant] if config else "auto"
+    ops.matmul_all_reduce(a, b, ctx.world, out=out, algorithm=algorithm, config=_tuning(config))
+    if bias is not None:
+        out += bias[:, None]
     ctx._finish(async_op)
     return workspace
 
@@ -63,13 +68,19 @@ def matmul_reduce_scatter(
 ) -> FusedWorkspace:
     """As `matmul_all_reduce`, but each rank's (M, N) output gets only its own consecutive run of tiles.
 
-    It costs as much; `tw.matmul_reduce_scatter` gives (M/W, N) with half the traffic.
+    It has half the traffic if those are an equal band of rows for each rank, and otherwise as much.
     """
     workspace = matmul_reduce_scatter_preamble(ctx, output_tensor, A, B, config, workspace)
-    total, tiling = output_tensor.new_empty(output_tensor.shape), config or FusedConfig()
-    _sum_of_products(ctx, workspace, total, A, B, bias, config)
-    block = (tiling.block_size_m, tiling.block_size_n)
-    write_own_tiles(output_tensor, total, ctx.world, block, tiling.group_size_m, interleaved=False)
+    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias)
+    world, how = ctx.world, config or FusedConfig()
+    tiling = Tiling(how.block_size_m, how.block_size_n, how.group_size_m)
+    if band := tiling.own_band(len(out), world):
+        ops.matmul_reduce_scatter(a, b, world, out=out[band], config=_tuning(config))
+        if bias is not None:
+            out[band] += bias[band, None]
+    else:
+        total = ops.matmul_all_reduce(a, b, world, config=_tuning(config))
+        tiling.copy_own_tiles(out, total if bias is None else total.add_(bias[:, None]), world)
     ctx._finish(async_op)
     return workspace
 
@@ -209,22 +220,6 @@ def _operands(
         require_shape(call.operation, "bias, with a value for each row of A,", bias, len(a))
         bias = bias.detach().to(out.dtype)
     return out.detach(), a.detach().to(out.dtype), b.detach().to(out.dtype), bias
-
-
-def _sum_of_products(
-    ctx: Iris,
-    call: FusedWorkspace,
-    out: torch.Tensor,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    config: FusedConfig | None,
-) -> None:
-    out, a, b, bias = _operands(call, out, a, b, bias)
-    algorithm = MATMUL_ALL_REDUCE_ALGORITHMS[call.variant] if config else "auto"
-    ops.matmul_all_reduce(a, b, ctx.world, out=out, algorithm=algorithm, config=_tuning(config))
-    if bias is not None:
-        out += bias[:, None]
 
 
 def _tuning(config: FusedConfig | None) -> ops.Config | None:
