@@ -5,6 +5,7 @@ After adding to it, run `python -m tests.test_public` and commit the new lines.
 
 import argparse
 import contextlib
+import enum
 import importlib
 import inspect
 import io
@@ -18,6 +19,8 @@ import triton
 
 import tilewire as tw
 from tilewire import cli
+from tilewire.iris._heap import Heap
+from tilewire.iris._namespaces import Collectives, FusedGemms
 
 pytestmark = pytest.mark.cpu
 
@@ -32,15 +35,21 @@ RUNS = {
 }
 
 
+def members(name, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tilewire")]
+    for member in {m for base in ours for m in vars(base) if not m.startswith("_")}:
+        yield f"{name}.{member}", inspect.getattr_static(kind, member)
+
+
 def public_objects():
-    for module in (tw, tw.nn, tw.timeline, tw.iris):
+    for module in (tw, tw.nn, tw.timeline, tw.iris, tw.iris.ccl, tw.iris.ops, tw.iris.hip):
         for name in module.__all__:
             value = getattr(module, name)
             yield f"{module.__name__}.{name}", value
             if inspect.isclass(value):
-                ours = [base for base in value.__mro__ if base.__module__.startswith("tilewire")]
-                for member in {m for base in ours for m in vars(base) if not m.startswith("_")}:
-                    yield f"{module.__name__}.{name}.{member}", inspect.getattr_static(value, member)
+                yield from members(f"{module.__name__}.{name}", value)
+    for name, kind in [("ccl", Collectives), ("ops", FusedGemms), ("heap", Heap)]:
+        yield from members(f"tilewire.iris.Iris.{name}", kind)
 
 
 def function_of(value):
@@ -57,11 +66,8 @@ def function_of(value):
 def parameters(name, value):
     """One line each, so that a new argument is a new line. Only the caller's side of a class counts."""
     made_by_us = value in (tw.World, tw.Work, tw.Graph, tw.Timing) if inspect.isclass(value) else False
-    if (
-        made_by_us
-        or not callable(value)
-        or (inspect.isclass(value) and issubclass(value, BaseException | dict))
-    ):
+    inherits_them = inspect.isclass(value) and issubclass(value, BaseException | dict | enum.Enum)
+    if made_by_us or inherits_them or not callable(value):
         return
     for place, parameter in enumerate(inspect.signature(value).parameters.values()):
         position = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else place
@@ -126,6 +132,12 @@ def test_help_shows_examples(command, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])
     assert f"  tilewire {command}" in capsys.readouterr().out.partition("examples:")[2]
+
+
+def test_the_first_help_shows_examples(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--help"])
+    assert "  tilewire bench" in capsys.readouterr().out.partition("examples:")[2]
 
 
 if __name__ == "__main__":

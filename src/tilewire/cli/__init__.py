@@ -16,17 +16,25 @@ _COMMANDS = {
     "tune": "measure an operation's algorithms, and keep the fastest",
 }
 
+_EXAMPLES = """\
+examples:
+  tilewire info
+  tilewire bench gemm-all-reduce -r 4
+  tilewire overlap trace.json --html timeline.html
+  tilewire bench --help"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="tilewire", description="Multi-GPU Triton kernels.")
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="tilewire", description="Multi-GPU Triton kernels.", epilog=_EXAMPLES, formatter_class=as_written
+    )
     parser.add_argument("--version", action="version", version=f"tilewire {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        subparser = commands.add_parser(
-            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
-        )
+        subparser = commands.add_parser(name, help=summary, formatter_class=as_written)
         if words[:1] == [name]:
             command = importlib.import_module(f"{__name__}.{name}")
             command.configure(subparser)

@@ -4,16 +4,15 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from tilewire.bench import _plot, _results
 from tilewire.bench._catalog import WORKLOADS, configurations
-from tilewire.bench._options import OPTIONS, Options, flag
+from tilewire.bench._options import OPTIONS, Options
 from tilewire.bench._results import Result
 from tilewire.bench._sweep import read_sweep
-from tilewire.bench._values import Parse, truth
+from tilewire.cli.run_options import add_options, given_options
 from tilewire.timeline._text import printable
 
 _DESCRIPTION = """\
@@ -42,39 +41,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(parser, OPTIONS)
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """Add these of a run's options, in every spelling."""
-    options = {name: OPTIONS[name] for name in names}
-    titles = dict.fromkeys(option.group for option in options.values())
-    groups = {title: parser.add_argument_group(title) for title in titles}
-    for name, option in options.items():
-        add = groups[option.group].add_argument
-        how: dict[str, Any] = {"action": "store_const", "const": True}
-        if option.parse is not truth:
-            how = {"type": _argument_type(option.parse), "metavar": "FILE" if option.parse is str else "X"}
-        shown = sorted(map(flag, (name, *option.aliases)), key=lambda spelling: spelling.startswith("--"))
-        add(*shown, dest=name, help=option.help, **how)
-        if kebabs := {spelling.replace("_", "-") for s in shown for spelling in (s, s.lower())} - set(shown):
-            add(*sorted(kebabs), dest=name, help=argparse.SUPPRESS, **how)
-        if getattr(Options, name) is True:
-            add(f"--no-{name}", dest=name, action="store_const", const=False, help="do not")
-            add(f"--no_{name}", dest=name, action="store_const", const=False, help=argparse.SUPPRESS)
-
-
-def _argument_type(parse: Parse) -> Parse:
-    def convert(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{error}; got {text!r}") from None
-
-    return convert
-
-
 def run(args: argparse.Namespace) -> int:
     """Run every configuration, write what was asked for, and return the exit status."""
     speaks = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
-    given = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
+    given = given_options(args)
     todo, cautions = configurations(args.workload, given), list[str]()
     if args.csv:
         todo, cautions = read_sweep(args.csv, args.workload, given)
