@@ -7,7 +7,8 @@ import pytest
 from tests.timeline.samples import CSV, LOG, NCCL, assert_scene, device_of, names, report_of
 from tilewire.timeline import TraceError
 from tilewire.timeline._problems import Notes
-from tilewire.timeline._tables import read_table
+from tilewire.timeline._tables import find_table
+from tilewire.timeline._text import read_lines
 
 
 def table(header, *rows):
@@ -74,7 +75,7 @@ def test_an_unquoted_name_keeps_its_commas():
 
 def test_the_table_reader_serves_other_tables(tmp_path):
     (tmp_path / "shapes.csv").write_bytes('Shapes\r\nm;note\r\n1,5;"a;\r\nb"\r\n\r\n2;c'.encode("utf-16"))
-    found = read_table(tmp_path / "shapes.csv", lambda cells: "m" in cells, Notes())
+    found = find_table(read_lines(tmp_path / "shapes.csv", Notes()), lambda cells: "m" in cells)
     assert (found.header, list(found.rows)) == (["m", "note"], [(3, ["1,5", "a;\nb"]), (6, ["2", "c"])])
 
 

@@ -8,16 +8,13 @@ import torch
 import torch.distributed as dist
 
 from tilewire.runtime import World
+from tilewire.runtime._init import under_launcher
 
 
 def serves(world: World) -> bool:
     """NCCL needs a GPU for each rank."""
     own_cards = world.mode == "gpu" and world._engine.hardware.ranks_per_card == 1
     return own_cards and world.size > 1 and dist.is_nccl_available()
-
-
-def under_launcher() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
 def join(world: World, backend: str = "nccl") -> None:
@@ -28,9 +25,8 @@ def join(world: World, backend: str = "nccl") -> None:
         dist.init_process_group(backend)
         return
     os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # spawned ranks share one machine
-    folder = world._meet("a process group", tempfile.mkdtemp(prefix="tilewire-") if world.rank == 0 else "")[
-        0
-    ]
+    own = tempfile.mkdtemp(prefix="tilewire-") if world.rank == 0 else ""
+    folder, *_ = world._meet("a process group", own)
     dist.init_process_group(backend, f"file://{folder}/store", rank=world.rank, world_size=world.size)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewire.bench._options import Options
-from tilewire.timeline._text import printable
+from tilewire.timeline._text import inert
 
 SCHEMA = 1
 
@@ -50,13 +50,9 @@ def _as_csv(results: Sequence[Result]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for result in results for key in result)))
     writer.writeheader()
-    writer.writerows({key: _as_text(value) for key, value in result.items()} for result in results)
+    writer.writerows({key: _cell(value) for key, value in result.items()} for result in results)
     return text.getvalue()
 
 
-def _as_text(value: object) -> object:
-    """A spreadsheet must not take a message or a file's name for a formula."""
-    if not isinstance(value, str):
-        return value
-    line = printable("; ".join(value.splitlines()))
-    return f"'{line}" if line.lstrip()[:1] in set("=+-@") else line
+def _cell(value: object) -> object:
+    return inert("; ".join(value.splitlines())) if isinstance(value, str) else value

@@ -17,6 +17,7 @@ from tilewire.bench._results import Result, blank_result
 from tilewire.errors import TilewireError
 from tilewire.runtime import World, init
 from tilewire.runtime._allocator import aligned
+from tilewire.runtime._init import under_launcher
 from tilewire.runtime._settings import Settings, make_settings, resolve_mode
 from tilewire.runtime._spawn import Ranks
 
@@ -40,7 +41,7 @@ class _Surveyor:
 def settle_ranks(options: Options) -> Options:
     """The same options, with the number of ranks and the mode decided."""
     gpus, mode = torch.cuda.device_count(), options.mode or "auto"
-    if _nccl.under_launcher():
+    if under_launcher():
         ranks = int(os.environ["WORLD_SIZE"])
         if options.num_ranks not in (None, ranks):
             raise ValueError(
@@ -117,7 +118,7 @@ def _world_of(options: Options) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def _start(size: int, settings: Settings) -> Iterator[Callable[[Options], list[Result]]]:
-    if not _nccl.under_launcher():
+    if not under_launcher():
         with Ranks(size, settings) as ranks:
             yield lambda options: ranks.run(compare, options)[0]
         return
@@ -137,10 +138,8 @@ def _start(size: int, settings: Settings) -> Iterator[Callable[[Options], list[R
 def _failure(options: Options, error: Exception) -> Result:
     if options.debug:
         message = "".join(traceback.format_exception(error))
+    elif isinstance(error, ValueError | TilewireError):
+        message = str(error)
     else:
-        message = (
-            str(error)
-            if isinstance(error, ValueError | TilewireError)
-            else f"{type(error).__name__}: {error}"
-        )
+        message = f"{type(error).__name__}: {error}"
     return blank_result(options) | {"success": False, "error": message}

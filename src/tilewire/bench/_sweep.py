@@ -4,7 +4,6 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tilewire.bench._catalog import configurations
@@ -12,7 +11,7 @@ from tilewire.bench._options import FILES, OPTIONS, Options
 from tilewire.timeline._numbers import parse_number
 from tilewire.timeline._problems import Notes
 from tilewire.timeline._tables import Table, find_table
-from tilewire.timeline._text import as_utf8, split_lines
+from tilewire.timeline._text import read_lines
 
 
 def _plain(heading: str) -> str:
@@ -62,7 +61,7 @@ def _find_table(path: str, notes: Notes) -> Table:
         counts.append(known(cells))
         return False
 
-    lines, counts = list(split_lines(as_utf8([Path(path).read_bytes()]), notes)), [1]
+    lines, counts = read_lines(path, notes), [1]
     find_table(lines, survey)
     most = max(counts)
     if table := find_table(lines, lambda cells: known(cells) == most):

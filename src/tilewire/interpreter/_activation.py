@@ -15,8 +15,9 @@ from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.interpreter._emulator import Emulator
-from tilewire.interpreter._language import Patches, as_python, interpreting, semantic
+from tilewire.interpreter._language import as_python, interpreting, semantic
 from tilewire.interpreter._numbers import convert
+from tilewire.interpreter._patches import Patches
 from tilewire.interpreter._scheduler import Work
 from tilewire.interpreter._sites import run_program
 from tilewire.interpreter._streams import current_stream

@@ -9,19 +9,15 @@ from triton.runtime.interpreter import TensorHandle as Handle
 from tilewire.interpreter._access import RemotePointer, aim
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import Mode
+from tilewire.interpreter._numbers import shaped_like
 from tilewire.interpreter._scheduler import Watch, scheduler
-
-
-def _like(shaped: tl.tensor, handle: Handle) -> tl.tensor:
-    block = shaped.type.is_block()
-    return tl.tensor(handle, tl.block_type(handle.dtype, list(handle.data.shape)) if block else handle.dtype)
 
 
 class Emulator:
     def load(self, ptr: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> tl.tensor:
         flag, wanted = scheduler.program.expected
         wanted = wanted if flag is ptr else None
-        return _like(ptr, Lanes(ptr.handle, mask.handle).atomic_load(Mode("load", sem, scope), wanted))
+        return shaped_like(ptr, Lanes(ptr.handle, mask.handle).atomic_load(Mode("load", sem, scope), wanted))
 
     def store(self, ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, sem: str, scope: str) -> None:
         Lanes(ptr.handle, mask.handle).atomic_store(Mode("store", sem, scope), value.handle)
@@ -46,5 +42,5 @@ class Emulator:
         addresses, ranks = aim(heap, ptr.handle.data, peer.handle.data)
         pointers = Handle(addresses, RemotePointer(ptr.dtype.element_ty, heap))
         if addresses.shape != ptr.handle.data.shape:  # it has been broadcast against a block of ranks
-            ptr = _like(peer, Handle(addresses, ptr.dtype))
+            ptr = shaped_like(peer, Handle(addresses, ptr.dtype))
         return tl.tensor(pointers, ptr.type), tl.tensor(Handle(ranks, tl.int32), peer.type)

@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,54 +17,13 @@ from triton.runtime.jit import JITFunction
 from tilewire.interpreter import _shortcuts as shortcuts
 from tilewire.interpreter._builder import Builder
 from tilewire.interpreter._loops import WhileLoop
-from tilewire.interpreter._numbers import HELD_AS_BITS, convert, widen
+from tilewire.interpreter._numbers import HELD_AS_BITS, convert, shaped_like, widen
+from tilewire.interpreter._patches import Patches
 from tilewire.interpreter._rewrite import rewrite
 
 semantic = TritonSemantic(Builder())
 semantic.scalar_constant = shortcuts.constants(semantic.scalar_constant)
-_ABSENT = object()
 _GUARD = tl.load.__code__  # the wrapper that makes sure that a builtin is given `_semantic`
-
-
-class Patches:
-    """Attributes to replace while anyone is inside `with`."""
-
-    def __init__(self, define: Callable[["Patches"], None]) -> None:
-        self._define = define
-        self._new: dict[tuple[Any, str], Any] = {}
-        self._old: list[Any] = []
-        self._depth = 0
-        self._lock = threading.Lock()
-
-    def set_attr(self, owner: Any, name: str, value: Any) -> None:
-        self._new[owner, name] = value
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-        self._new[owner, name] = wrapper(self._new[owner, name])
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._new:
-                self._define(self)
-            if not self._depth:
-                self._old = [vars(owner).get(name, _ABSENT) for owner, name in self._new]
-                self._assign(self._new.values())
-            self._depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            if not self._depth:
-                raise RuntimeError("the interpreter is not active")
-            self._depth -= 1
-            if not self._depth:
-                self._assign(self._old)
-
-    def _assign(self, values: Iterable[Any]) -> None:
-        for (owner, name), value in zip(self._new, values, strict=True):
-            if value is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, value)
 
 
 def _variable(value: Any) -> Any:
@@ -125,15 +83,11 @@ def _with_semantic(builtin: Callable[..., Any]) -> Callable[..., Any]:
 def _in_fp32(fold: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `tl.reduce` or `tl.associative_scan`, which would otherwise combine narrow floats' bits."""
 
-    def retyped(block: tl.tensor, handle: Handle) -> tl.tensor:
-        shape = block.type.is_block() and block.type.shape
-        return tl.tensor(handle, tl.block_type(handle.dtype, shape) if shape else handle.dtype)
-
     def folded(input: Any, *args: Any, **kwargs: Any) -> Any:
         blocks = (input,) if isinstance(input, tl.tensor) else tuple(input)
-        wide = tuple(retyped(b, widen(b.handle)) if b.dtype.name in HELD_AS_BITS else b for b in blocks)
+        wide = tuple(shaped_like(b, widen(b.handle)) if b.dtype.name in HELD_AS_BITS else b for b in blocks)
         results = [
-            retyped(result, convert(result.handle.data, block.dtype)) if block is not widened else result
+            shaped_like(result, convert(result.handle.data, block.dtype)) if block is not widened else result
             for block, widened, result in zip(blocks, wide, fold(wide, *args, **kwargs), strict=True)
         ]
         return results[0] if isinstance(input, tl.tensor) else tuple(results)

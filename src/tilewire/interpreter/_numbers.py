@@ -64,3 +64,9 @@ def convert(values: Array, dtype: tl.dtype) -> Handle:
     if dtype.name in HELD_AS_BITS:
         return Handle(encode(values, dtype), dtype)
     return Handle(values.astype(numpy_type(dtype), copy=False), dtype)
+
+
+def shaped_like(model: tl.tensor, handle: Handle) -> tl.tensor:
+    """`handle` as a tensor: a block if `model` is one, and otherwise a scalar."""
+    block = model.type.is_block()
+    return tl.tensor(handle, tl.block_type(handle.dtype, list(handle.data.shape)) if block else handle.dtype)

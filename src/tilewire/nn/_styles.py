@@ -8,12 +8,8 @@ from torch import Tensor, nn
 
 from tilewire.runtime._settings import whole_number
 
-COLWISE, COLWISE_GATHER, ROWWISE, SEQUENCE_REGION = NAMED_STYLES = (
-    "colwise",
-    "colwise_gather",
-    "rowwise",
-    "sequence",
-)
+COLWISE_GATHER, ROWWISE, SEQUENCE_REGION = "colwise_gather", "rowwise", "sequence"
+NAMED_STYLES = ("colwise", COLWISE_GATHER, ROWWISE, SEQUENCE_REGION)
 
 
 class Packed:

@@ -17,6 +17,8 @@ from tilewire.errors import WaitTimeout
 from tilewire.language import _layout as layout
 from tilewire.runtime._shared import Semaphore, SharedMemory
 
+NO_TIMEOUT = math.inf
+
 _POLL_SECONDS = 0.05
 _KERNELS_FIRST_SECONDS = 1.5  # a rank is often late because its kernel is, and that knows the cause
 _MESSAGE_BYTES = 1 << 20
@@ -149,9 +151,6 @@ class Board:
         for slot in np.flatnonzero(self._seats["signatures"][rank] == signature):
             return str(self._seats["descriptions"][rank, slot].decode(errors="replace"))
         return f"an operation with signature {signature:#x}"
-
-
-NO_TIMEOUT = math.inf
 
 
 def name_ranks(ranks: list[int]) -> str:

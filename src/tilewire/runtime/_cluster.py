@@ -15,7 +15,7 @@ from tilewire.runtime._ledger import Ledger
 from tilewire.runtime._names import give_name
 from tilewire.runtime._rail import Rail
 from tilewire.runtime._settings import DEFAULT_TIMEOUT, Settings
-from tilewire.runtime._world import World
+from tilewire.runtime._world import World, abandoned
 
 _T = TypeVar("_T")
 
@@ -84,9 +84,8 @@ class Cluster(World):
     def _meet(self, topic: str, value: _T, timeout: float | None = None) -> list[_T]:
         self._engine.check_usable()
         self._ledger.record(topic, timeout)  # first, or a mismatch could keep each side waiting in its node
-        by_node = self._ledger.exchange(
-            topic, self._node._meet(topic, (value, self._history), timeout), timeout
-        )
+        own_node = self._node._meet(topic, (value, self._history), timeout)
+        by_node = self._ledger.exchange(topic, own_node, timeout)
         values, histories = zip(*(side for node in by_node for side in node), strict=True)
         checksums = [f"calls with checksum {history:#x}" for history in histories]
         self._control.require_equal(f"ranks come to {topic} after different calls", checksums)
@@ -107,12 +106,9 @@ class Cluster(World):
     def _abandon(self, error: BaseException) -> None:
         self._node._abandon(error)
         self._ledger.finish()
-        _abandoned.append(self)
+        abandoned.append(self)
 
     def _release(self) -> None:
         self._ledger.finish()
         self._rail.close()
         self._node.close()
-
-
-_abandoned: list[Cluster] = []  # a group's destructor would wait for its transfers

@@ -50,7 +50,7 @@ class CpuDevice(Device):
         )
         self.allocated(0, regions.packets, "tilewire's flags")
         self.allocated(regions.packets, regions.workspace - regions.packets, "tilewire's packet buffers")
-        self.allocated(regions.workspace, regions.workspace_size, "tilewire's workspace")
+        self.allocated(regions.workspace, regions.tensors - regions.workspace, "tilewire's workspace")
 
     def allocated(self, offset: int, nbytes: int, label: str) -> None:
         self.memory.allocated(offset, nbytes, label)

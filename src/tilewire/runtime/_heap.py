@@ -75,9 +75,8 @@ class SymmetricHeap:
         block = self._device.heaps[self._control.rank][offset : offset + max(nbytes, 1)]
         storage = torch.from_dlpack(block).untyped_storage()
         weakref.finalize(storage, self._just_dropped.append, offset).atexit = False
-        tensor = torch.empty(0, dtype=like.dtype, device=block.device).set_(
-            storage, 0, like.shape, like.stride()
-        )
+        tensor = torch.empty(0, dtype=like.dtype, device=block.device)
+        tensor.set_(storage, 0, like.shape, like.stride())
         if fill:
             fill(tensor)
         self._meet("an allocation's end", None)

@@ -1,6 +1,7 @@
 """Making a world of processes that torchrun, or any other launcher, has started."""
 
 import atexit
+import functools
 import json
 import os
 import sys
@@ -24,9 +25,10 @@ from tilewire.runtime._shared import SharedMemory
 from tilewire.runtime._watchdog import end_process
 from tilewire.runtime._world import World
 
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
 _worlds_made: Counter[str] = Counter()  # by group, so that each world has keys of its own in the store
 _open_worlds: list[World] = []
-_launcher_store: list[tuple[Store, int, int]] = []
 
 
 def init(
@@ -80,18 +82,19 @@ def _find_store(group: Any) -> tuple[Store, int, int]:
     return PrefixStore(f"tilewire/{attempt}/{name}/{_worlds_made[name]}", store), rank, size
 
 
+def under_launcher() -> bool:
+    return all(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+@functools.cache
 def _connect_to_launcher() -> tuple[Store, int, int]:
-    missing = [
-        name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
-    ]
-    if missing:
+    if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
         raise ValueError(
             f"tw.init found no process group and no launcher ({', '.join(missing)} not set); "
             "run the script with torchrun, or start the ranks with tw.spawn"
         )
-    if not _launcher_store:
-        _launcher_store.append(next(rendezvous("env://")))
-    return _launcher_store[0]
+    store, rank, size = next(rendezvous("env://"))
+    return store, rank, size
 
 
 def _node_identity() -> str:

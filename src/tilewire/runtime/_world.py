@@ -34,6 +34,9 @@ from tilewire.runtime._watchdog import Watchdog, never_exit_cleanly
 
 _T = TypeVar("_T")
 
+# Never destroyed: peers may still touch their heaps, and a group's destructor would wait for its transfers.
+abandoned: list["World"] = []
+
 
 @triton.jit
 def tilewire_local_advance_epoch(peers: tl.tensor) -> None:
@@ -51,7 +54,7 @@ def _one_warp(kernel: Any, *args: Any) -> _KernelCall:
     return _KernelCall(kernel, (1,), args, {"num_warps": 1})
 
 
-def failure_of(rank: int, error: BaseException) -> RankFailure:
+def _failure_of(rank: int, error: BaseException) -> RankFailure:
     return RankFailure(f"rank {rank} raised {traceback.format_exception_only(error)[0].strip()}")
 
 
@@ -74,9 +77,8 @@ class World(Factories):
         self._control = control = Control(board, max(settings.timeout, DEFAULT_TIMEOUT))
         self._watchdog = Watchdog(control, on_ignored_fault)
         try:
-            control.require_equal(
-                "ranks start with different options", control.exchange("start-up", settings)
-            )
+            sides = control.exchange("start-up", settings)
+            control.require_equal("ranks start with different options", sides)
             regions = Regions.plan(settings, self.size)
             self._device: Device = (
                 CpuDevice(settings, control, regions)
@@ -85,7 +87,7 @@ class World(Factories):
             )
             _table.prove_peer_access(self._device, control, regions)
         except BaseException as error:
-            control.fail(failure_of(self.rank, error))
+            control.fail(_failure_of(self.rank, error))
             self._watchdog.stop()
             raise
         self.device, self.has_atomics = self._device.torch_device, self._device.has_atomics
@@ -198,15 +200,15 @@ class World(Factories):
         return compiled
 
     def _abandon(self, error: BaseException) -> None:
-        """End the world without a meeting. Peers may still touch the heap, so it is never unmapped."""
+        """End the world without a meeting."""
         if self._engine.closed:
             return
         if self._control.failed:
             never_exit_cleanly(self._control.fault())
-        self._control.fail(failure_of(self.rank, error))
+        self._control.fail(_failure_of(self.rank, error))
         self._engine.closed = True
         self._watchdog.stop()
-        _abandoned.append(self)
+        abandoned.append(self)
 
     def _release(self) -> None:
         self._watchdog.stop()
@@ -240,6 +242,3 @@ class World(Factories):
 def require_world(world: object) -> None:
     if not isinstance(world, World):
         raise TypeError(f"world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
-
-
-_abandoned: list[World] = []

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tilewire.timeline._figures import Json
 from tilewire.timeline._layout import marks, rows, zero_times
 from tilewire.timeline._model import MISSING, PERFETTO_EXPORT, Device, Kind
-from tilewire.timeline._text import printable
+from tilewire.timeline._text import inert
 
 _PLACE = ("file", "rank", "device")
 _KERNEL_COLUMNS = (
@@ -29,20 +29,12 @@ def csv_text(entries: list[Json]) -> str:
         place = {key: entry[key] for key in _PLACE}
         for row in map(_flat_pair, entry["pairs"]) if has_pairs else entry["by_kernel"]:
             cells = place | row
-            writer.writerow(_inert(cells[column]) for column in columns)
+            writer.writerow(inert(cells[column]) for column in columns)
     return text.getvalue()
 
 
 def _flat_pair(pair: Json) -> Json:
     return pair | {f"{side}_{key}": pair[side][key] for side in "ab" for key in _SIDE}
-
-
-def _inert(cell: object) -> object:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def perfetto_text(devices: list[Device]) -> str:

@@ -120,11 +120,8 @@ def _reading(inputs: list[_Input], options: ReadOptions) -> Iterator[Iterator[Tr
 def _worker_count(inputs: list[_Input]) -> int:
     paths = [found.content for found in inputs if isinstance(found.content, Path)]
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if (
-        not can_fork
-        or len(paths) < len(inputs)
-        or sum(p.stat().st_size for p in paths) < _PARALLEL_FROM_BYTES
-    ):
+    is_small = sum(path.stat().st_size for path in paths) < _PARALLEL_FROM_BYTES
+    if not can_fork or is_small or len(paths) < len(inputs):
         return 1
     return min(len(paths), len(os.sched_getaffinity(0)), _MAX_WORKERS)
 

@@ -43,9 +43,8 @@ class _Periods:
     def around(self, time: int) -> tuple[np.void | None, np.void | None]:
         """The last span to start before `time`, and the first to start from it on."""
         index = int(np.searchsorted(self._starts, time))
-        return self.spans[index - 1] if index else None, self.spans[index] if index < len(
-            self.spans
-        ) else None
+        before = self.spans[index - 1] if index else None
+        return before, self.spans[index] if index < len(self.spans) else None
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,11 @@ This module knows nothing about traces, and needs only the standard library.
 import csv
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilewire.timeline._numbers import decimal_mark
 from tilewire.timeline._problems import Notes, TraceError
-from tilewire.timeline._text import as_utf8, split_lines
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 10_000
@@ -59,13 +56,6 @@ def find_table(lines: Iterable[str], is_header: Callable[[list[str]], bool]) -> 
             if is_header(header):
                 return Table(header, separator, _rows(lines, separator, header, number), number)
     return None
-
-
-def read_table(
-    path: str | os.PathLike[str], is_header: Callable[[list[str]], bool], notes: Notes
-) -> Table | None:
-    """`find_table` on a file that is small enough to hold in memory."""
-    return find_table(split_lines(as_utf8([Path(path).read_bytes()]), notes), is_header)
 
 
 def _rows(lines: Iterator[str], separator: str, header: list[str], header_line: int) -> Iterator[Row]:

@@ -2,8 +2,10 @@
 
 import codecs
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO
 
 from tilewire.timeline._problems import Notes, TraceError
@@ -67,6 +69,11 @@ def split_lines(chunks: Iterable[bytes], notes: Notes) -> Iterator[str]:
         yield _decode(unfinished, notes)
 
 
+def read_lines(path: str | os.PathLike[str], notes: Notes) -> list[str]:
+    """Of a file that is small enough to hold in memory."""
+    return list(split_lines(as_utf8([Path(path).read_bytes()]), notes))
+
+
 def _decode(line: bytes, notes: Notes) -> str:
     try:
         text = line.decode()
@@ -82,3 +89,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def inert(cell: object) -> object:
+    """A cell for a CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
