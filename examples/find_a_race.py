@@ -41,5 +41,9 @@ def find_a_race():
     raise AssertionError("the checker missed the race")
 
 
-if __name__ == "__main__":
+def main():
     print(find_a_race())
+
+
+if __name__ == "__main__":
+    main()

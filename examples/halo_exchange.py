@@ -20,10 +20,8 @@ def diffuse(
     # A program owns a strip of columns, and a flag of each kind for each side: 0 is above, 1 is below.
     strip, sides = tl.program_id(0), tl.arange(0, 2)
     columns = strip * STRIP + tl.arange(0, STRIP)
-    above, below = (
-        (tw.rank(peers) + tw.size(peers) - 1) % tw.size(peers),
-        (tw.rank(peers) + 1) % tw.size(peers),
-    )
+    me, ranks = tw.rank(peers), tw.size(peers)
+    above, below = (me + ranks - 1) % ranks, (me + 1) % ranks
     neighbours, ours, theirs = tl.where(sides == 0, above, below), 2 * strip + sides, 2 * strip + 1 - sides
 
     tw.wait(consumed + ours, step - 1, peers)

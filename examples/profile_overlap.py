@@ -22,17 +22,15 @@ def torch_profiler(path):
 
 
 def profile_overlap(world, path):
-    size, generator = 128 if world.mode == "cpu" else 2048, torch.Generator().manual_seed(0)
-    x, *weights = (
-        (torch.randn(size, size, generator=generator) * scale).to(world.device, torch.bfloat16)
-        for scale in [1] + [size**-0.5] * 2 * world.size
-    )
-    ups, downs = weights[::2], weights[1::2]
+    size = 128 if world.mode == "cpu" else 2048
+    same_everywhere = torch.Generator().manual_seed(0)
+    x = torch.randn(size, size, generator=same_everywhere).to(world.device, torch.bfloat16)
+    weights = torch.randn(2, world.size, size, size, generator=same_everywhere) / size**0.5
+    ups, downs = weights.to(world.device, torch.bfloat16)
 
     def mlp():
-        return tw.matmul_all_reduce(
-            (x @ ups[world.rank]).relu(), downs[world.rank], world, algorithm="two_shot"
-        )
+        hidden = (x @ ups[world.rank]).relu()
+        return tw.matmul_all_reduce(hidden, downs[world.rank], world, algorithm="two_shot")
 
     mlp()  # compiles the kernels
     if world.mode == "gpu":

@@ -45,8 +45,12 @@ def train(world, model, steps=20, sequence_parallel=True):
     return sharded
 
 
-if __name__ == "__main__":
+def main():
     losses, _ = tw.spawn(train, ranks=2, args=(small_llama(),))
     for step, loss in enumerate(losses, 1):
         print(f"step {step:2}  loss {loss:.4f}")
     print("Both ranks' losses match those of one process.")
+
+
+if __name__ == "__main__":
+    main()
