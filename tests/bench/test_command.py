@@ -107,6 +107,7 @@ def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
         ("latency -r 1", "at least 2 ranks"),
         ("load --output_file absent/out.json", "a folder that exists"),
         ("load --csv rows.csv --output_file rows.csv", "would overwrite the file of --csv"),
+        ("load --csv=", "--csv needs the name of a file"),
         ("load --csv absent.csv", "absent.csv"),
         ("load --plot out.txt", "--plot must end in .png"),
         ("load --plot out.png --no-benchmark", "--plot draws times"),
@@ -118,6 +119,18 @@ def test_bad_input_is_named_before_any_rank_starts(command, tmp_path, monkeypatc
     status, _, err = command(line)
     assert status == 1
     assert message in err
+
+
+def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch):
+    monkeypatch.setattr(_results.os, "access", lambda path, mode: False)  # no permission stops root
+    status, out, err = command("load --output_file out.json")
+    assert (status, out) == (1, "")
+    assert "cannot write --output_file 'out.json': no permission" in err
+
+
+def test_tune_suggests_only_flags_that_it_has(capsys):
+    assert main(["tune", "all-reduce", "-m", "3"]) == 1
+    assert capsys.readouterr().err.endswith("it takes --size, --datatype, --input_memory, --output_memory\n")
 
 
 def test_a_mistyped_command_leaves_earlier_results_alone(command, tmp_path):

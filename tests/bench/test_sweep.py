@@ -36,6 +36,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
     assert read(tmp_path, AS_SAVED[form], m=1, k=7) == WANTED
 
 
+def test_a_column_of_remarks_is_passed_over(tmp_path):
+    (path := tmp_path / "rows.csv").write_text('m,Notes,n\n16,"prefill, 70B",32\n8.0,,1e2\n')
+    rows, warnings = read_sweep(str(path), "gemm-all-reduce", {})
+    assert ([(row.m, row.n) for row in rows], warnings) == ([(16, 32), (8, 100)], [])
+
+
 def test_an_empty_cell_takes_the_flags_value_and_any_option_is_a_column(tmp_path):
     rows = read(tmp_path, b"m,num-ranks,gemm_only,heap size\n,4,TRUE,1GiB\n5\n", m=9)
     assert rows == [

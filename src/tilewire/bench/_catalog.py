@@ -1,7 +1,7 @@
 """The workloads by name, and the options that each takes. Nothing here loads torch."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewire.bench._options import OPTIONS, Options, flag
@@ -63,13 +63,14 @@ WORKLOADS = {
 }
 
 
-def configurations(workload: str, given: Mapping[str, Any]) -> list[Options]:
-    """What the parsed values `given` ask for: one configuration for each size."""
+def configurations(
+    workload: str, given: Mapping[str, Any], offered: Iterable[str] = OPTIONS
+) -> list[Options]:
+    """What the parsed values `given` ask for, out of those `offered`: one configuration for each size."""
     entry = WORKLOADS[workload]
-    if unused := [
-        flag(name) for name, value in given.items() if value is not False and not entry.takes(name)
-    ]:
-        own = ", ".join(flag(name) for name in OPTIONS if name in _SPECIFIC and entry.takes(name))
+    unused = [flag(name) for name, value in given.items() if value is not False and not entry.takes(name)]
+    if unused:
+        own = ", ".join(flag(name) for name in offered if name in _SPECIFIC and entry.takes(name))
         raise ValueError(
             f"{workload} has no use for {', '.join(unused)}" + (f"; it takes {own}" if own else "")
         )

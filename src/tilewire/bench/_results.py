@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,11 @@ def failed(result: Result) -> bool:
 
 def require_writable(option: str, path: str) -> None:
     """Found out now, and not after the measurements."""
-    if Path(path).is_dir() or not Path(path).parent.is_dir():
+    target = Path(path)
+    if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"cannot write --{option} {path!r}: give a file in a folder that exists")
+    if not any(os.access(place, os.W_OK) for place in (target, target.parent)):
+        raise ValueError(f"cannot write --{option} {path!r}: no permission")
 
 
 def save(path: str, results: Sequence[Result], *, as_list: bool) -> None:

@@ -24,10 +24,13 @@ _COLUMNS = {
     if option.group != FILES
     for spelling in (name, *option.aliases)
 }
+_REMARKS = re.compile(r"(note|comment|remark|description|label)s?")  # columns that are only for people
 
 
 def read_sweep(path: str, workload: str, flags: Mapping[str, Any]) -> tuple[list[Options], list[str]]:
     """The configurations, and warnings about the file. Where a row says nothing, `flags` hold."""
+    if not path:
+        raise ValueError("--csv needs the name of a file; got ''")
     notes = Notes()
     try:
         return _read(path, workload, flags, notes), [f"{path}: {note}" for note in notes.messages()]
@@ -70,12 +73,13 @@ def _find_table(path: str, notes: Notes) -> Table:
 
 
 def _columns(header: list[str], line: int) -> list[str | None]:
+    """Each column's option: "" for remarks, and None where there is no heading."""
     columns: list[str | None] = []
     for heading in header:
-        name = _COLUMNS.get(_plain(heading))
+        name = "" if _REMARKS.fullmatch(_plain(heading)) else _COLUMNS.get(_plain(heading))
         if heading and name is None:
             close = difflib.get_close_matches(_plain(heading), _COLUMNS, 1, cutoff=0.7)
-            advice = f"did you mean {close[0]}?" if close else "columns are options, as in --help"
+            advice = f"did you mean {close[0]}?" if close else "columns are options, as in --help, or notes"
             raise ValueError(f"line {line}: unknown column {heading!r}; {advice}")
         if name and name in columns:
             raise ValueError(f"line {line}: the column {heading!r} comes twice")
@@ -87,15 +91,14 @@ def _values(columns: list[str | None], cells: list[str], mark: str) -> dict[str,
     values = {}
     for index, cell in enumerate(cells):
         name = columns[index] if index < len(columns) else None
-        if not cell:
+        if not cell or name == "":
             continue
         if name is None:
             raise ValueError(f"{cell!r} is in column {index + 1}, which has no heading")
         number = parse_number(cell, mark)
+        text = str(int(number)) if number is not None and number == int(number) else cell
         try:
-            values[name] = OPTIONS[name].parse(
-                str(int(number)) if number is not None and number == int(number) else cell
-            )
+            values[name] = OPTIONS[name].parse(text)
         except ValueError as error:
             raise ValueError(f"{name} {error}; got {cell!r}") from None
     return values

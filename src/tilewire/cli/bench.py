@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     speaks = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
     given = given_options(args)
     todo, cautions = configurations(args.workload, given), list[str]()
-    if args.csv:
+    if args.csv is not None:
         todo, cautions = read_sweep(args.csv, args.workload, given)
     if speaks:
         _check_files(args, todo)
