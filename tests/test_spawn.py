@@ -1,10 +1,13 @@
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import tilewire as tw
 
@@ -72,12 +75,41 @@ def test_a_closed_world_says_so_and_its_tensors_stay_valid(mode):
         ({"link": "nvlink"}, ValueError, "link must be one of 'device', 'host'; got 'nvlink'"),
         ({"heap_size": -1}, ValueError, "heap_size must be at least 1; got -1"),
         ({"timeout": 0}, ValueError, "timeout must be a positive, finite number of seconds; got 0"),
+        ({"args": torch.ones(2)}, TypeError, r"args must be a tuple of arguments, such as \(x,\)"),
+        ({"heap_size": 1 << 60}, tw.TilewireError, "bytes of shared memory .*; lower heap_size"),
         ({"fn": lambda world: 1}, TypeError, "define the function at the top level of a module"),
     ],
 )
 def test_bad_options_are_quoted(options, kind, message):
     with pytest.raises(kind, match=message):
         tw.spawn(**{"fn": environment, "ranks": 1, "mode": "cpu", **options})
+
+
+@triton.jit
+def note_rank(out, peers):
+    tl.store(out, tw.rank(peers))
+
+
+def misuse(world):
+    out = world.zeros(1)
+    for kind, message, call in [
+        (TypeError, r"a tuple, such as \(4,\)", lambda: world.launch(note_rank, 4, out, world.peers)),
+        (TypeError, "without its grid", lambda: world.launch(note_rank[(1,)], out, world.peers)),
+        (TypeError, "give it world.peers", lambda: world.launch(note_rank, (1,), out, world)),
+        (TypeError, "cannot take a list", lambda: world.launch(note_rank, (1,), [0], world.peers)),
+        (TypeError, "world must be a tw.World", lambda: tw.do_bench(world, world.barrier)),
+        (TypeError, "full_state_dict", lambda: pickle.dumps(world)),
+        (ValueError, "only strided", lambda: world.zeros(4, layout=torch.sparse_coo)),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+    world.launch(note_rank, (1,), out, world.peers)
+    return out.item()
+
+
+@pytest.mark.cpu
+def test_a_misused_world_names_the_mistake_and_stays_usable(ranks):
+    assert ranks(2).run(misuse) == [0, 1]
 
 
 def test_importing_tilewire_loads_neither_torch_nor_triton():

@@ -163,6 +163,8 @@ def test_bad_sources(tmp_path):
         analyze(tmp_path / "missing.json")
     with pytest.raises(TypeError, match="binary mode"):
         analyze(io.StringIO(KINETO))
+    with pytest.raises(TypeError, match="a path or a binary file, not dict"):
+        analyze({"traceEvents": []})
     (tmp_path / "my run.nsys-rep").write_bytes(bytes(range(256)))
     with pytest.raises(TraceError, match=r"no file in .*`nsys export --type sqlite '.*my run.nsys-rep'"):
         analyze(tmp_path)

@@ -171,3 +171,16 @@ def refuse_plans(world):
 
 def test_a_bad_plan_is_refused_and_changes_nothing(run):
     run(refuse_plans)
+
+
+def misuse_layers(world):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
+        tw.nn.parallelize(Mlp, world, MLP_PLAN)
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
+        tw.nn.full_state_dict(Mlp().state_dict())
+    with pytest.raises(ValueError, match="4 features, and got all 8; make the layer before it column"):
+        tw.nn.RowParallelLinear(8, 4, world)(random(world, 3, 8))
+
+
+def test_misused_layers_name_the_mistake(run):
+    run(misuse_layers)

@@ -55,6 +55,9 @@ def _argument(value: Any, annotation: str, tensors: list[torch.Tensor]) -> Any:
         )
         descriptor.handle.round_f32_to_tf32 = getattr(value, "round_f32_to_tf32", False)
         return descriptor
+    if isinstance(value, list | dict | np.ndarray) or hasattr(value, "peers"):
+        hint = "world.peers" if hasattr(value, "peers") else "tensors, numbers, and tuples of them"
+        raise TypeError(f"a kernel cannot take a {type(value).__name__}; give it {hint}")
     return value
 
 

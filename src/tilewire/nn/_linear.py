@@ -181,6 +181,11 @@ class RowParallelLinear(_ParallelLinear):
         self.weight, self.bias = self._own(linear.weight, 1, [self.in_features]), self._own(linear.bias)
 
     def _multiply(self, x: Tensor) -> Tensor:
+        if self.world.size > 1 and x.shape[-1:] == (self.in_features,):
+            raise ValueError(
+                f"a row-parallel layer takes this rank's {self.in_features // self.world.size} features, and "
+                f"got all {self.in_features}; make the layer before it column-parallel"
+            )
         if self.sequence_parallel:
             return ops.matmul_reduce_scatter(x, self.weight.T, self.world, dim=SEQUENCE, bias=self.bias)
         return ops.matmul_all_reduce(x, self.weight.T, self.world, bias=self.bias)
@@ -189,11 +194,17 @@ class RowParallelLinear(_ParallelLinear):
         return {"weight": ops.all_gather(self.weight.detach(), self.world, dim=1)}
 
 
+def require_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model)}")
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """`model.state_dict()` with every sharded weight whole again, as the unsharded model would load it.
 
     Collective; every rank gets all of it.
     """
+    require_model(model)
     wholes = {
         id(getattr(layer, name)): whole
         for layer in model.modules()

@@ -8,7 +8,7 @@ from torch import nn
 
 from tilewire.nn import _attention as attention
 from tilewire.nn import _sequence as sequence
-from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
+from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, require_model
 from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
 from tilewire.runtime import World
 from tilewire.runtime._world import require_world
@@ -31,6 +31,7 @@ def parallelize(
     the parameters there are summed over the ranks. The model then takes and gives this rank's tokens, unless
     the plan gives a module or a list of layers the style "sequence": then only that part works on slices.
     """
+    require_model(model)
     require_world(world)
     styles = resolve(model, plan)
     marked = [name for name, style in styles.items() if style == SEQUENCE_REGION]

@@ -31,6 +31,8 @@ class Factories(ABC):
             raise TypeError(f"world.{name} makes a new tensor, and takes no out=")
         # torch checks the arguments and settles shape and type, before any rank is waited for.
         like = getattr(torch, name)(*args, **options, device="meta")
+        if like.layout != torch.strided:
+            raise ValueError(f"world.{name} makes only strided tensors; got {like.layout}")
         return self._allocate(name, like, fill).requires_grad_(like.requires_grad)
 
     def empty(self, *size: Any, **options: Any) -> torch.Tensor:

@@ -12,6 +12,8 @@ import weakref
 
 import torch
 
+from tilewire.errors import TilewireError
+
 _libc = ctypes.CDLL(None)
 _libc_holding_gil = ctypes.PyDLL(None)  # for calls that never block, where a thread switch costs the most
 
@@ -22,7 +24,11 @@ class SharedMemory:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
-        self.buffer = mmap.mmap(fd, 0)
+        try:
+            self.buffer = mmap.mmap(fd, 0)
+        except OSError as error:
+            message = f"cannot map {os.fstat(fd).st_size:,} bytes of shared memory ({error.strerror})"
+            raise TilewireError(f"{message}; lower heap_size or workspace_size") from error
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
 
     @classmethod

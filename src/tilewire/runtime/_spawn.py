@@ -5,10 +5,12 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import DupFd
 from typing import Any, Self, TypeVar
+
+import torch
 
 from tilewire import interpreter
 from tilewire.errors import RankFailure
@@ -208,6 +210,8 @@ def spawn(
         timeout: seconds for one wait, never for the job.
         check: True or a `tw.Check` runs the race checker, in `cpu` mode.
     """
+    if isinstance(args, str | Mapping | torch.Tensor) or not isinstance(args, Iterable):
+        raise TypeError(f"args must be a tuple of arguments, such as (x,); got {type(args)}")
     settings = make_settings(mode, link, heap_size, workspace_size, timeout, check)
     with Ranks(ranks, settings) as running:
         return running.run(fn, *args)

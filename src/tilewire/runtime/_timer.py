@@ -178,20 +178,3 @@ def race(
 def time_once(contender: Contender, world: "World") -> float:
     """One repetition with no rehearsal, of work whose kernels are loaded."""
     return _Course(world, None).time(contender)[0]
-
-
-def do_bench(
-    fn: Callable[[], Any],
-    world: "World",
-    *,
-    setup: Callable[[], Any] | None = None,
-    warmup: int = 5,
-    repeat: int = 25,
-) -> Timing:
-    """Time `fn()` on the device's clock, with all ranks released together. Collective.
-
-    `setup()` runs before each repetition and is not counted; nor are the `warmup` repetitions. Work on other
-    streams counts if `fn` makes the current stream wait for it. If `fn` itself waits for the device, its
-    launch delays cannot be hidden and are counted. Every rank gets the same result.
-    """
-    return race({"fn": lambda _: fn()}, world, setup=setup, warmup=warmup, repeat=repeat)["fn"]

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 import triton
@@ -109,6 +109,15 @@ class World(Factories):
         """A copy of a sharded model runs on the same ranks."""
         return self
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a tw.World cannot be pickled, and so nor can a sharded model; save or return its state_dict(), "
+            "or tw.nn.full_state_dict(model)"
+        )
+
     @property
     def peers(self) -> torch.Tensor:
         """The one opaque argument that a kernel needs."""
@@ -132,6 +141,10 @@ class World(Factories):
 
         It advances `tw.epoch`, and makes the loading of the kernel safe in `split` mode.
         """
+        if not hasattr(kernel, "__getitem__"):
+            raise TypeError(f"kernel must be a @triton.jit function, without its grid; got {kernel!r}")
+        if isinstance(grid, int):
+            raise TypeError(f"grid must be a tuple, such as ({grid},), or a function; got {grid}")
         self._control.activity = f"launch({getattr(kernel, '__name__', kernel)})"
         advance_epoch = _one_warp(tilewire_local_advance_epoch, self._table)
         return self._launch_together(advance_epoch, _KernelCall(kernel, grid, args, kwargs))

@@ -61,7 +61,7 @@ def load(
 
 
 def _find_inputs(source: Source | Iterable[Source]) -> list[_Input]:
-    is_one = isinstance(source, str | bytes | os.PathLike) or hasattr(source, "read")
+    is_one = isinstance(source, str | bytes | dict | os.PathLike) or hasattr(source, "read")
     sources = source if isinstance(source, Iterable) and not is_one else [source]
     inputs: dict[object, _Input] = {}
     for each in sources:
