@@ -46,6 +46,7 @@ LINE_FOR_A_LARGER_CARD = (
     "--gemm_sms 256 --comm_sms 48 --heap_size 8589934592 -v -b"
 )
 HOPS, HOP_WORDS = 1024, 256
+SPANS = 1 << 18
 
 
 class Figure(NamedTuple):
@@ -177,9 +178,9 @@ def cost_of_tracing(world, folder):
         engine.peers = traced_peers
 
     def empty_the_buffer():
-        world._table[layout.SPANS.value].zero_()
+        world._table[layout.SPANS.value].fill_(-SPANS)
 
-    with world.trace(path):
+    with world.trace(path, capacity=SPANS):
         timings = race(
             {"off": untraced, "on": call}, world, setup=empty_the_buffer, warmup=2, repeat=options.repeat
         )

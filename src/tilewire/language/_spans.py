@@ -43,10 +43,11 @@ def _claim_slot(peers):
 @triton.jit
 def span_begin(peers):
     """Start a span of this program's time, and return it for `span_end`."""
-    if peers.dtype.element_ty.is_int_unsigned():  # noqa: SIM108
-        span = (_claim_slot(peers), clock())
+    if peers.dtype.element_ty.is_int_unsigned():
+        # All that `span_end` needs from memory is asked for here, and arrives during the span.
+        span = (pointee(peers, layout.TRACE_END), _claim_slot(peers), clock())
     else:
-        span = (0, 0)
+        span = (0, 0, 0)
     return span
 
 
@@ -56,9 +57,8 @@ def span_end(span, peers, kind: tl.constexpr, name: tl.constexpr = None, tile=-1
     KIND: tl.constexpr = _kind_code(kind)
     if peers.dtype.element_ty.is_int_unsigned():
         NAME: tl.constexpr = kind if name is None else name
-        slot, start = span
-        record = pointee(peers, layout.TRACE) + slot * layout.SPAN_WORDS
-        fits = slot < tl.load(word(peers, layout.TRACE_CAPACITY))
+        end, slot, start = span
+        record, fits = end + slot * layout.SPAN_WORDS, slot < 0
         tl.store(record, start, mask=fits)
         tl.store(record + 1, clock(), mask=fits)
         tl.store(record + 2, linear_program_id().to(tl.int64) * 4 + KIND, mask=fits)

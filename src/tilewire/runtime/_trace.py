@@ -55,8 +55,7 @@ def record_trace(world: "World", path: str | os.PathLike[str], capacity: int) ->
     buffer = torch.zeros(capacity, layout.SPAN_WORDS.value, dtype=torch.int64, device=world.device)
     origin = torch.zeros(1, dtype=torch.int64, device=world.device)
     world.barrier()
-    table[layout.TRACE.value], table[layout.TRACE_CAPACITY.value] = buffer.data_ptr(), capacity
-    table[layout.SPANS.value] = 0
+    table[layout.TRACE_END.value], table[layout.SPANS.value] = buffer.data_ptr() + buffer.nbytes, -capacity
     world._launch_uncounted(tilewire_local_read_clock, origin, table)
     engine.peers = table.view(torch.uint64)
     try:
@@ -64,8 +63,8 @@ def record_trace(world: "World", path: str | os.PathLike[str], capacity: int) ->
     finally:
         engine.peers = table
         world._device.synchronize()
-        table[layout.TRACE_CAPACITY.value] = 0  # for graphs that were captured meanwhile
-    begun = int(table[layout.SPANS.value])
+        begun = capacity + int(table[layout.SPANS.value])
+        table[layout.SPANS.value] = 0  # no room, for graphs that were captured meanwhile
     spans = buffer[:begun].cpu().numpy().view(_SPAN).ravel()
     own = _Recording(spans[spans["end"] != 0], max(0, begun - capacity), int(origin))
     recordings = world._meet("trace()", own)
