@@ -1,5 +1,6 @@
 """The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes and strided copies."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -53,6 +54,14 @@ def split_card(ranks: int) -> list[Partition]:
         f"mode='split' gives each rank at least {_SM_GRANULARITY} SMs, and this GPU's {whole.sm.smCount} "
         f"do not serve ranks={ranks}; use fewer ranks, or mode='gpu'"
     )
+
+
+def fit_cublas_to(partition: Partition) -> None:
+    """For this thread. cuBLAS would otherwise choose its tiles and grids for the whole card."""
+    cublas = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")  # torch has loaded it
+    handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
+    if status := cublas.cublasSetSmCountTarget(handle, partition.sms):
+        raise TilewireError(f"cublasSetSmCountTarget failed with status {status}")
 
 
 def has_host_atomics(index: int) -> bool:
