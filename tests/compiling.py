@@ -37,7 +37,7 @@ class AbsentGpu:
 
     def load(self, launch, args):
         self.loaded.setdefault(kernel_key(launch, args), (launch, args))
-        return lambda *args, stream: None
+        return lambda *args, stream=None: None
 
     def __getattr__(self, name):
         return lambda *args: SimpleNamespace(wait_stream=id) if name.endswith("_stream") else None

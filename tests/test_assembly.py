@@ -52,6 +52,12 @@ def named(*parts):
     return kernels
 
 
+def talking_to_peers():
+    """The pull's GEMM reads peers through descriptors alone, and leaves the flags to the kernel before it."""
+    kernels = named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "offer")
+    return [kernel for kernel in kernels if "pull" not in kernel.name]
+
+
 def instructions(kernel):
     return re.findall(r"\b(?:ld|st|atom|red|bar|barrier|fence|cp|wgmma)\.[\w.:]+", kernel.asm["ptx"])
 
@@ -77,8 +83,7 @@ def test_every_kernel_compiles(arch):
 
 
 def test_flags_between_ranks_have_system_scope_and_need_no_atomics():
-    between_ranks = named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "finish")
-    for kernel in [*between_ranks, *users("sm_90")[:2]]:
+    for kernel in [*talking_to_peers(), *named("finish"), *users("sm_90")[:2]]:
         found = " ".join(instructions(kernel))
         orders = (
             ("st.relaxed.sys", "ld.relaxed.sys")
@@ -136,7 +141,7 @@ def test_no_two_warps_hold_the_same_flag():
 
 
 def test_data_moves_128_bits_at_a_time():
-    moving = named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "sum_shares")
+    moving = [*talking_to_peers(), *named("sum_shares")]
     for kernel in (kernel for kernel in moving if "packets" not in kernel.name):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
@@ -160,7 +165,7 @@ def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
 
 def test_descriptor_accesses_are_ordered_with_flags():
     roles = {"producer": 0, "consumer": 0}
-    for kernel in named("tilewire_gemm"):
+    for kernel in named("tilewire_gemm", "pull"):
         found = " ".join(instructions(kernel))
         if "ld.acquire.gpu" in found:
             roles["consumer"] += 1
@@ -190,8 +195,8 @@ def test_each_report_of_a_gemm_is_a_release_after_its_stores_have_finished():
 
 def test_a_follower_fits_beside_the_gemm():
     """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
-    gemm = max(kernel.metadata.shared for kernel in named("tilewire_gemm"))
-    gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in named("tilewire_gemm"))
+    gemm = max(kernel.metadata.shared for kernel in named("tilewire_gemm", "pull"))
+    gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in named("tilewire_gemm", "pull"))
     followers = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
     assert len(followers) > 5
     for kernel in followers:

@@ -1,7 +1,7 @@
 """Collectives and fused GEMMs: one module for each, with its plain-torch `reference` beside it."""
 
 from tilewire.ops._config import Config
-from tilewire.ops._gemm import gemm_operand
+from tilewire.ops._descriptors import gemm_operand
 from tilewire.ops._public import (
     all_gather,
     all_gather_matmul,

@@ -54,7 +54,9 @@ class _Call:
 
     def output(self, out: Any, shape: Any, *, in_place: Tensor | None = None) -> Output:
         others = [x for x in self._inputs if x is not in_place]
-        return Output(self._operation, out, tuple(shape), self._inputs[0], *others, in_place=in_place)
+        return Output(
+            self._engine, self._operation, out, tuple(shape), self._inputs[0], *others, in_place=in_place
+        )
 
     def chunks(self, rows: int, message: Tensor) -> list[slice]:
         """The rows to multiply at a time, given all that the collective will hold."""

@@ -76,7 +76,10 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "pipelined": Algorithm(_scattered_and_gathered),
     },
     "matmul_reduce_scatter": dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_scattered)),
-    "all_gather_matmul": dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_to_everyone)),
+    "all_gather_matmul": {
+        **dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_to_everyone)),
+        "pull": Algorithm(_to_everyone),  # for each column of tiles
+    },
     "matmul_all_gather": dict.fromkeys(
         ("unfused", "epilogue", "specialized", "producer_consumer", "overlapped", "pipelined"),
         Algorithm(_to_everyone),

@@ -10,7 +10,16 @@ from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, dimension, enter, resized
 from tilewire.ops._config import Config
 from tilewire.ops._kernels.move import tilewire_all_gather
-from tilewire.ops._pipeline import RECEIVE, SEND, Pipeline, chunk_length, ranges
+from tilewire.ops._pipeline import (
+    COLLECT,
+    RECEIVE,
+    SEND,
+    Pipeline,
+    count_chunks,
+    even_ranges,
+    ranges,
+    wave_ranges,
+)
 from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import NO_GATE, Gate
@@ -48,7 +57,7 @@ def all_gather(
         lambda w, y: all_gather(y, w, dim=dim, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output("all_gather", out, resized(x.shape, dim, x.shape[dim] * engine.size), x, x)
+    output = Output(engine, "all_gather", out, resized(x.shape, dim, x.shape[dim] * engine.size), x, x)
     work = calls(engine, x, output.target, math.prod(x.shape[dim:]), plan.algorithm, plan.tuning.comm_sms)
     return complete(engine, plan, work, async_op, output)
 
@@ -100,17 +109,20 @@ def pipeline(
 ) -> list[Step]:
     """By copy engine: `x` [rows, run] into `out` [rows, ranks, run], which is a piece of `whole_out`."""
     line, (rows, run) = Pipeline(engine, x, *gemm, gate=gate), x.shape
+    count = count_chunks(engine, x.numel() * x.element_size() * engine.size, engine.size)
     if rows == 1:
-        chunks = [
-            (slice(1), slice(*cut)) for cut in ranges(run, chunk_length(engine, run, x.element_size(), 16))
-        ]
+        chunks = [(slice(1), slice(*cut)) for cut in even_ranges(run, count, 16)]
     else:
-        chunks = [(slice(*cut), slice(run)) for cut in ranges(rows, chunk_length(engine, rows, x[0].nbytes))]
+        cuts = wave_ranges(rows * run, count, run, gate)
+        chunks = [(slice(start // run, stop // run), slice(run)) for start, stop in cuts]
+    in_place = x.data_ptr() == out[:, engine.rank].data_ptr()
     for down, across in chunks:
-        chunk = x[down, across]
+        chunk, places = x[down, across], out[down, :, across].unbind(1)
         outbox = line.room(*chunk.shape)
-        line.after_tiles((down.stop - 1) * run + across.stop, rows * run)
-        step = line.offer(SEND, outbox, chunk)
-        line.fetch(SEND, None, [(out[down, engine.rank, across], chunk, engine.rank)])
-        line.fetch(RECEIVE, step, [(out[down, peer, across], outbox, peer) for peer in line.others])
+        line.after_tiles(SEND, (down.stop - 1) * run + across.stop, rows * run)
+        if not in_place:
+            line.after(COLLECT, SEND)
+            line.copy(COLLECT, [(places[engine.rank], chunk)])
+        sent = line.send(SEND, [(outbox, chunk)])
+        line.receive(RECEIVE, sent, [(places[peer], engine.on_peer(outbox, peer)) for peer in line.others])
     return line.finish(whole_out)

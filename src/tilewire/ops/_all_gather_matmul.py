@@ -10,6 +10,7 @@ from tilewire.ops import _all_gather as all_gather
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, enter, resized
 from tilewire.ops._config import Config
+from tilewire.ops._descriptors import with_aligned_rows
 from tilewire.ops._gemm import (
     ALONE,
     CONSUMER,
@@ -21,10 +22,19 @@ from tilewire.ops._gemm import (
     product,
     row_dimension,
     vendor,
-    with_aligned_rows,
 )
 from tilewire.ops._kernels.move import tilewire_all_gather_in_turn
-from tilewire.ops._pipeline import RECEIVE, SEND, Pipeline, chunk_length, ranges, within_segments
+from tilewire.ops._kernels.pull import tilewire_offer_shard
+from tilewire.ops._pipeline import (
+    RECEIVE,
+    SEND,
+    Pipeline,
+    closing,
+    count_chunks,
+    even_ranges,
+    ranges,
+    within_segments,
+)
 from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import run
@@ -59,7 +69,7 @@ def all_gather_matmul(
 
     `dim` is any dimension but the last. With a list for `b`, such as Q, K and V, one gather serves all and
     the result is a list; `bias` and `out` are then lists too. With `return_gathered` it returns
-    `(result, gathered a)`. The algorithms are "unfused", "overlapped" and "pipelined".
+    `(result, gathered a)`. The algorithms are "unfused", "overlapped", "pipelined" and "pull".
     """
     several = isinstance(b, list | tuple)
     weights, biases, outs = (
@@ -71,7 +81,11 @@ def all_gather_matmul(
     dim = row_dimension(_NAME, dim, a)
     batches, m, k = math.prod(a.shape[:dim]), math.prod(a.shape[dim:-1]), a.shape[-1]
     shapes, segments = (a.shape, *(weight.shape for weight in weights)), batches * engine.size
-    options = (("dim", dim), *gemm_options(a, bias))
+    options = (
+        ("dim", dim),
+        *gemm_options(a, bias),
+        *([("return_gathered", True)] if return_gathered else []),
+    )
     problem = Problem(_NAME, a.dtype, shapes, options, segments, m, sum(w.shape[1] for w in weights), k)
     plan = plan_call(
         engine,
@@ -79,11 +93,13 @@ def all_gather_matmul(
         algorithm,
         config,
         (a, dim),
-        lambda w, y: all_gather_matmul(y, b, w, dim=dim, bias=bias, algorithm=algorithm, config=config),
+        lambda w, y: all_gather_matmul(
+            y, b, w, dim=dim, return_gathered=return_gathered, bias=bias, algorithm=algorithm, config=config
+        ),
     )
     whole = resized(a.shape, dim, a.shape[dim] * engine.size)
     outputs = [
-        Output(_NAME, given_out, (*whole[:-1], weight.shape[1]), a, a, *weights, *biases)
+        Output(engine, _NAME, given_out, (*whole[:-1], weight.shape[1]), a, a, *weights, *biases)
         for weight, given_out in zip(weights, outs, strict=True)
     ]
     layers = [
@@ -125,16 +141,9 @@ def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer],
         or piece == 0
         or any(0 in (*a.shape, layer.b.shape[1]) for layer in layers)
     ):
-        gathered = a
-        if ranks > 1:
-            gathered = a.new_empty(batches * ranks, m, k)
-            run(
-                engine,
-                plan,
-                all_gather.calls(engine, dense(a), gathered, m * k, plan.collective, plan.tuning.comm_sms),
-            )
+        gathered = _gather(engine, plan, a) if ranks > 1 else a
         for layer in layers:
-            vendor(gathered, layer.b, layer.bias, layer.out)
+            vendor(gathered, layer.b, layer.bias, layer.out, engine.perform)
         return gathered.clone() if keep and ranks == 1 else gathered
     if ranks == 1:
         run(
@@ -144,10 +153,21 @@ def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer],
         )
         return a.clone() if keep else a
 
+    def aligned(top: int, bottom: int) -> torch.Tensor:
+        return dense(a[:, top:bottom]) if padded_k == k else with_aligned_rows(a[:, top:bottom])
+
+    if plan.algorithm == "pull":
+        run(
+            engine,
+            plan,
+            (_pull(engine, plan, aligned(*rows), layers, slice(*rows)) for rows in ranges(m, piece)),
+        )
+        return _gather(engine, plan, a) if keep else a
+
     kept: list[torch.Tensor] = []
     for top, bottom in ranges(m, piece):
-        shard = dense(a[:, top:bottom]) if padded_k == k else with_aligned_rows(a[:, top:bottom])
-        gathered = shard.new_empty(batches * ranks, bottom - top, padded_k)
+        shard = aligned(top, bottom)
+        gathered = engine.empty((batches * ranks, bottom - top, padded_k), a.dtype)
         gemms = [
             (Gemm(engine, plan.tuning, gathered[..., :k], b, bias, ranks), out[:, top:bottom])
             for b, bias, out in layers
@@ -156,6 +176,33 @@ def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer],
         run(engine, plan, [feed(engine, plan, shard, gathered, gemms)])
         kept = [*kept, gathered[..., :k]] if keep else [gathered]
     return torch.cat(kept, 1) if len(kept) > 1 else kept[0]
+
+
+def _gather(engine: Engine, plan: Plan, a: torch.Tensor) -> torch.Tensor:
+    batches, m, k = a.shape
+    gathered = engine.empty((batches * engine.size, m, k), a.dtype)
+    run(
+        engine,
+        plan,
+        all_gather.calls(engine, dense(a), gathered, m * k, plan.collective, plan.tuning.comm_sms),
+    )
+    return gathered
+
+
+def _pull(engine: Engine, plan: Plan, shard: torch.Tensor, layers: list[_Layer], rows: slice) -> list[Step]:
+    vector, staging = 16 // shard.element_size(), engine.workspace(shard.dtype)
+    programs, span = rounds.deal(engine, shard.numel(), shard.element_size(), plan.tuning.comm_sms, vector)
+    constants = rounds.constants(engine, vector, beside_gemm=True)
+    offer = Launch(
+        tilewire_offer_shard, programs, (shard, staging, shard.numel(), span), constants, leads_gemm=True
+    )
+    gemms = [
+        Gemm(engine, plan.tuning, shard[..., : len(b)], b, bias).launch_pull(
+            staging, out[:, rows], programs, follower=i == 0
+        )
+        for i, (b, bias, out) in enumerate(layers)
+    ]
+    return [offer, *gemms, *(closing(layer.out) for layer in layers)]
 
 
 def _overlapped(
@@ -188,15 +235,17 @@ def _pipelined(
 ) -> list[Step]:
     (batches, m, k), ranks, line = shard.shape, engine.size, Pipeline(engine, shard)
     rows, by_rank = shard.view(-1, k), gathered.view(batches, ranks, m, k)
-    length = chunk_length(engine, len(rows), rows[0].nbytes)
-    chunks, outbox = ranges(len(rows), length), line.room(*rows.shape)
-    offered = [line.offer(SEND, outbox[start:stop], rows[start:stop]) for start, stop in chunks]
+    chunks = even_ranges(len(rows), count_chunks(engine, shard.nbytes * ranks, ranks))
+    outbox = line.room(*rows.shape)
+    sent = [line.send(SEND, [(outbox[start:stop], rows[start:stop])]) for start, stop in chunks]
     for turn, holder in enumerate([engine.rank, *line.others]):
-        source = (outbox if turn else rows).view(batches, m, k)
+        source = (engine.on_peer(outbox, holder) if turn else rows).view(batches, m, k)
         for index, (start, stop) in enumerate(chunks):
             parts = within_segments(start, stop, m)
-            copies = [(by_rank[i, holder, low:high], source[i, low:high], holder) for i, low, high in parts]
-            line.fetch(RECEIVE, offered[index] if turn == 1 else None, copies)
+            copies = [(by_rank[i, holder, low:high], source[i, low:high]) for i, low, high in parts]
+            if turn == 1:
+                line.receive(RECEIVE, sent[index])
+            line.copy(RECEIVE, copies)
             line.report(turn * len(chunks) + index + 1)
-    feed = Feed(1, k, length * k)
+    feed = Feed(1, k, chunks[0][1] * k)
     return line.finish(gathered, *(gemm.launch(out, CONSUMER, feed) for gemm, out in gemms))

@@ -10,7 +10,7 @@ from tilewire.ops._arguments import Output, dense, enter, require_reduction
 from tilewire.ops._config import Config
 from tilewire.ops._kernels.all_reduce import tilewire_all_reduce, tilewire_all_reduce_ring
 from tilewire.ops._kernels.packets import tilewire_all_reduce_packets
-from tilewire.ops._pipeline import COLLECT, RECEIVE, Pipeline, chunk_length, ranges
+from tilewire.ops._pipeline import COLLECT, RECEIVE, SEND, Inbox, Pipeline, count_chunks, ranges, wave_ranges
 from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import NO_GATE, Gate, cdiv
@@ -51,7 +51,7 @@ def all_reduce(
         lambda w, y: all_reduce(y, w, op=op, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output("all_reduce", out, x.shape, x, in_place=x)
+    output = Output(engine, "all_reduce", out, x.shape, x, in_place=x)
     return complete(
         engine,
         plan,
@@ -87,7 +87,7 @@ def calls(
     if algorithm == "pipelined":
         x, flat = x.detach().view(-1), out.detach().view(-1)
         pieces = ranges(x.numel(), Pipeline.capacity(engine, x) // 16 * 16)
-        return (pipeline(engine, x[a:b], flat[a:b], flat, programs) for a, b in pieces)
+        return (pipeline(engine, x[a:b], flat[a:b], flat) for a, b in pieces)
     return [[shots(engine, x, out, op, algorithm, programs)]]
 
 
@@ -136,19 +136,38 @@ def pipeline(
     x: torch.Tensor,
     out: torch.Tensor,
     whole_out: torch.Tensor,
-    programs: int,
     *gemm: Launch,
     gate: Gate = NO_GATE,
 ) -> list[Step]:
-    """Two shots by copy engine, on flat tensors. `out` is this call's piece of `whole_out`."""
+    """By copy engine, on flat tensors. `out` is this call's piece of `whole_out`."""
     line, count, ranks = Pipeline(engine, x, *gemm, gate=gate), x.numel(), engine.size
-    full = 16 // x.element_size()
-    for start, stop in ranges(count, chunk_length(engine, count, x.element_size(), full * ranks)):
-        share = cdiv(stop - start, full * ranks) * full
-        cuts = [slice(min(start + r * share, stop), min(start + (r + 1) * share, stop)) for r in range(ranks)]
-        mine = out[cuts[engine.rank]]
-        line.after_tiles(stop, count)
-        inbox = line.reduce([x[cut] for cut in cuts], mine, share, rounds.vector(x, count), programs)
-        step = line.offer(RECEIVE, inbox[engine.rank, : mine.numel()], mine)
-        line.fetch(COLLECT, step, [(out[cuts[r]], inbox[r, : out[cuts[r]].numel()], r) for r in line.others])
+    reduce = _swap_chunk if ranks == 2 else _scatter_and_gather_chunk
+    chunks = count_chunks(engine, x.nbytes, 1 if ranks == 2 else ranks)
+    for start, stop in wave_ranges(count, chunks, 16 // x.element_size() * ranks, gate):
+        line.after_tiles(SEND, stop, count)
+        reduce(engine, line, x[start:stop], out[start:stop], rounds.vector(x, count))
     return line.finish(whole_out)
+
+
+def _swap_chunk(engine: Engine, line: Pipeline, x: torch.Tensor, out: torch.Tensor, vector: int) -> None:
+    """Between two ranks, one shot sends no more than two would, and takes half the steps."""
+    (peer,), inbox = line.others, Inbox(engine, line, len(x), vector)
+    line.receive(RECEIVE, line.send(SEND, [(inbox.at(peer), x)]), inbox.fetching(peer, 0, len(x)))
+    line.after(COLLECT, SEND, RECEIVE)
+    inbox.add(COLLECT, x, out)
+
+
+def _scatter_and_gather_chunk(
+    engine: Engine, line: Pipeline, x: torch.Tensor, out: torch.Tensor, vector: int
+) -> None:
+    me, full = engine.rank, 16 // x.element_size()
+    length = cdiv(len(x), full * engine.size) * full
+    shares, sums = ([t[r * length : (r + 1) * length] for r in range(engine.size)] for t in (x, out))
+    inbox, outbox, mine = Inbox(engine, line, length, vector), line.room(length), len(sums[me])
+    sent = line.send(SEND, [(inbox.at(peer)[: len(shares[peer])], shares[peer]) for peer in line.others])
+    line.receive(RECEIVE, sent, [copy for peer in line.others for copy in inbox.fetching(peer, 0, mine)])
+    line.after(RECEIVE, SEND)  # which has waited for our own share
+    inbox.add(RECEIVE, shares[me], sums[me])
+    offered = line.send(RECEIVE, [(outbox[:mine], sums[me])])
+    results = [(sums[peer], engine.on_peer(outbox[: len(sums[peer])], peer)) for peer in line.others]
+    line.receive(COLLECT, offered, results)

@@ -54,8 +54,8 @@ def all_reduce_rms_norm(
     )
     x, residual, weight = dense(x), dense(residual), dense(weight)
     normed_out, residual_out = out or (None, None)
-    normed = Output(_NAME, normed_out, x.shape, x, residual, weight, in_place=x)
-    added = Output(_NAME, residual_out, x.shape, x, x, weight, normed.target, in_place=residual)
+    normed = Output(engine, _NAME, normed_out, x.shape, x, residual, weight, in_place=x)
+    added = Output(engine, _NAME, residual_out, x.shape, x, x, weight, normed.target, in_place=residual)
     tensors = (x, residual, weight, normed.target, added.target)
     work = [[_launch(engine, plan, tensors, float(eps))]] if x.numel() else GREETING_ONLY
     return complete(engine, plan, work, async_op, normed, added)

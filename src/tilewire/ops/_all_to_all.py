@@ -42,7 +42,7 @@ def all_to_all(
         lambda w, y: all_to_all(y, w, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output("all_to_all", out, x.shape, x, in_place=x)
+    output = Output(engine, "all_to_all", out, x.shape, x, in_place=x)
     work = [[_one_shot(engine, x, output.target, plan.tuning.comm_sms)]] if x.numel() else GREETING_ONLY
     return complete(engine, plan, work, async_op, output)
 

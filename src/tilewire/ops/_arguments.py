@@ -92,6 +92,7 @@ class Output:
 
     def __init__(
         self,
+        engine: Engine,
         operation: str,
         out: torch.Tensor | None,
         shape: tuple[int, ...],
@@ -113,7 +114,7 @@ class Output:
             if _is_dense(out) and not any(other is not None and overlaps(out, other) for other in inputs):
                 self.target = out
                 return
-        self.target = torch.empty(shape, dtype=like.dtype, device=like.device)
+        self.target = engine.empty(shape, like.dtype) if out is None else like.new_empty(shape)
 
     def result(self) -> torch.Tensor:
         """Call it on a stream that has waited for the kernels."""

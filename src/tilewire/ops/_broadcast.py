@@ -44,7 +44,7 @@ def broadcast(
         lambda w, y: broadcast(y, w, src=src, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output("broadcast", out, x.shape, x, in_place=x)
+    output = Output(engine, "broadcast", out, x.shape, x, in_place=x)
     work = [[_one_shot(engine, x, output.target, src, plan.tuning.comm_sms)]] if x.numel() else GREETING_ONLY
     return complete(engine, plan, work, async_op, output)
 

@@ -50,7 +50,7 @@ def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool =
     sending = float(link_bytes(problem, algorithm, engine.size)) / rate
     busy = max(sending, _memory_time(problem, algorithm, engine, staged))
     if algorithm == "pipelined":
-        chunks = count_chunks(engine, problem.input_bytes)
+        chunks = count_chunks(engine, problem.input_bytes, engine.size)
         copies = 3 + chunks * engine.size * (2 if problem.operation == "all_reduce" else 1)
         starts = copies * _COPY_START * max(1, engine.hardware.ranks_per_card / 2)
         busy = max(busy, starts) * (1 + 1 / chunks)
@@ -81,6 +81,17 @@ def _vendor_gemm(problem: Problem, engine: Engine) -> float:
     )
 
 
+def _pull(problem: Problem, tuning: Tuning, gemm: float, engine: Engine) -> float:
+    """No cache keeps what came over a link, so each column of tiles reads it again."""
+    collective = problem.collective()
+    offering = 2 * collective.input_bytes / engine.speeds.memory + 3 * engine.speeds.latency + 2 * _LAUNCH
+    within_card = engine.link == "device" and engine.hardware.ranks_per_card == engine.size
+    reads = 0 if within_card else cdiv(problem.n, tuning.block_n)
+    reading = reads * float(link_bytes(problem, "pull", engine.size)) / engine.speeds.link
+    gathering = _collective(collective, "one_shot", engine) if problem.option("return_gathered") else 0
+    return offering + max(gemm, reading) + gathering
+
+
 def _fused(problem: Problem, algorithm: str, config: Config, engine: Engine) -> float:
     collective, gathers_first = problem.collective(), problem.operation == "all_gather_matmul"
     staged = gathers_first or engine.link == "host"
@@ -93,6 +104,8 @@ def _fused(problem: Problem, algorithm: str, config: Config, engine: Engine) -> 
     gemm = _gemm(problem, tuning, engine) * (1 if tuned else _UNTUNED_SLOWDOWN)
     if engine.size == 1:
         return gemm
+    if algorithm == "pull":
+        return _pull(problem, tuning, gemm, engine)
     carrier = algorithm if algorithm in ("two_shot", "pipelined") else "one_shot"
     memory = _memory_time(collective, carrier, engine, staged)
     transfer = _collective(collective, carrier, engine, staged)

@@ -1,15 +1,17 @@
 """The host's side of the GEMM: checking operands, describing them, and launching it in each of its roles."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import FLOATS, dimension, require_dtype
+from tilewire.ops._descriptors import describe, descriptor_strides, operand
 from tilewire.ops._heuristics import Tuning
 from tilewire.ops._kernels import gemm as kernels
+from tilewire.ops._kernels.pull import tilewire_fused_gemm_pull
 from tilewire.ops._rounds import Gate, cdiv
 from tilewire.runtime._engine import Engine
 from tilewire.runtime._steps import Launch
@@ -25,6 +27,9 @@ class Feed(NamedTuple):
     producers: int = 0
     row_size: int = 0
     round_size: int = 1
+
+
+_NO_FEED = Feed()
 
 
 def check_operands(
@@ -64,82 +69,32 @@ def given(**tensors: Any) -> dict[str, Any]:
 
 def gemm_options(a: torch.Tensor, bias: object) -> tuple[tuple[str, Any], ...]:
     options: tuple[tuple[str, Any], ...] = (("bias", bias is not None),)
-    return (*options, ("precision", _precision(a))) if a.dtype == torch.float32 else options
+    return (*options, ("precision", precision(a))) if a.dtype == torch.float32 else options
 
 
-def _precision(a: torch.Tensor) -> str:
+def precision(a: torch.Tensor) -> str:
     tf32 = a.dtype == torch.float32 and not a.is_cpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if tf32 and not torch.version.hip else "ieee"
 
 
-def vendor(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    """`a @ b + bias` by torch, into the dense `out`."""
-    if out.numel() == 0 or a.is_meta:
-        return
-    rows, result = a.detach().flatten(0, -2), out.detach().view(-1, b.shape[1])
+def _mm(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     if bias is None:
-        torch.mm(rows, b.detach(), out=result)
+        torch.mm(a, b, out=out)
     else:
-        torch.addmm(bias.detach(), rows, b.detach(), out=result)
+        torch.addmm(bias, a, b, out=out)
 
 
-def _descriptor_strides(matrix: torch.Tensor) -> list[int] | None:
-    """The strides of a descriptor on `matrix`, or None if its rows are not contiguous and 16-byte aligned."""
-    shape, strides, unit = matrix.shape, list(matrix.stride()), 16 // matrix.element_size()
-    if (strides[-1] != 1 and shape[-1] > 1) or matrix.data_ptr() % 16:
-        return None
-    strides[-1] = 1
-    for dim in range(len(shape) - 1):
-        if shape[dim] == 1:  # then torch's stride means nothing
-            strides[dim] = cdiv(shape[-1], unit) * unit
-        elif strides[dim] % unit or not strides[dim]:
-            return None
-    return strides
-
-
-def _describe(base: torch.Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
-    """Triton's constructor would repeat our checks, at a cost that shows in a call's host time."""
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.base, descriptor.shape, descriptor.strides, descriptor.block_shape = (
-        base,
-        shape,
-        strides,
-        block,
-    )
-    return descriptor
-
-
-def gemm_operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDescriptor, bool]:
-    """A descriptor for `tw.gemm_tile`, and whether it describes the transpose.
-
-    `matrix` is (R, C) or (batch, R, C), with any strides; `block_shape` is a tile's (rows, columns). A
-    matrix whose rows or columns are not contiguous and 16-byte aligned is copied.
-    """
-    if matrix.ndim not in (2, 3) or len(block_shape) != 2 or matrix.numel() == 0:
-        raise ValueError(
-            "gemm_operand: give a matrix or a batch of them, not empty, and a block's (rows, columns); "
-            f"got {tuple(matrix.shape)} and {block_shape!r}"
-        )
-    if any(length < 1 or length & (length - 1) for length in block_shape):
-        raise ValueError(f"gemm_operand: a block's sides must be powers of two; got {block_shape!r}")
-    return _operand(matrix, block_shape)
-
-
-def _operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDescriptor, bool]:
-    batch, (rows, columns) = [1] * (matrix.ndim - 2), block_shape
-    if strides := _descriptor_strides(matrix):
-        return _describe(matrix, list(matrix.shape), strides, [*batch, rows, columns]), False
-    if strides := _descriptor_strides(matrix.mT):
-        return _describe(matrix, list(matrix.mT.shape), strides, [*batch, columns, rows]), True
-    return _operand(with_aligned_rows(matrix)[..., : matrix.shape[-1]], block_shape)
-
-
-def with_aligned_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """A dense copy, with zeros after each row up to a multiple of 16 bytes."""
-    unit, columns = 16 // matrix.element_size(), matrix.shape[-1]
-    padded = matrix.new_zeros(*matrix.shape[:-1], cdiv(columns, unit) * unit)
-    padded[..., :columns] = matrix.detach()
-    return padded
+def vendor(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    perform: Callable[..., None] = operator.call,
+) -> None:
+    """`a @ b + bias` by torch, into the dense `out`."""
+    if out.numel() and not a.is_meta:
+        bias = None if bias is None else bias.detach()
+        perform(_mm, a.detach().flatten(0, -2), b.detach(), bias, out.detach().view(-1, b.shape[1]))
 
 
 class Gemm:
@@ -157,13 +112,13 @@ class Gemm:
         self._engine, self._tuning, self._shards = engine, tuning, shards
         self.segments = a.shape[0] if a.ndim == 3 else 1
         self.m, (self.k, self.n) = a.shape[-2], b.shape
-        self.a, a_transposed = _operand(a, (tuning.block_m, tuning.block_k))
-        self.b, b_transposed = _operand(b, (tuning.block_k, tuning.block_n))
+        self.a, a_transposed = operand(a, (tuning.block_m, tuning.block_k))
+        self.b, b_transposed = operand(b, (tuning.block_k, tuning.block_n))
         self.bias = None if bias is None else bias.contiguous()
         self.constants = {
             "A_T": a_transposed,
             "B_T": b_transposed,
-            "PRECISION": _precision(a),
+            "PRECISION": precision(a),
             "BLOCK_M": tuning.block_m,
             "BLOCK_N": tuning.block_n,
             "num_warps": tuning.num_warps,
@@ -184,23 +139,52 @@ class Gemm:
         """The kernel's (a, b, half_b, c, bias), and whether `c` [segments, m, n] has a descriptor."""
         block_m, block_k, half = self._tuning.block_m, self._tuning.block_k, self._tuning.block_n // 2
         half_block = [half, block_k] if self.constants["B_T"] else [block_k, half]
-        half_b = _describe(self.b.base, self.b.shape, self.b.strides, half_block)
-        strides = _descriptor_strides(c) if self.n * c.element_size() % 16 == 0 else None
-        described = _describe(c, list(c.shape), strides, [1, block_m, half]) if strides else c
+        half_b = describe(self.b.base, self.b.shape, self.b.strides, half_block)
+        strides = descriptor_strides(c) if self.n * c.element_size() % 16 == 0 else None
+        described = describe(c, list(c.shape), strides, [1, block_m, half]) if strides else c
         return (self.a, self.b, half_b, described, self.bias), bool(strides)
 
-    def launch(self, c: torch.Tensor, role: int, feed: Feed = Feed(), *, follower: bool = False) -> Launch:  # noqa: B008
+    def launch(
+        self,
+        c: torch.Tensor,
+        role: int,
+        feed: Feed = _NO_FEED,
+        *,
+        follower: bool = False,
+        in_turn: bool = False,
+    ) -> Launch:
+        """A producer gives every shard a row of tiles at a time, unless it is to finish them `in_turn`."""
         c = c if c.ndim == 3 else c.view(self.segments, self.m, self.n)
         tensors, described = self.tensors(c)
-        tiling = (self.m, self.n, self.k, self.segments, self._shards, self._tuning.group_m, self.whole_tiles)
+        stint = self.tiles // self._tiles_n // self._shards if in_turn or role == CONSUMER else 1
+        tiling = (self.m, self.n, self.k, self.segments, self._shards, stint, self._tuning.group_m)
         # Waiting for a store stalls the tensor cores for a microsecond or two; a tile's delay can cost more.
         prompt = int(self._engine.link == "host" or self.k >= _LONG_K)
         constants = {**self.constants, "DESCRIBED": described, "ROLE": role}
-        warps_per_scheduler = cdiv(self._tuning.num_warps, 4)
-        if role != ALONE and warps_per_scheduler > 1:
-            constants["maxnreg"] = (512 - 2 * rounds.FOLLOWER_REGISTERS) // warps_per_scheduler // 8 * 8
-        args = (*tensors, c.stride(0), *tiling, prompt, *feed)
+        if role != ALONE:
+            constants |= self._leaving_registers()
+        args = (*tensors, c.stride(0), *tiling, self.whole_tiles, prompt, *feed)
         return Launch(kernels.tilewire_gemm, self.programs, args, constants, follower=follower)
+
+    def launch_pull(
+        self, staging: torch.Tensor, c: torch.Tensor, producers: int, *, follower: bool
+    ) -> Launch:
+        """`a` is only our shard, with aligned rows; each other rank's lies in its `staging`."""
+        (a, b, _, described, bias), has_descriptor = self.tensors(c)
+        sizes = (self.m, self.n, self.k, self.segments, self._tuning.group_m, producers)
+        args = (a.base, staging, b, described, bias, c.stride(0), a.strides[1], *sizes)
+        constants = {**self.constants, "BLOCK_K": self._tuning.block_k, "DESCRIBED": has_descriptor}
+        del constants["A_T"]
+        programs = min(self._tuning.gemm_sms, self.tiles * self._engine.size)
+        constants |= self._leaving_registers()
+        return Launch(tilewire_fused_gemm_pull, programs, args, constants, follower=follower)
+
+    def _leaving_registers(self) -> dict[str, int]:
+        """For a collective's program on each SM."""
+        warps_per_scheduler = cdiv(self._tuning.num_warps, 4)
+        if warps_per_scheduler == 1:
+            return {}
+        return {"maxnreg": (512 - 2 * rounds.FOLLOWER_REGISTERS) // warps_per_scheduler // 8 * 8}
 
     def launch_fused(self, kernel: Any, out: torch.Tensor) -> Launch:
         """A kernel that writes its tiles into every rank's dense `out`."""

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from tilewire.language import _layout as layout
 from tilewire.ops._config import Config
 from tilewire.ops._problem import Problem
+from tilewire.ops._rounds import cdiv
 from tilewire.runtime._engine import Engine
 
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 
+_TALL_TILE_SPEED = 0.97
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
 
 
@@ -34,7 +36,13 @@ def _tile(problem: Problem, engine: Engine) -> tuple[int, int, int]:
         return (128, 128, 32) if problem.option("precision") == "tf32" else (64, 64, 32)
     if problem.m <= 64:
         return 64, 128, 128 if engine.hardware.has_followers else 64
-    return (128, 256, 64) if engine.hardware.has_followers else (128, 128, 64)
+    if not engine.hardware.has_followers:
+        return 128, 128, 64
+    # A wide tile is a little faster than a tall one, unless more of it lies past the product's edge.
+    wide, tall = (
+        cdiv(problem.m, rows) * cdiv(problem.n, columns) for rows, columns in [(128, 256), (256, 128)]
+    )
+    return (256, 128, 64) if tall < _TALL_TILE_SPEED * wide else (128, 256, 64)
 
 
 def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem, engine: Engine) -> int:
@@ -48,7 +56,7 @@ def _group(problem: Problem, programs: int, block_n: int, engine: Engine) -> int
     """A wave of tiles shares the most operands when it is square, but a slow link must not wait for a
     second wave before it can start."""
     square = 16 if programs > 96 else 8 if programs > 48 else 4
-    in_one_wave = programs // max(1, -(-problem.n // block_n))
+    in_one_wave = programs // max(1, cdiv(problem.n, block_n))
     return min(square, max(2, in_one_wave)) if engine.link == "host" and engine.size > 1 else square
 
 

@@ -18,7 +18,7 @@ from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import Calls, run
 from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
+from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
 from tilewire.runtime._steps import Launch
 
 _NAME = "matmul_all_gather"
@@ -51,7 +51,7 @@ def matmul_all_gather(
         (a, a.ndim - 2),
         lambda w, y: matmul_all_gather(y, b, w, bias=bias, algorithm=algorithm, config=config),
     )
-    output = Output(_NAME, out, (*a.shape[:-1], engine.size * n), a, a, b, bias)
+    output = Output(engine, _NAME, out, (*a.shape[:-1], engine.size * n), a, a, b, bias)
     if bias is not None and len(bias) != n:
         bias = bias[engine.rank * n : (engine.rank + 1) * n]
     rows, result = a.detach().reshape(m, k), output.target.detach().view(m, engine.size, n)
@@ -79,7 +79,7 @@ def _calls(
         or (piece == 0 and algorithm in ("epilogue", "pipelined"))
     ):
         shard = out if ranks == 1 else rounds.scratch(engine, out, m * n)
-        vendor(a, b, bias, shard)
+        vendor(a, b, bias, shard, engine.perform)
         if ranks > 1:
             yield from all_gather.calls(engine, shard, out, n, plan.collective, tuning.comm_sms)
     elif ranks == 1:
@@ -90,10 +90,12 @@ def _calls(
             yield [gemm.launch_fused(tilewire_fused_gemm_scatter, out[top:bottom])]
     elif algorithm == "pipelined":
         for top, bottom in ranges(m, piece):
-            gemm, shard = Gemm(engine, tuning, a[None, top:bottom], b, bias), out.new_empty(bottom - top, n)
-            yield all_gather.pipeline(
-                engine, shard, out[top:bottom], out, gemm.launch(shard, PRODUCER), gate=gemm.gate
-            )
+            gemm, rows = Gemm(engine, tuning, a[None, top:bottom], b, bias), out[top:bottom]
+            # A descriptor can write our columns where they belong, unless that is across PCIe.
+            in_place = rounds.vector(out, n) > 1 and engine.offset_of(out) == NOT_SYMMETRIC
+            shard = rows[:, engine.rank] if in_place else out.new_empty(bottom - top, n)
+            launch = gemm.launch(shard[None], PRODUCER)
+            yield all_gather.pipeline(engine, shard, rows, out, launch, gate=gemm.gate)
     else:
         gemm, shard = Gemm(engine, tuning, a[None], b, bias), rounds.scratch(engine, out, m * n)
         if algorithm == "specialized":

@@ -48,7 +48,7 @@ def matmul_all_reduce(
         (a, a.ndim - 2),
         lambda w, y: matmul_all_reduce(y, b, w, bias=bias, algorithm=algorithm, config=config),
     )
-    output = Output(_NAME, out, (*a.shape[:-1], n), a, a, b, bias)
+    output = Output(engine, _NAME, out, (*a.shape[:-1], n), a, a, b, bias)
     rows, result = a.detach().reshape(m, k), output.target.detach().view(m, n)
     run(engine, plan, _calls(engine, plan, rows, b, bias if engine.rank == 0 else None, result))
     return output.result()
@@ -77,7 +77,7 @@ def _calls(
         # Packets have no closing barrier, so their input must not lie in the workspace.
         in_place = engine.size == 1 or plan.collective == "low_latency"
         partial = out if in_place else rounds.scratch(engine, out, m * n)
-        vendor(a, b, bias, partial)
+        vendor(a, b, bias, partial, engine.perform)
         if engine.size > 1:
             yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)
     elif engine.size == 1:
@@ -91,7 +91,7 @@ def _calls(
             gemm, rows = Gemm(engine, tuning, a[None, top:bottom], b, bias), out[top:bottom].view(-1)
             partial = torch.empty_like(rows)
             launch = gemm.launch(partial, PRODUCER)
-            yield all_reduce.pipeline(engine, partial, rows, out, tuning.comm_sms, launch, gate=gemm.gate)
+            yield all_reduce.pipeline(engine, partial, rows, out, launch, gate=gemm.gate)
     else:
         gemm, partial = Gemm(engine, tuning, a[None], b, bias), rounds.scratch(engine, out, m * n)
         reduce = all_reduce.shots(engine, partial, out, "sum", algorithm, tuning.comm_sms, gemm.gate)

@@ -61,7 +61,7 @@ def matmul_reduce_scatter(
         lambda w, y: matmul_reduce_scatter(y, b, w, dim=dim, bias=bias, algorithm=algorithm, config=config),
     )
     shape = resized((*a.shape[:-1], n), dim, a.shape[dim] // engine.size)
-    output = Output(_NAME, out, shape, a, a, b, bias)
+    output = Output(engine, _NAME, out, shape, a, a, b, bias)
     segments, result = a.detach().reshape(problem.segments, m, k), output.target.detach().view(batches, m, n)
     run(engine, plan, _calls(engine, plan, segments, b, bias if engine.rank == 0 else None, result))
     return output.result()
@@ -85,7 +85,7 @@ def _calls(
     piece = Pipeline.capacity(engine, out) // max(batches * ranks * n, 1)  # rows of each segment
     if algorithm == "unfused" or 0 in (*a.shape, n) or (piece == 0 and algorithm == "pipelined"):
         product = out if ranks == 1 else rounds.scratch(engine, out, ranks * out.numel())
-        vendor(a, b, bias, product)
+        vendor(a, b, bias, product, engine.perform)
         if ranks > 1:
             yield from reduce_scatter.calls(
                 engine, product, out, m * n, "sum", plan.collective, tuning.comm_sms
@@ -96,10 +96,8 @@ def _calls(
         for top, bottom in ranges(m, piece):
             gemm, rows = Gemm(engine, tuning, a[:, top:bottom], b, bias, ranks), out[:, top:bottom].flatten(1)
             product = out.new_empty(batches, ranks, rows.shape[1])
-            launch = gemm.launch(product.view(-1), PRODUCER)
-            yield reduce_scatter.pipeline(
-                engine, product, rows, 0, rows.numel(), out, tuning.comm_sms, launch, gate=gemm.gate
-            )
+            launch = gemm.launch(product.view(-1), PRODUCER, in_turn=True)
+            yield reduce_scatter.pipeline(engine, product, rows, 0, rows.numel(), out, launch, gate=gemm.gate)
     else:
         gemm, product = (
             Gemm(engine, tuning, a, b, bias, ranks),

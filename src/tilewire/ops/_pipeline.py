@@ -4,38 +4,63 @@ Each chunk has a place of its own in the workspace, so nothing is reused within 
 an order that would also work one after another, as they run where all streams share one hardware queue.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._kernels import relay
+from tilewire.ops._kernels.rounds import padded
 from tilewire.ops._rounds import NO_GATE, Gate, cdiv
 from tilewire.runtime._engine import Engine
-from tilewire.runtime._steps import Copy, Join, Launch, Step
+from tilewire.runtime._steps import Copy, Launch, Step, Wait
 
 SEND, RECEIVE, COLLECT = 1, 2, 3  # streams
-_SHARES, _RESULTS = 1, 2  # lanes: shares are on their way to an owner, results on their way to everyone
 
 COPY_BYTES = 2 << 20  # a copy's start-up, and the kernels round it, cost about what 0.5 MB does on PCIe
-MOST_CHUNKS = 16
+MOST_CHUNKS = 24
 _SMALL = {"num_warps": 4, "maxnreg": 48}  # three fit on each SM beside the GEMM
 
+Copies = Iterable[tuple[torch.Tensor, torch.Tensor]]  # each a destination and a source
 
-def count_chunks(engine: Engine, nbytes: int) -> int:
+
+class Receipt(NamedTuple):
+    """The step that a sender posts after some copies. Each stream posts in a lane of its own."""
+
+    lane: int
+    step: int
+
+
+def count_chunks(engine: Engine, nbytes: int, copies: int = 1) -> int:
+    """For `nbytes` that travel in `copies` copies a chunk."""
     if engine.hardware.arch == "cpu":
         return max(1, min(3, nbytes // 4096))
-    return max(1, min(MOST_CHUNKS, nbytes // (COPY_BYTES * engine.size)))
-
-
-def chunk_length(engine: Engine, length: int, unit_bytes: int, multiple: int = 1) -> int:
-    """How many of `length` units to move at once."""
-    return cdiv(cdiv(length, count_chunks(engine, length * unit_bytes)), multiple) * multiple
+    return max(1, min(MOST_CHUNKS // copies, nbytes // (COPY_BYTES * copies)))
 
 
 def ranges(length: int, step: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def even_ranges(length: int, chunks: int, multiple: int = 1) -> list[tuple[int, int]]:
+    return ranges(length, cdiv(length, chunks * multiple) * multiple)
+
+
+def wave_ranges(length: int, chunks: int, multiple: int, gate: Gate) -> list[tuple[int, int]]:
+    """Up to `chunks` ranges of a GEMM's product, each complete as a wave of its tiles ends.
+
+    A range that reached into the next wave would hold the link idle until that had ended too.
+    """
+    if not gate.producers:
+        return even_ranges(length, chunks, multiple)
+    waves = cdiv(cdiv(length, gate.band) * gate.tiles_n, gate.producers)
+    stops = {0, length}
+    for chunk in range(1, chunks):
+        groups = max(1, chunk * waves // chunks) * gate.producers // (gate.group_m * gate.tiles_n)
+        stops.add(min(groups * gate.group_m * gate.band // multiple * multiple, length))
+    return list(pairwise(sorted(stops)))
 
 
 def within_segments(start: int, stop: int, length: int) -> Iterator[tuple[int, int, int]]:
@@ -52,7 +77,7 @@ class Pipeline:
         self._workspace, self._used = engine.workspace(like.dtype), 0
         # Starting with the next rank, so that no rank is everyone's first.
         self.others = [(engine.rank + distance) % engine.size for distance in range(1, engine.size)]
-        self._posted = {_SHARES: 0, _RESULTS: 0}
+        self._posted = dict.fromkeys((SEND, RECEIVE), 0)
         self.steps: list[Step] = [*first]
         self._pace(RECEIVE, relay.tilewire_begin)
 
@@ -65,61 +90,34 @@ class Pipeline:
         waits = kernel is relay.tilewire_await_peers
         self.steps.append(Launch(kernel, 1, args, _SMALL, stream, holds_back_copies=waits))
 
-    def _copy(self, stream: int, dst: torch.Tensor, src: torch.Tensor) -> None:
-        if src.numel():
-            self.steps.append(Copy(dst, src, stream))
-
-    def _post(self, stream: int, lane: int) -> int:
-        self._posted[lane] += 1
-        self._pace(stream, relay.tilewire_post, lane, self._posted[lane])
-        return self._posted[lane]
-
     def room(self, *shape: int) -> torch.Tensor:
         count = torch.Size(shape).numel()
         self._used += count
         return self._workspace[self._used - count : self._used].view(shape)
 
-    def after_tiles(self, stop: int, segment: int, shards: int = 1) -> None:
-        """Send nothing more until the GEMM has written `stop` elements of each shard."""
+    def after_tiles(self, stream: int, stop: int, segment: int) -> None:
+        """Hold `stream` until the GEMM has written `stop` elements, in runs of `segment`."""
         if self._gate.producers:
-            for stream in SEND, RECEIVE:  # our own share is read where the GEMM leaves it
-                self._pace(stream, relay.tilewire_await_tiles, stop, segment, shards, *self._gate)
+            self._pace(stream, relay.tilewire_await_tiles, stop, segment, *self._gate)
 
-    def reduce(
-        self, shares: Sequence[torch.Tensor], out: torch.Tensor, stride: int, vector: int, programs: int
-    ) -> torch.Tensor:
-        """Send each rank its share, and sum ours into `out`. Returns the inbox, whose own row is unused."""
-        engine, me = self._engine, self._engine.rank
-        inbox = self.room(engine.size, stride)
-        for peer in self.others:
-            self._copy(SEND, engine.on_peer(inbox[me, : shares[peer].numel()], peer), shares[peer])
-        self._pace(RECEIVE, relay.tilewire_await_peers, _SHARES, self._post(SEND, _SHARES))
-        nearby, count = inbox, out.numel()
-        if engine.link == "host":
-            nearby = torch.empty(inbox.shape, dtype=inbox.dtype, device=out.device)
-            for peer in self.others:
-                self._copy(RECEIVE, nearby[peer, :count], inbox[peer, :count])
-        if count:
-            constants = rounds.constants(engine, vector, beside_gemm=True)
-            constants |= {"RANKS": engine.size, "BLOCK": constants["BLOCK"] // 8}
-            programs = min(programs, cdiv(count, constants["BLOCK"]))
-            args = (shares[me], nearby, out, count, stride)
-            self.steps.append(Launch(relay.tilewire_sum_shares, programs, args, constants, RECEIVE))
-        return inbox
+    def after(self, stream: int, *others: int) -> None:
+        self.steps += [Wait(stream, other) for other in others if other != stream]
 
-    def offer(self, stream: int, outbox: torch.Tensor, data: torch.Tensor) -> int:
-        """Put `data` where every rank can fetch it; returns the step that says so."""
-        self._copy(stream, outbox, data)
-        return self._post(stream, _RESULTS)
+    def copy(self, stream: int, copies: Copies) -> None:
+        self.steps += [Copy(dst, src, stream) for dst, src in copies if src.numel()]
 
-    def fetch(
-        self, stream: int, step: int | None, copies: Sequence[tuple[torch.Tensor, torch.Tensor, int]]
-    ) -> None:
-        """Once all have offered `step`, make each (destination, source, rank that holds the source) copy."""
-        if step is not None:
-            self._pace(stream, relay.tilewire_await_peers, _RESULTS, step)
-        for dst, src, holder in copies:
-            self._copy(stream, dst, src if holder == self._engine.rank else self._engine.on_peer(src, holder))
+    def send(self, stream: int, copies: Copies) -> Receipt:
+        """Copy into the workspace, ours or a peer's, and tell every rank."""
+        self.copy(stream, copies)
+        self._posted[stream] += 1
+        receipt = Receipt(stream, self._posted[stream])
+        self._pace(stream, relay.tilewire_post, *receipt)
+        return receipt
+
+    def receive(self, stream: int, receipt: Receipt, copies: Copies = ()) -> None:
+        """Copy out of the workspace, once every rank has made the `send` that gave this `receipt`."""
+        self._pace(stream, relay.tilewire_await_peers, *receipt)
+        self.copy(stream, copies)
 
     def report(self, step: int) -> None:
         """Tell a GEMM that follows the `RECEIVE` stream how far that has got."""
@@ -127,5 +125,41 @@ class Pipeline:
 
     def finish(self, out: torch.Tensor, *last: Launch) -> list[Step]:
         """`last` are the kernels that consume the data. `out` is dense, and is poisoned after a fault."""
-        closing = Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
-        return [*self.steps, *last, Join(), closing]
+        sides = dict.fromkeys(step.stream for step in self.steps if step.stream)
+        return [*self.steps, *last, *(Wait(0, side) for side in sides), closing(out)]
+
+
+def closing(out: torch.Tensor) -> Launch:
+    """The end of a call whose other kernels do not `finish` it."""
+    return Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
+
+
+class Inbox:
+    """Where the other ranks' shares of a sum arrive: a row of `length` elements for each."""
+
+    def __init__(self, engine: Engine, line: Pipeline, length: int, vector: int) -> None:
+        self._engine, self._line, self._vector = engine, line, vector
+        self._rows = self._nearby = line.room(engine.size - 1, length)
+        if engine.link == "host":  # a copy engine crosses PCIe faster than the sum's loads would
+            self._nearby = torch.empty_like(self._rows)
+
+    def at(self, peer: int) -> torch.Tensor:
+        """Our row of `peer`'s inbox."""
+        me = self._engine.rank
+        return self._engine.on_peer(self._rows[me - (me > peer)], peer)
+
+    def fetching(self, peer: int, start: int, stop: int) -> Copies:
+        """The copies that must follow the arrival of this part of `peer`'s share."""
+        part = (peer - (peer > self._engine.rank), slice(start, stop))
+        return [] if self._nearby is self._rows else [(self._nearby[part], self._rows[part])]
+
+    def add(self, stream: int, own: torch.Tensor, out: torch.Tensor, start: int = 0) -> None:
+        """`out` is the sum of `own` and the shares from element `start` on."""
+        engine, count = self._engine, out.numel()
+        if count == 0:
+            return
+        constants = rounds.constants(engine, self._vector, beside_gemm=True)
+        constants |= {"RANKS": engine.size, "BLOCK": constants["BLOCK"] // padded(engine.size)}
+        programs = min(engine.hardware.sms, cdiv(count, constants["BLOCK"]))
+        args = (own, self._nearby[:, start:], out, count, self._rows.shape[1])
+        self._line.steps.append(Launch(relay.tilewire_sum_shares, programs, args, constants, stream))

@@ -11,7 +11,17 @@ from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, dimension, enter, require_reduction, resized
 from tilewire.ops._config import Config
 from tilewire.ops._kernels.reduce_scatter import tilewire_reduce_scatter
-from tilewire.ops._pipeline import Pipeline, chunk_length, ranges, within_segments
+from tilewire.ops._pipeline import (
+    COLLECT,
+    RECEIVE,
+    SEND,
+    Inbox,
+    Pipeline,
+    count_chunks,
+    even_ranges,
+    ranges,
+    within_segments,
+)
 from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import NO_GATE, Gate
@@ -50,7 +60,7 @@ def reduce_scatter(
         lambda w, y: reduce_scatter(y, w, dim=dim, op=op, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output("reduce_scatter", out, resized(x.shape, dim, x.shape[dim] // engine.size), x, x)
+    output = Output(engine, "reduce_scatter", out, resized(x.shape, dim, x.shape[dim] // engine.size), x, x)
     run = math.prod(output.target.shape[dim:])
     work = calls(engine, x, output.target, run, op, plan.algorithm, plan.tuning.comm_sms)
     return complete(engine, plan, work, async_op, output)
@@ -71,7 +81,7 @@ def calls(
         return [[one_shot(engine, x, out, run, op, programs)]]
     x, rows = x.detach().view(-1, engine.size, run), out.detach().view(-1, run)
     pieces = ranges(out.numel(), Pipeline.capacity(engine, x) // engine.size // 16 * 16)
-    return (pipeline(engine, x, rows, start, stop, out, programs) for start, stop in pieces)
+    return (pipeline(engine, x, rows, start, stop, out) for start, stop in pieces)
 
 
 def one_shot(
@@ -91,16 +101,40 @@ def pipeline(
     first: int,
     last: int,
     whole_out: torch.Tensor,
-    programs: int,
     *gemm: Launch,
     gate: Gate = NO_GATE,
 ) -> list[Step]:
-    """By copy engine: elements `first` to `last` of `out` [rows, run], from `x` [rows, ranks, run]."""
-    line, run = Pipeline(engine, x, *gemm, gate=gate), out.shape[1]
-    vector = rounds.vector(x, run)
-    length = chunk_length(engine, last - first, x.element_size() * engine.size, vector)
-    for start, stop in ranges(last - first, length):
-        line.after_tiles(first + stop, run, engine.size)
-        for row, low, high in within_segments(first + start, first + stop, run):
-            line.reduce(x[row, :, low:high].unbind(), out[row, low:high], high - low, vector, programs)
+    """By copy engine: elements `first` to `last` of `out` [rows, run], from `x` [rows, ranks, run].
+
+    Shards leave one after another, in the order that the GEMM makes them. Our own is its last.
+    """
+    line, count, run = Pipeline(engine, x, *gemm, gate=gate), last - first, out.shape[1]
+    me, ranks, vector = engine.rank, engine.size, rounds.vector(x, run)
+    inbox = Inbox(engine, line, count, vector)
+    chunks = even_ranges(
+        count, count_chunks(engine, (ranks - 1) * count * x.element_size(), max(1, ranks - 1)), vector
+    )
+
+    def parts(start: int, stop: int) -> list[tuple[int, slice, int]]:
+        """Each as a row, its columns, and where it starts in the inbox."""
+        cut = within_segments(first + start, first + stop, run)
+        return [(row, slice(low, high), row * run + low - first) for row, low, high in cut]
+
+    def swap(turn: int, start: int, stop: int) -> None:
+        owner, sender = line.others[turn], line.others[-1 - turn]
+        shares = [(x[row, owner, columns], at) for row, columns, at in parts(start, stop)]
+        line.after_tiles(SEND, turn * count + stop, run)
+        sent = line.send(SEND, [(inbox.at(owner)[at : at + len(share)], share) for share, at in shares])
+        line.receive(RECEIVE, sent, inbox.fetching(sender, start, stop))
+
+    for turn in range(ranks - 2):
+        for start, stop in chunks:
+            swap(turn, start, stop)
+    for start, stop in chunks:
+        if ranks > 1:
+            swap(ranks - 2, start, stop)
+        line.after(COLLECT, RECEIVE)
+        line.after_tiles(COLLECT, (ranks - 1) * count + stop, run)
+        for row, columns, at in parts(start, stop):
+            inbox.add(COLLECT, x[row, me, columns], out[row, columns], at)
     return line.finish(whole_out)

@@ -47,7 +47,7 @@ def scratch(engine: Engine, like: torch.Tensor, count: int) -> torch.Tensor:
     room = engine.workspace(like.dtype)[start : start + count]
     if engine.link == "device" and room.numel() == count:
         return room
-    return torch.empty(count, dtype=like.dtype, device=like.device)
+    return engine.empty((count,), like.dtype)
 
 
 def vector(tensor: torch.Tensor, run: int) -> int:

@@ -1,6 +1,7 @@
 """Which function carries out an operation: one for a single node, and one for a world of several."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tilewire.ops import _across_nodes
@@ -14,6 +15,8 @@ from tilewire.ops._matmul_all_gather import matmul_all_gather
 from tilewire.ops._matmul_all_reduce import matmul_all_reduce
 from tilewire.ops._matmul_reduce_scatter import matmul_reduce_scatter
 from tilewire.ops._reduce_scatter import reduce_scatter
+from tilewire.ops._repeats import call_or_repeat
+from tilewire.runtime import World
 from tilewire.runtime._cluster import Cluster
 
 __all__ = [
@@ -34,4 +37,6 @@ ACROSS_NODES: dict[str, Callable[..., Any]] = {name: getattr(_across_nodes, name
 
 
 def implementation(operation: str, world: object) -> Callable[..., Any]:
+    if type(world) is World:
+        return partial(call_or_repeat, ON_ONE_NODE[operation], world._engine)
     return (ACROSS_NODES if type(world) is Cluster else ON_ONE_NODE)[operation]

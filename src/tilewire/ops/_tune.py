@@ -53,6 +53,7 @@ def tune(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[di
     ]
     engine.tuned[str(problem)] = results[0]
     engine.plans = {key: plan for key, plan in engine.plans.items() if key[:2] != (problem, "auto")}
+    engine.recordings.clear()
     if world.rank == 0:
         save_winner(engine, str(problem), results[0])
     world.barrier()

@@ -84,9 +84,11 @@ class CpuDevice(Device):
             interpreter.copy(dst, src)
 
     def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
-        def start(*args: Any, stream: Stream | None) -> None:
+        kernel, constants = launch.kernel[(launch.programs,)], launch.constants
+
+        def start(*args: Any, stream: Stream | None = None) -> None:
             with stream or interpreter.current_stream():
-                launch.kernel[(launch.programs,)](*args, **launch.constants)
+                kernel(*args, **constants)
 
         return start
 

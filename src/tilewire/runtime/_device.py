@@ -75,7 +75,7 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
-        """Make the kernel ready; the result is called as `start(*args, stream=stream)`."""
+        """Make the kernel ready, as `start(*args, stream=None)`, which must not keep these `args` alive."""
 
     @abstractmethod
     def load_user_kernel(

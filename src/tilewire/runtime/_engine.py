@@ -1,7 +1,7 @@
 """The one launch path: what an operation sees of a world."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from tilewire.runtime._control import Control
 from tilewire.runtime._device import Device, Speeds, Stream
 from tilewire.runtime._regions import Regions
 from tilewire.runtime._settings import Settings
-from tilewire.runtime._steps import Copy, Join, Launch, Step
+from tilewire.runtime._steps import Action, Copy, Launch, Step, Tape, Wait
 
 NOT_SYMMETRIC = -1
 _OFFSET_UNIT = 16  # an offset travels in 31 bits
@@ -29,6 +29,7 @@ class Engine:
         self.control, self.device, self.peers = control, device, table
         self.hardware, self.has_atomics = device.hardware, device.has_atomics
         self.plans: dict[Any, Any] = {}  # the operations' decisions, by call
+        self.recordings: dict[Any, Any] = {}  # and what they then did, by the layout of its tensors
         self.speeds = Speeds.nominal(self.hardware, self.link)
         self.tuned: dict[str, Any] = {}  # winners from the tuning cache, by call
         self.last_plan: Any = None
@@ -40,6 +41,7 @@ class Engine:
         self.packets = heap[regions.packets : regions.workspace].view(torch.int64)
         # It never moves or grows, so a captured graph can rely on it.
         self._workspace = {torch.uint8: heap[regions.workspace : regions.tensors]}
+        self._tape: Tape | None = None
         self._streams: dict[int, Stream] = {}
         self._last_identity, self._last_stream = device.stream_identity(), device.current_stream()
 
@@ -60,6 +62,20 @@ class Engine:
             return offset // _OFFSET_UNIT
         return NOT_SYMMETRIC
 
+    def owns(self, tensor: torch.Tensor) -> bool:
+        """Whether it is the engine's own, which every call finds in the same place."""
+        end = self._workspace[torch.uint8].data_ptr() + self.workspace_bytes
+        return tensor is self.peers or self.packets.data_ptr() <= tensor.data_ptr() < end
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A new tensor, which only `run` and `perform` may write: a tape knows of nothing else."""
+        tensor = torch.empty(
+            shape, dtype=dtype, device="meta" if self.rehearsing else self.device.torch_device
+        )
+        if self._tape:
+            self._tape.made.append(tensor)
+        return tensor
+
     def on_peer(self, tensor: torch.Tensor, peer: int) -> torch.Tensor:
         """The symmetric `tensor` as it lies on `peer`, for a copy engine."""
         if self.rehearsing or tensor.numel() == 0:
@@ -71,7 +87,7 @@ class Engine:
     def rehearsal(self) -> "Engine":
         """An engine that takes meta tensors, and loads their kernels without running anything."""
         twin = copy.copy(self)
-        twin.rehearsing, twin.plans, twin.rehearsed = True, {}, set()
+        twin.rehearsing, twin.plans, twin.rehearsed, twin._tape = True, {}, set(), None
         twin._workspace = {torch.uint8: torch.empty_like(self.workspace(torch.uint8), device="meta")}
         return twin
 
@@ -79,6 +95,7 @@ class Engine:
         """Let go of the heap, which then lives only as long as the user's tensors on it."""
         self.closed = True
         self._workspace.clear()
+        self.recordings.clear()
         self.packets = torch.empty(0)
 
     def check_usable(self) -> None:
@@ -121,6 +138,19 @@ class Engine:
         if self.mode == "split" and self.size > 1 and not self.device.is_capturing():
             self.control.exchange("a launch", None, timeout=max(self.control.timeout, 60))
 
+    @contextmanager
+    def taping(self) -> Iterator[Tape]:
+        self._tape = Tape()
+        try:
+            yield self._tape
+        finally:
+            self._tape = None
+
+    def perform(self, function: Callable[..., Any], *args: Any, is_kernel: bool = False) -> None:
+        if self._tape:
+            self._tape.actions.append(Action(function, args, is_kernel))
+        function(*args)
+
     def run(self, steps: Sequence[Step], signature: int) -> None:
         """Queue one call. Its programs draw tickets that add up to one call's worth, in any order."""
         device = self.device
@@ -133,38 +163,41 @@ class Engine:
             unclaimed = 0
         if self.rehearsing:
             return
-        self.meet_threads()
-        if len(steps) == 1 or (len(steps) == 2 and launches[-1].follower and self.hardware.has_followers):
-            for start, args in ready:
-                start(*args, stream=None)
+        self.perform(self.meet_threads)
+        if any(map(self._stream_index, steps)):
+            self.perform(self._run_on_streams, steps, iter(ready))
         else:
-            self._run_on_streams(steps, iter(ready))
-        self.meet_threads()
+            for start, args in ready:
+                self.perform(start, *args, is_kernel=True)
+        self.perform(self.meet_threads)
 
     def _run_on_streams(self, steps: Sequence[Step], ready: Iterator[tuple[Any, tuple[Any, ...]]]) -> None:
+        indices = [self._stream_index(step) for step in steps]
         current = self.device.current_stream()
-        indices = [0 if isinstance(step, Join) else self._stream_index(step) for step in steps]
         sides = {index: self.side_stream(index) for index in indices if index}
+        streams, unjoined = {0: current, **sides}, set(sides)
         for side in sides.values():
             side.wait_stream(current)
         for step, index in zip(steps, indices, strict=True):
-            if isinstance(step, Join):
-                while sides:
-                    current.wait_stream(sides.popitem()[1])
+            if isinstance(step, Wait):
+                streams[index].wait_stream(streams[step.other])
+                if index == 0:
+                    unjoined.discard(step.other)
             elif isinstance(step, Copy):
-                self.device.copy(step.dst, step.src, sides[index])
+                self.device.copy(step.dst, step.src, streams[index])
             else:
                 if step.holds_back_copies:
                     # Threads share the hardware's queues: nothing may wait there ahead of its producer.
                     self.meet_threads()
                 start, args = next(ready)
                 start(*args, stream=sides.get(index))
-        for side in sides.values():
-            current.wait_stream(side)
+                if step.follower and index:
+                    current.wait_stream(sides[index])
+                    unjoined.discard(index)
+        for index in unjoined:
+            current.wait_stream(sides[index])
 
-    def _stream_index(self, step: Launch | Copy) -> int:
-        return (
-            1
-            if isinstance(step, Launch) and step.follower and not self.hardware.has_followers
-            else step.stream
-        )
+    def _stream_index(self, step: Step) -> int:
+        if isinstance(step, Launch) and step.follower and not self.hardware.has_followers:
+            return 1
+        return step.stream

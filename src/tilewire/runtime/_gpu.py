@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import Context
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +72,9 @@ class GpuDevice(Device):
         self.torch_device = torch.device("cuda", self._index)
         self._partition = partition
         self._kernels: dict[Any, tuple[Any, tuple[Any, ...]]] = {}
+        # A kernel that makes descriptors needs scratch memory. The user's own allocator stays as it is.
+        self._with_scratch = Context()
+        self._with_scratch.run(triton.set_allocator, self._allocate_scratch)
         self._pinned_board = _mapping.pin(control.board.memory, DEVICE_PART_BYTES)
 
         card = torch.cuda.get_device_properties(self._index)
@@ -100,6 +105,9 @@ class GpuDevice(Device):
         others = {visible.get(uuid) for uuid in uuids} - {self._index}
         return all(peer is not None and _driver.has_peer_atomics(self._index, peer) for peer in others)
 
+    def _allocate_scratch(self, nbytes: int, alignment: int, stream: int | None) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self._index)
 
@@ -124,9 +132,11 @@ class GpuDevice(Device):
         compiled, constexprs = self._kernels.get(key) or self._kernels.setdefault(
             key, self._compile(launch, args)
         )
-        run = compiled[launch.programs, 1, 1]
+        run: Callable[..., Any] = compiled[launch.programs, 1, 1]
+        if getattr(compiled.metadata, "global_scratch_size", 0):
+            run = partial(self._with_scratch.run, run)
 
-        def start(*args: Any, stream: Stream | None) -> None:
+        def start(*args: Any, stream: Stream | None = None) -> None:
             run(*args, *constexprs, stream=self.stream_identity() if stream is None else stream.cuda_stream)
 
         return start

@@ -1,7 +1,8 @@
 """What an operation asks of the device, as data, so that all of it is loaded before any of it starts."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,11 +12,11 @@ class Launch:
     """`kernel[(programs,)](*args, peers, ticket, **constants)`.
 
     Stream 0 is the current one. Side streams start after the work queued before the operation, and the
-    current stream waits for them at a `Join` and at the end.
+    current stream waits for them at the end.
 
     A `follower` runs beside the launch before it. On Hopper and later it starts once every program of that
     leader is resident, and takes the registers that the leader leaves on each SM. Elsewhere it is put on
-    side stream 1. The leader must never wait for its follower.
+    side stream 1. Either way the next launch comes after both. The leader must never wait for its follower.
     """
 
     kernel: Any
@@ -41,8 +42,28 @@ class Copy:
     stream: int
 
 
-class Join:
-    """The current stream waits for the side streams."""
+@dataclass(slots=True)
+class Wait:
+    """`stream` waits for what the steps so far have put on stream `other`."""
+
+    stream: int
+    other: int
 
 
-Step = Launch | Copy | Join
+Step = Launch | Copy | Wait
+
+
+class Action(NamedTuple):
+    """Something that the host did. A kernel takes only the address and type of each tensor."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_kernel: bool = False
+
+
+@dataclass
+class Tape:
+    """What the host did for one operation, and the blank tensors that it made."""
+
+    actions: list[Action] = field(default_factory=list)
+    made: list[torch.Tensor] = field(default_factory=list)

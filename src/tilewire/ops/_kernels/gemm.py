@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     k: Any
     segments: Any
     shards: Any
+    stint: Any  # rows of tiles to take from one shard before turning to the next
     group_m: Any
     whole_tiles: Any  # the rest would leave most of the last wave idle, so each is split in two
     prompt: Any  # 1 to wait for each tile's store and report it at once; 0 to report it a tile later
@@ -51,22 +52,22 @@ def with_bias(total, bias, column, n):
 
 
 @triton.jit
-def _place(call, tile, tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ROLE: tl.constexpr):
+def place(call, tile, tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ROLE: tl.constexpr):
     """A tile's segment, row and column.
 
-    A producer takes the shards in turn, so that every rank has something to receive from the start. A
-    consumer takes them one after another, as they arrive, and its own first.
+    Shards take turns. A consumer starts with its own, which needs no link, and a producer ends with its own.
     """
     bands_in_segment = tl.cdiv(tiling.m, BLOCK_M)
-    bands_in_shard = tiling.segments // tiling.shards * bands_in_segment
-    bands = bands_in_shard * tiling.shards
+    bands = tiling.segments * bands_in_segment
     position, column = tile_coords(tile, bands, tl.cdiv(tiling.n, BLOCK_N), tiling.group_m)
-    if ROLE == CONSUMER:
-        turn, band = position // bands_in_shard, position % bands_in_shard
-    else:
-        turn, band = position % tiling.shards + 1, position // tiling.shards
-    segment = band // bands_in_segment * tiling.shards + (call.me + turn) % tiling.shards
-    return segment, band % bands_in_segment * BLOCK_M, column * BLOCK_N
+    turn = position // tiling.stint
+    band = turn // tiling.shards * tiling.stint + position % tiling.stint
+    shard = (call.me + turn + (0 if ROLE == CONSUMER else 1)) % tiling.shards
+    return (
+        band // bands_in_segment * tiling.shards + shard,
+        band % bands_in_segment * BLOCK_M,
+        column * BLOCK_N,
+    )
 
 
 @triton.jit
@@ -101,15 +102,22 @@ def _store(c, total, tiling, segment, row, column, segment_stride):
 
 
 @triton.jit
+def store_tile(c, total, tiling, segment, row, column, segment_stride):
+    """In halves, to leave shared memory for another stage."""
+    HALF: tl.constexpr = total.shape[1] // 2
+    left, right = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
+    _store(c, left, tiling, segment, row, column, segment_stride)
+    _store(c, right, tiling, segment, row, column + HALF, segment_stride)
+
+
+@triton.jit
 def multiply(
     call, a, b, half_b, c, bias, segment_stride, tiling, feed, A_T, B_T, PRECISION, BLOCK_M, BLOCK_N, ROLE
 ):
-    """A producer reports how many of its tiles are in memory. Tiles are stored in halves, to leave shared
-    memory for another stage."""
-    HALF: tl.constexpr = BLOCK_N // 2
+    """A producer reports how many of its tiles are in memory."""
     # A flattened loop loads the next tile during this one's epilogue, and so before a consumer's wait.
     for tile in tl.range(call.program, tiling.whole_tiles, call.programs, flatten=ROLE != CONSUMER):
-        segment, row, column = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        segment, row, column = place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
         if ROLE == CONSUMER:
             intact = _gathered(call, feed, tiling, tile, BLOCK_M, BLOCK_N)
         timed = span_begin(call.peers)
@@ -119,9 +127,7 @@ def multiply(
             total = tl.where(intact, total, float("nan"))
         if ROLE == PRODUCER:  # the tile before this one has long been stored, so this does not stall
             finish_descriptor_stores()
-        left, right = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, HALF)), (0, 2, 1)))
-        _store(c, left, tiling, segment, row, column, segment_stride)
-        _store(c, right, tiling, segment, row, column + HALF, segment_stride)
+        store_tile(c, total, tiling, segment, row, column, segment_stride)
         if ROLE == PRODUCER:
             if tiling.prompt != 0:
                 finish_descriptor_stores()
@@ -134,8 +140,8 @@ def multiply(
         if ROLE == PRODUCER:
             finish_descriptor_stores()
             report(call, tiling.whole_tiles // call.programs)
-        segment, row, column = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
-        column += call.program % 2 * HALF
+        segment, row, column = place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        column += call.program % 2 * (BLOCK_N // 2)
         if ROLE == CONSUMER:
             intact = _gathered(call, feed, tiling, tile, BLOCK_M, BLOCK_N)
         timed = span_begin(call.peers)
@@ -163,6 +169,7 @@ def tilewire_gemm(
     k: tl.int32,
     segments: tl.int32,
     shards: tl.int32,
+    stint: tl.int32,
     group_m: tl.int32,
     whole_tiles: tl.int32,
     prompt: tl.int32,
@@ -184,7 +191,7 @@ def tilewire_gemm(
     # Alone it is no call of the world: it draws no ticket, so it may run on any stream, on some ranks only.
     alone = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
     call = alone if ROLE == ALONE else begin(peers, ticket)
-    tiling = Tiling(m, n, k, segments, shards, group_m, whole_tiles, prompt)
+    tiling = Tiling(m, n, k, segments, shards, stint, group_m, whole_tiles, prompt)
     feed = Feed(producers, row_size, round_size)
     stride = None if DESCRIBED else segment_stride
     multiply(call, a, b, half_b, c, bias, stride, tiling, feed, A_T, B_T, PRECISION, BLOCK_M, BLOCK_N, ROLE)

@@ -26,7 +26,6 @@ def tilewire_finish(out, count: tl.int64, peers, ticket: tl.int64):
 def tilewire_await_tiles(
     stop: tl.int64,
     segment: tl.int64,
-    shards: tl.int32,
     producers: tl.int32,
     band: tl.int64,
     group_m: tl.int32,
@@ -35,9 +34,7 @@ def tilewire_await_tiles(
     peers,
     ticket: tl.int64,
 ):
-    multiplied(
-        begin(peers, ticket), Gate(producers, band, group_m, tiles_n, whole_tiles), stop, segment, shards
-    )
+    multiplied(begin(peers, ticket), Gate(producers, band, group_m, tiles_n, whole_tiles), stop, segment, 1)
 
 
 @kernel
@@ -68,14 +65,15 @@ def tilewire_sum_shares(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Add `own` and the other ranks' rows of `shares`, in fp32, in rank order."""
+    """Add `own` and `shares`, which has a row for each other rank, in fp32, in rank order."""
     call = begin(peers, ticket)
     count, stride = known_multiple(count, VECTOR), known_multiple(stride, VECTOR)
     timed = span_begin(peers)
     for first in range(tl.cast(call.program, tl.int64) * BLOCK, count, call.programs * BLOCK):
         at = first + tl.arange(0, BLOCK)
         for peer in tl.static_range(RANKS):
-            x = widen(tl.load((own if call.me == peer else shares + peer * stride) + at, mask=at < count))
+            share = own if call.me == peer else shares + tl.where(call.me < peer, peer - 1, peer) * stride
+            x = widen(tl.load(share + at, mask=at < count))
             total = x if peer == 0 else total + x  # noqa: F821 (0 + -0.0 would lose the sign)
         tl.store(out + at, total, mask=at < count)
     span_end(timed, peers, "comm", "reduce")

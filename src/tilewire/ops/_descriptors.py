@@ -1,0 +1,67 @@
+"""Tensor descriptors of a GEMM's operands, for matrices of any strides."""
+
+from collections.abc import Sequence
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewire.ops._rounds import cdiv
+
+
+def descriptor_strides(matrix: torch.Tensor) -> list[int] | None:
+    """The strides of a descriptor on `matrix`, or None if its rows are not contiguous and 16-byte aligned."""
+    shape, strides, unit = matrix.shape, list(matrix.stride()), 16 // matrix.element_size()
+    if (strides[-1] != 1 and shape[-1] > 1) or matrix.data_ptr() % 16:
+        return None
+    strides[-1] = 1
+    for dim in range(len(shape) - 1):
+        if shape[dim] == 1:  # then torch's stride means nothing
+            strides[dim] = cdiv(shape[-1], unit) * unit
+        elif strides[dim] % unit or not strides[dim]:
+            return None
+    return strides
+
+
+def describe(base: torch.Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
+    """Triton's constructor would repeat our checks, at a cost that shows in a call's host time."""
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.base, descriptor.shape, descriptor.strides, descriptor.block_shape = (
+        base,
+        shape,
+        strides,
+        block,
+    )
+    return descriptor
+
+
+def gemm_operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDescriptor, bool]:
+    """A descriptor for `tw.gemm_tile`, and whether it describes the transpose.
+
+    `matrix` is (R, C) or (batch, R, C), with any strides; `block_shape` is a tile's (rows, columns). A
+    matrix whose rows or columns are not contiguous and 16-byte aligned is copied.
+    """
+    if matrix.ndim not in (2, 3) or len(block_shape) != 2 or matrix.numel() == 0:
+        raise ValueError(
+            "gemm_operand: give a matrix or a batch of them, not empty, and a block's (rows, columns); "
+            f"got {tuple(matrix.shape)} and {block_shape!r}"
+        )
+    if any(length < 1 or length & (length - 1) for length in block_shape):
+        raise ValueError(f"gemm_operand: a block's sides must be powers of two; got {block_shape!r}")
+    return operand(matrix, block_shape)
+
+
+def operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDescriptor, bool]:
+    batch, (rows, columns) = [1] * (matrix.ndim - 2), block_shape
+    if strides := descriptor_strides(matrix):
+        return describe(matrix, list(matrix.shape), strides, [*batch, rows, columns]), False
+    if strides := descriptor_strides(matrix.mT):
+        return describe(matrix, list(matrix.mT.shape), strides, [*batch, columns, rows]), True
+    return operand(with_aligned_rows(matrix)[..., : matrix.shape[-1]], block_shape)
+
+
+def with_aligned_rows(matrix: torch.Tensor) -> torch.Tensor:
+    """A dense copy, with zeros after each row up to a multiple of 16 bytes."""
+    unit, columns = 16 // matrix.element_size(), matrix.shape[-1]
+    padded = matrix.new_zeros(*matrix.shape[:-1], cdiv(columns, unit) * unit)
+    padded[..., :columns] = matrix.detach()
+    return padded
