@@ -128,6 +128,16 @@ def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch):
     assert "cannot write --output_file 'out.json': no permission" in err
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [("gemm-all-reduce -m 4096 -n 8192 -k 8192", True), ("load --size 1KiB:1GiB", True), ("load", False)],
+)
+def test_a_size_for_a_gpu_gets_a_warning_before_it_is_interpreted(command, monkeypatch, line, warns):
+    monkeypatch.setattr(_runner, "run_all", lambda todo: [])
+    assert ("may take minutes or hours" in command(line)[2]) == warns
+
+
 def test_tune_suggests_only_flags_that_it_has(capsys):
     assert main(["tune", "all-reduce", "-m", "3"]) == 1
     assert capsys.readouterr().err.endswith("it takes --size, --datatype, --input_memory, --output_memory\n")

@@ -156,6 +156,11 @@ def test_a_folder_is_read_in_order_and_other_files_are_skipped(ranks):
     assert progress == [(done, 13) for done in range(14)]
 
 
+def test_two_outputs_never_share_a_file(overlap, tmp_path):
+    assert "a file of their own" in overlap(KINETO, "--csv", "out", "--html", "./out", status=1).err
+    assert not (tmp_path / "out").exists()
+
+
 def test_bad_sources(tmp_path):
     with pytest.raises(TraceError, match="the folder has no files"):
         analyze(tmp_path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -52,6 +53,13 @@ def settle_ranks(options: Options) -> Options:
         if mode == "auto" and 0 < gpus < ranks and not torch.version.hip:
             mode = "split"
     return dataclasses.replace(options, num_ranks=ranks, mode=resolve_mode(mode))
+
+
+def is_slow_to_interpret(options: Options) -> bool:
+    """Whether a size that was meant for a GPU is about to run on a CPU."""
+    on_cpu = options.mode == "cpu" or (options.mode in (None, "auto") and not torch.cuda.device_count())
+    product = math.prod(length or 128 for length in (options.m, options.n, options.k))
+    return on_cpu and (product > 1 << 33 or (options.size or 0) > 64 * _MIB)
 
 
 def settings_for(configurations: Sequence[Options]) -> Settings:

@@ -52,13 +52,15 @@ def run(args: argparse.Namespace) -> int:
         _check_files(args, todo)
         _warn(cautions)
 
-    from tilewire.bench._runner import run_all  # it loads torch, which bad input should not wait for
+    from tilewire.bench import _runner  # it loads torch, which bad input should not wait for
 
+    if speaks and any(map(_runner.is_slow_to_interpret, todo)):
+        _warn(["this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"])
     results: list[Result] = []
     is_sweep = bool(args.csv) or len(todo) > 1
     try:
         with _progress_bar(len(todo), shown=speaks and is_sweep) as advance:
-            for finished in run_all(todo):
+            for finished in _runner.run_all(todo):
                 results += finished
                 if speaks and args.output_file:
                     as_list = is_sweep or "," in (args.algorithm or "") or args.algorithm == "all"

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from tilewire import timeline
 from tilewire.timeline._text import printable
@@ -68,6 +69,9 @@ def run(args: argparse.Namespace) -> int:
     """Analyse the files, write what was asked for, and return the exit status."""
     if not args.files and sys.stdin.isatty():
         raise ValueError("give a trace, a folder of ranks, or - for standard input; see --help")
+    written = [Path(path).resolve() for path in (args.csv, args.perfetto, args.html) if path is not None]
+    if len(set(written)) < len(written):
+        raise ValueError("--csv, --perfetto and --html each need a file of their own")
     with _progress_bar() as progress:
         options = {name: getattr(args, name) for name in _FORWARDED}
         report = timeline.analyze(args.files or "-", progress=progress, **options)

@@ -11,16 +11,26 @@ class TraceError(TilewireError, ValueError):
     """A file cannot be analysed. The message is one line that names the file and the cause."""
 
 
+class NoKernels(TraceError):
+    """Nothing was found. If the file is cut short, that is the likelier cause."""
+
+
 class Notes:
     """The warnings about one file. A fault that repeats is reported once, with its count and lines."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._lines: dict[str, list[int]] = {}
+        self.cut_short = False
 
     def add(self, message: str) -> None:
         """Note a fact about the whole file."""
         self._counts[message] += 0
+
+    def add_cut(self, message: str) -> None:
+        """Note that the rest of the file, or of a table in it, cannot be read."""
+        self.cut_short = True
+        self.add(message)
 
     def count(self, message: str, line: int | None = None, *, times: int = 1) -> None:
         """Note one more case of a fault."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from tilewire.timeline._model import Device
-from tilewire.timeline._problems import Notes, TraceError
+from tilewire.timeline._problems import NoKernels, Notes, TraceError
 from tilewire.timeline._readers.builder import Builder, ReadOptions
 from tilewire.timeline._readers.csv_trace import is_trace_header, missing_columns, read_csv
 from tilewire.timeline._readers.log import LOOKS_LIKE_RECORD, LogReader
@@ -55,10 +55,12 @@ def read_trace(source: Path | IO[bytes], name: str, options: ReadOptions) -> Tra
         else:
             _read(source, None, builder)
         if not (devices := builder.finish()):
-            raise TraceError("no GPU kernels in this trace; was GPU activity recorded?")
+            raise NoKernels("no GPU kernels in this trace; was GPU activity recorded?")
     except TraceError as error:
+        is_cut = isinstance(error, NoKernels) and builder.notes.cut_short
+        cause = "the file breaks off before any GPU kernels" if is_cut else error
         found = "; ".join(builder.notes.messages())
-        raise TraceError(printable(f"{name}: {error}" + (f" ({found})" if found else ""))) from None
+        raise TraceError(printable(f"{name}: {cause}" + (f" ({found})" if found else ""))) from None
     return Trace(devices, [f"{name}: {message}" for message in builder.notes.messages()])
 
 
@@ -93,7 +95,7 @@ def _read_sqlite(chunks: Iterator[bytes], path: Path | None, builder: Builder) -
 def _read_text(chunks: Iterator[bytes], builder: Builder) -> None:
     head, chunks = peek(chunks, _HEAD_BYTES)
     if not head.strip() and len(head) < _HEAD_BYTES:
-        raise TraceError("the file is empty")
+        raise NoKernels("the file is empty")
     if (start := _json_start(head, builder)) is not None:
         _read_json(itertools.chain([next(chunks)[start:]], chunks), builder)
         return

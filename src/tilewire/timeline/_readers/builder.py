@@ -12,7 +12,17 @@ import numpy as np
 
 from tilewire.timeline._classify import kind_of
 from tilewire.timeline._intervals import group_by
-from tilewire.timeline._model import MISSING, SPAN, TILE_TRACE, Device, Kind, Label, Spans, natural_order
+from tilewire.timeline._model import (
+    MISSING,
+    SPAN,
+    SPAN_FIELDS,
+    TILE_TRACE,
+    Device,
+    Kind,
+    Label,
+    Spans,
+    natural_order,
+)
 from tilewire.timeline._numbers import TIME_LIMIT_NS
 from tilewire.timeline._problems import Notes
 from tilewire.timeline._readers.host import Host
@@ -22,6 +32,9 @@ _UNNAMED = "(unnamed)"
 _BY_NAME = -1
 _HOUR_NS = 3600 * 10**9
 _MICROSECONDS = 3
+
+# A span as `add` stores it. `finish` turns it into a `SPAN` in place, which needs these last three fields.
+_AS_ADDED = np.dtype([(field, np.int64) for field in (*SPAN_FIELDS[:-3], "correlation", "process", "device")])
 
 T = TypeVar("T", bound=Hashable)
 
@@ -101,7 +114,6 @@ class Builder:
         elif start <= -TIME_LIMIT_NS or end >= TIME_LIMIT_NS or duration >= 2 * TIME_LIMIT_NS:
             self.notes.count("kernels with a time out of range (is the unit right?), left out", line)
         else:
-            # In the order of SPAN. Until `finish`, its last three fields hold what is needed to fill them.
             self._rows.extend((
                 start, end, duration, _BY_NAME if kind is None else kind,
                 self._names[name], self._labels[stream], self._labels[thread],
@@ -133,7 +145,7 @@ class Builder:
         if not len(kernel_starts):
             return []
 
-        process, device = spans["wait"].copy(), spans["straggler"].copy()
+        process, device = (spans.view(_AS_ADDED)[field].copy() for field in ("process", "device"))
         spans["wait"] = spans["straggler"] = 0
         for number, rows in group_by(process).items():
             self.hosts[number].annotate(spans, rows, self._labels)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tilewire.timeline._problems import TraceError
+from tilewire.timeline._problems import NoKernels
 from tilewire.timeline._readers.builder import Builder
 from tilewire.timeline._readers.chrome import HEADER_KEYS, ChromeTrace
 from tilewire.timeline._readers.json_stream import JsonStream, Stopped
@@ -20,11 +20,11 @@ def read_json(chunks: Iterator[bytes], builder: Builder) -> None:
         if stream.peek() not in (b"", b"`"):  # a closing code fence is no loss
             builder.notes.add("text after the end of the JSON was ignored")
     except Stopped as stop:
-        builder.notes.add(str(stop))
+        builder.notes.add_cut(str(stop))
     if chrome.has_events:
         chrome.finish()
     elif not builder.format:
-        raise TraceError("this JSON is not a trace: it has no `traceEvents` or `rocprofiler-sdk-tool` events")
+        raise NoKernels("this JSON is not a trace: it has no `traceEvents` or `rocprofiler-sdk-tool` events")
 
 
 def _read_members(stream: JsonStream, chrome: ChromeTrace, builder: Builder) -> None:

@@ -83,7 +83,7 @@ class _Export:
         try:
             yield from self._database.execute(f"SELECT {selected} FROM {table}")
         except sqlite3.DatabaseError:
-            self._builder.notes.add(f"the file is truncated or damaged, and rows of {table} are lost")
+            self._builder.notes.add_cut(f"the file is truncated or damaged, and rows of {table} are lost")
 
     def _string(self, key: Any) -> str:
         # Looked up one by one: the table also holds every log line and NVTX text of the run.

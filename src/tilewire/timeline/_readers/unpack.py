@@ -34,14 +34,14 @@ def _gunzip(chunks: Iterator[bytes], notes: Notes) -> Iterator[bytes]:
                 try:
                     data = member.decompress(packed)
                 except zlib.error as error:
-                    notes.add(f"the gzip data is damaged near byte {read} ({error}); the rest is lost")
+                    notes.add_cut(f"the gzip data is damaged near byte {read} ({error}); the rest is lost")
                     return
                 written += len(data)
                 _check_size(read, written)
                 yield data
                 packed = member.unused_data
     if not member.eof:
-        notes.add("the gzip data is truncated; what precedes the cut was read")
+        notes.add_cut("the gzip data is truncated; what precedes the cut was read")
 
 
 def _check_size(read: int, written: int) -> None:
