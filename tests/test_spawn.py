@@ -112,6 +112,20 @@ def test_a_misused_world_names_the_mistake_and_stays_usable(ranks):
     assert ranks(2).run(misuse) == [0, 1]
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("how", "advice"),
+    [("file", 'only under `if __name__ == "__main__":`'), ("prompt", "define it in a file")],
+)
+def test_a_script_that_ranks_cannot_import_is_told_why(tmp_path, how, advice):
+    program = "import tilewire as tw\ndef main(world): pass\ntw.spawn(main, 1, mode='cpu')"
+    (script := tmp_path / "unguarded.py").write_text(program)
+    words = [script] if how == "file" else ["-c", program]
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert advice in done.stderr.splitlines()[-1]
+
+
 def test_importing_tilewire_loads_neither_torch_nor_triton():
     program = "import sys, tilewire; tilewire.WaitTimeout; print({'torch', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

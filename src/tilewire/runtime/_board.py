@@ -55,6 +55,10 @@ def create_board(ranks: int) -> SharedMemory:
     return memory
 
 
+def has_started(memory: SharedMemory, rank: int) -> bool:
+    return bool(np.frombuffer(memory.buffer, _SEAT, rank + 1, DEVICE_PART_BYTES)["pid"][rank])
+
+
 def _bells(memory: SharedMemory, ranks: int) -> list[Semaphore]:
     return [Semaphore(memory.address + DEVICE_PART_BYTES + rank * _SEAT.itemsize) for rank in range(ranks)]
 

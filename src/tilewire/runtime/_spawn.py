@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
@@ -15,7 +16,7 @@ import torch
 from tilewire import interpreter
 from tilewire.errors import RankFailure
 from tilewire.runtime import _rank
-from tilewire.runtime._board import create_board, name_ranks
+from tilewire.runtime._board import create_board, has_started, name_ranks
 from tilewire.runtime._settings import (
     DEFAULT_HEAP_SIZE,
     DEFAULT_TIMEOUT,
@@ -145,7 +146,13 @@ class Ranks:
             who = f"the process of {who}"
         if process.exitcode is not None and process.exitcode < 0:
             return RankFailure(f"{who} was killed by {signal.Signals(-process.exitcode).name}")
-        return RankFailure(f"{who} exited early, with status {process.exitcode}")
+        exited = f"{who} exited early, with status {process.exitcode}"
+        if has_started(self._board, deaths[0]):
+            return RankFailure(exited)
+        return RankFailure(
+            f"{exited}, while it imported the script. A script must be a file, and must call tw.spawn "
+            'only under `if __name__ == "__main__":`'
+        )
 
     def _kill(self) -> None:
         processes, self._processes = set(self._processes.values()), {}
@@ -160,6 +167,10 @@ class Ranks:
 def _pickle_job(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes the world; got {fn!r}")
+    if getattr(fn, "__module__", None) == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
+        raise TypeError(
+            f"the ranks cannot import {fn!r}; define it in a file, and not in a notebook or a prompt"
+        )
     try:
         return pickle.dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
