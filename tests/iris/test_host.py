@@ -18,7 +18,7 @@ def use_factories(world):
         (ctx.zeros(2, 3, device="cuda"), torch.zeros(2, 3)),
         (ctx.ones(((2, 3),), dtype=torch.int8, device=ctx.device), torch.ones(2, 3, dtype=torch.int8)),
         (ctx.full([2], True), torch.tensor([1, 1])),
-        (ctx.arange(4), torch.arange(4)),
+        (ctx.arange(4, device=ctx.gpu_id), torch.arange(4)),
         (ctx.arange(2, 0, -0.5), torch.tensor([2, 1.5, 1, 0.5])),
         (ctx.linspace(0, 2j, 3), torch.tensor([0, 1j, 2j])),
         (ctx.randint(7, 8, (3,)), torch.tensor([7, 7, 7])),

@@ -193,8 +193,8 @@ class Factories:
         requires_grad: bool,
         **options: Any,
     ) -> torch.Tensor:
-        own = self.world.device
-        if device is not None and str(torch.device(device)) not in ("cuda", f"cuda:{self.gpu_id}", str(own)):
+        own, gpu = self.world.device, self.gpu_id
+        if device is not None and str(device) not in ("cuda", f"cuda:{gpu}", str(gpu), str(own)):
             raise RuntimeError(f"{name}: the heap is on {own}; got device={device!r}, use None or 'cuda'")
         if layout != torch.strided:
             raise ValueError(f"{name}: layout must be torch.strided; got {layout}")

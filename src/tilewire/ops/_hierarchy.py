@@ -5,6 +5,7 @@ Each collective is a generator that yields its transfers, so that `interleave` c
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def interleave(rail: Rail, chunks: Iterable[Legs]) -> None:
     them in different orders could deadlock.
     """
     waiting, started = iter(chunks), list[Legs]()
-    while started := [*started, *filter(None, [next(waiting, None)])]:
+    while started := [*started, *islice(waiting, 1)]:
         legs = {chunk: leg for chunk in started if (leg := next(chunk, None))}
         with rail.carrying([leg for leg in legs.values() if isinstance(leg, Transfer)]):
             for leg in legs.values():

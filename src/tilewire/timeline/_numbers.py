@@ -10,6 +10,7 @@ from decimal import Decimal
 # Any two times within this bound have a difference that fits in an int64. It is the year 2116 in Unix time.
 TIME_LIMIT_NS = 1 << 62
 
+MICROSECONDS = 3  # a unit is a power of ten of nanoseconds
 UNIT_PATTERN = r"(?:(?:nano|micro|milli)-?sec(?:ond)?s?|[nuµμm]?s(?:ec(?:ond)?s?)?)"
 _UNIT = re.compile(UNIT_PATTERN)
 _PREFIXES = {"n": 0, "u": 3, "μ": 3, "mic": 3, "m": 6, "s": 9}

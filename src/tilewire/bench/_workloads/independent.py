@@ -187,9 +187,8 @@ class BesideAllScatter(Independent):
     kernel, vectors_in_flight = tilewire_all_scatter_tiles, 8
 
     def make_exchange(self) -> Exchange:
-        return Exchange(
-            "all_gather", self.intermediate(self.options.m_comm, self.share("n_comm")), self.message, 1
-        )
+        own_columns = self.intermediate(self.options.m_comm, self.share("n_comm"))
+        return Exchange("all_gather", own_columns, self.message, dim=1)
 
     def transferred(self, draw: Draw) -> torch.Tensor:
         return torch.cat([draw.exact("x", rank, self.exchange.sent) for rank in range(self.world.size)], 1)

@@ -39,9 +39,8 @@ class AllReduceRmsNorm(Operation):
         self.weight.copy_(draw.normal("weight", 0, self.weight))
 
     def checks(self, draw: Draw) -> list[Check]:
-        normed, added = reference(
-            [draw.exact_sum("x", self.world.size, self.x)], self.residual, self.weight, _EPS
-        )
+        reduced = draw.exact_sum("x", self.world.size, self.x)
+        normed, added = reference([reduced], self.residual, self.weight, _EPS)
         return [Check("norm", self.normed, normed, tolerance(normed)), Check("residual", self.added, added)]
 
     def call(self, **how: Any) -> object:
@@ -52,9 +51,8 @@ class AllReduceRmsNorm(Operation):
         return super().used(subject) | {"m": len(self.x), "size": self.x.nbytes}
 
     def baselines(self, heat: Heat) -> Contenders:
-        self.comm_algorithm, all_reduce = Exchange("all_reduce", self.x, self.reduced).fastest(
-            self.world, heat
-        )
+        exchange = Exchange("all_reduce", self.x, self.reduced)
+        self.comm_algorithm, all_reduce = exchange.fastest(self.world, heat)
 
         def unfused(watch: Stopwatch) -> torch.Tensor:
             all_reduce(watch)

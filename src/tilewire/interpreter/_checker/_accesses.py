@@ -184,7 +184,5 @@ class Accesses:
 
 def _new_record(thread: Thread, mode: Mode, site: int, released: int = 0) -> Record:
     """With no bytes yet."""
-    component, tick = thread.component, thread.clock.item(thread.component)
-    return Record(
-        0, 0, 0, 0, CODES[mode], component, tick, released, site, thread.launch, thread.program.index
-    )
+    component, tick, program = thread.component, thread.clock.item(thread.component), thread.program.index
+    return Record(0, 0, 0, 0, CODES[mode], component, tick, released, site, thread.launch, program)

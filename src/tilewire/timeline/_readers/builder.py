@@ -23,7 +23,7 @@ from tilewire.timeline._model import (
     Spans,
     natural_order,
 )
-from tilewire.timeline._numbers import TIME_LIMIT_NS
+from tilewire.timeline._numbers import MICROSECONDS, TIME_LIMIT_NS
 from tilewire.timeline._problems import Notes
 from tilewire.timeline._readers.host import Host
 
@@ -31,7 +31,6 @@ NO_TIMESTAMP = "kernels with no usable timestamp, left out"
 _UNNAMED = "(unnamed)"
 _BY_NAME = -1
 _HOUR_NS = 3600 * 10**9
-_MICROSECONDS = 3
 
 # A span as `add` stores it. `finish` turns it into a `SPAN` in place, which needs these last three fields.
 _AS_ADDED = np.dtype([(field, np.int64) for field in (*SPAN_FIELDS[:-3], "correlation", "process", "device")])
@@ -126,7 +125,7 @@ class Builder:
         if self.options.unit is not None:
             return self.options.unit
         self.notes.add("times with no unit were read as microseconds; --unit says otherwise")
-        return _MICROSECONDS
+        return MICROSECONDS
 
     def device_keys(self) -> list[Hashable]:
         return list(self._devices)

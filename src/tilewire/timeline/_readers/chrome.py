@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from tilewire.timeline._model import PERFETTO_EXPORT, TILE_TRACE, Kind, Label, as_int, as_label
-from tilewire.timeline._numbers import parse_time, whole_ns
+from tilewire.timeline._numbers import MICROSECONDS, parse_time, whole_ns
 from tilewire.timeline._problems import TraceError
 from tilewire.timeline._readers.builder import Builder, Identity
 from tilewire.timeline._readers.chrome_tracks import Tracks
@@ -31,7 +31,6 @@ _IGNORED = (
     *("gpu_memset", "memset", "gpu_user_annotation", "cuda_sync", "cuda_event", "cuda_profiler_range"),
     *("python_function", "overhead", "trace"),
 )
-_MICROSECONDS = 3
 _OPEN_SPANS_SEARCHED = 64
 _NULL = Raw(b"null")
 
@@ -196,7 +195,7 @@ class ChromeTrace:
         whole, _, fraction = text.partition(b".")
         if len(fraction) <= 3 and len(whole) <= 20 and (whole + fraction).isdigit():
             return int(whole + fraction.ljust(3, b"0"))
-        time = whole_ns(parse_time(text.strip(b'"').decode(errors="replace"), _MICROSECONDS))
+        time = whole_ns(parse_time(text.strip(b'"').decode(errors="replace"), MICROSECONDS))
         if time is not None and text.startswith(b'"'):
             self._builder.notes.add("times written as strings were read as numbers")
         return time

@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import dataclass, field
 
 from tilewire.timeline._model import Label, as_int, as_label
-from tilewire.timeline._numbers import Resolution, parse_time, parse_unit, split_unit, whole_ns
+from tilewire.timeline._numbers import MICROSECONDS, Resolution, parse_time, parse_unit, split_unit, whole_ns
 from tilewire.timeline._readers.builder import Builder, Identity
 from tilewire.timeline._tables import Row, Table
 
@@ -83,9 +83,8 @@ def read_csv(table: Table, builder: Builder) -> None:
         del sample[0]
     cells = [split_unit(row[index]) for _, row in sample for index in times.values() if index < len(row)]
     mark = table.decimal_mark((digits for digits, _ in cells), builder.notes)
-    units = _complete_units(
-        columns.unit, builder, cells_have_units=any(unit is not None for _, unit in cells)
-    )
+    cells_have_units = any(unit is not None for _, unit in cells)
+    units = _complete_units(columns.unit, builder, cells_have_units=cells_have_units)
 
     resolution = Resolution()
     for line, row in itertools.chain(sample, table.rows):
@@ -127,7 +126,7 @@ def _complete_units(stated: dict[str, int], builder: Builder, *, cells_have_unit
     """A column with no unit takes the caller's, or else its neighbours'."""
     known = [stated[role] for role in _TIMES if role in stated]
     if builder.options.unit is None and (known or cells_have_units):
-        default = known[0] if known else 3
+        default = known[0] if known else MICROSECONDS
     else:
         default = builder.default_unit()
     return {role: stated.get(role, default) for role in _TIMES}
@@ -138,11 +137,8 @@ def _fit(row: list[str], table: Table, index: dict[str, int]) -> dict[str, str] 
     surplus, name = len(row) - len(table.header), index["name"]
     if surplus > 0 and re.search(r"[<(\[{]", row[name]) and (row[-1] or not table.header[-1]):
         # An unquoted C++ name, split at its own commas.
-        row = [
-            *row[:name],
-            f"{table.separator} ".join(row[name : name + surplus + 1]),
-            *row[name + surplus + 1 :],
-        ]
+        after = name + surplus + 1
+        row = [*row[:name], f"{table.separator} ".join(row[name:after]), *row[after:]]
     needed = max(index[role] for role in ("name", *_TIMES) if role in index)
     if len(row) <= needed or any(row[len(table.header) :]):
         return None
