@@ -14,6 +14,7 @@ from tilewire.bench._options import Options
 from tilewire.bench._workloads.independent import account
 from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime import Timing
+from tilewire.runtime._table import progress
 
 pytestmark = pytest.mark.kernels
 
@@ -51,6 +52,7 @@ def with_no_kernels_on_the_last_call(world, options):
     def race_then_fail(trial, *args):
         timings = real_race(trial, *args)
         trial._world._engine.run = lambda *args, **kwargs: None
+        trial._world._engine.recordings.clear()  # a repeated call would launch without `run`
         return timings
 
     world.barrier()
@@ -62,6 +64,7 @@ def with_no_kernels_on_the_last_call(world, options):
         return measure(world, options)
     finally:
         del world._engine.run
+        world._engine.recordings.clear()
         if patches:
             patch.stop()
 
@@ -156,9 +159,9 @@ def test_bandwidths_are_those_of_nccl_tests(ranks, workload, factor):
 
 def count_calls_at_6_ms_a_repetition(world, options):
     def race(contenders, world, **_):
-        with mock.patch.object(world._engine, "run") as launches:
-            contenders["auto"](None)
-        counts.append(launches.call_count)
+        before = progress(world._table)
+        contenders["auto"](None)
+        counts.append(progress(world._table) - before)
         return {"auto": Timing((6.0,))}
 
     counts = []
