@@ -2,7 +2,10 @@
 
 import signal
 import threading
+from contextlib import closing
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -153,3 +156,20 @@ def count_bytes(world):
 
 def test_traffic_counts_the_bytes_that_cross_the_link(ranks):
     assert ranks(3).run(count_bytes)[0] == [({1: 32, 2: 256}, {1: 40 + 64}), ({2: 64}, {1: 8})]
+
+
+@triton.jit
+def spin_until_set(flag):
+    while tl.load(flag, volatile=True) == 0:
+        pass
+
+
+def test_the_alarm_of_an_abandoned_world_does_not_keep_later_waits_busy(interpreted):
+    """A wait that never sleeps would keep the GIL from the watchdog."""
+    memory, table = torch.zeros(256, dtype=torch.uint8), torch.zeros(256, dtype=torch.int64)
+    flag = torch.zeros(1, dtype=torch.int32)
+    abandoned = interpreter.Heap(0, [memory], table, alarm=np.ones(1, np.int64))
+    threading.Timer(0.5, flag.fill_, [1]).start()
+    with closing(abandoned), mock.patch.object(scheduler, "pause", wraps=scheduler.pause) as pause:
+        spin_until_set[(1,)](flag)
+    assert 1 <= pause.call_count < 50

@@ -99,6 +99,7 @@ class Sleeper:
     watches: Sequence[Watch] = ()
     deadline: float = math.inf
     stuck: bool = True  # whether it can get no further until watched memory changes
+    alarms: int = 0  # how many had gone off before it paused: an abandoned world's stays on for ever
     thread: int = field(default_factory=threading.get_ident)
     baton: threading.Lock = field(default_factory=_held_lock)
 
@@ -155,7 +156,7 @@ class Scheduler:
             idle_s = time.monotonic() - self._idle_since if self._idle_since else 0
             crowd_s = _PATIENCE_PER_PROGRAM_S * len(self._paused)
             patience_s = min(max(_PATIENCE_S, crowd_s, idle_s / 4), _MAX_PATIENCE_S)
-        sleeper = Sleeper(program, watches, time.monotonic() + patience_s, stuck)
+        sleeper = Sleeper(program, watches, time.monotonic() + patience_s, stuck, self._alarms())
         self._paused.append(sleeper)
         self._yield(sleeper, self._choose())
         self.program = program
@@ -247,8 +248,11 @@ class Scheduler:
         return Program(work, work.order[work.started - 1])
 
     def _impatient(self, now: float) -> Sleeper | None:
-        alarmed = any(heap.alarm[0] for heap in self.heaps)
-        return next((sleeper for sleeper in self._paused if alarmed or sleeper.deadline <= now), None)
+        alarms = self._alarms()
+        return next((one for one in self._paused if alarms > one.alarms or one.deadline <= now), None)
+
+    def _alarms(self) -> int:
+        return sum(bool(heap.alarm[0]) for heap in self.heaps)
 
 
 scheduler = Scheduler()

@@ -128,6 +128,8 @@ class Checker:
                 self._shadow.unlock()
 
     def idle(self, paused: Sequence[Sleeper], unstarted: int, was_busy: bool) -> None:
+        if self._heap.has_faulted:  # a deadlock would only hide the cause
+            return
         # A program that only looks at the clock takes no turn, or a crowd of them would never seem stuck.
         if was_busy or self._wrote_to_heap:
             self._wrote_to_heap = False
