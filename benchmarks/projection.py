@@ -19,7 +19,7 @@ from tilewire.runtime._device import Hardware, Speeds
 
 SHARED_MEMORY = 232448
 # Assumed, not measured: an H100 SXM's copy rate, and four fifths of NVLink 4's 450 GB/s each way.
-NVLINK = Speeds(memory=3.0e12, link=3.6e11, latency=3e-6)
+NVLINK = Speeds(memory=3.0e12, link=3.6e11, copies=3.6e11, latency=3e-6)
 
 
 def problem_of(workload, m, n, k, ranks):

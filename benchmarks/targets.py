@@ -146,12 +146,14 @@ def time_against_chunks(world):
 
 def host_time(world):
     """Microseconds for a warm call to return. The queue is deep enough that none waits for the device."""
-    x = torch.randn(256, 256, dtype=torch.bfloat16, device=world.device)
+    x, weight = (torch.randn(256, 256, dtype=torch.bfloat16, device=world.device) for _ in range(2))
+    row, b = x[0], weight.T
     calls = {
         "torch.add": lambda: x + x,
-        "all_reduce": lambda: tw.all_reduce(x[0], world),
-        "matmul_all_reduce, unfused": lambda: tw.matmul_all_reduce(x, x, world, algorithm="unfused"),
-        "matmul_all_reduce, fused": lambda: tw.matmul_all_reduce(x, x.T, world, algorithm="two_shot"),
+        "torch.mm": lambda: x @ b,
+        "all_reduce": lambda: tw.all_reduce(row, world),
+        "matmul_all_reduce, unfused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="unfused"),
+        "matmul_all_reduce, fused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="two_shot"),
     }
     times = {}
     for name, call in calls.items():

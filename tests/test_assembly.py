@@ -53,9 +53,12 @@ def named(*parts):
 
 
 def talking_to_peers():
-    """The pull's GEMM reads peers through descriptors alone, and leaves the flags to the kernel before it."""
-    kernels = named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "offer")
-    return [kernel for kernel in kernels if "pull" not in kernel.name]
+    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused")
+
+
+def gemms_beside_a_collective():
+    """On its own, the GEMM has no flags and needs to leave no registers."""
+    return [kernel for kernel in named("tilewire_gemm") if kernel.metadata.maxnreg]
 
 
 def instructions(kernel):
@@ -142,7 +145,8 @@ def test_no_two_warps_hold_the_same_flag():
 
 def test_data_moves_128_bits_at_a_time():
     moving = [*talking_to_peers(), *named("sum_shares")]
-    for kernel in (kernel for kernel in moving if "packets" not in kernel.name):
+    # Packets are 64 bits, and the pull moves whole tiles through descriptors.
+    for kernel in (kernel for kernel in moving if not kernel.name.endswith(("packets", "pull"))):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
         assert not [i for i in found if re.match(r"(ld|st)\.global\.(v2\.)?b(16|32)", i)], kernel.name
@@ -165,7 +169,7 @@ def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
 
 def test_descriptor_accesses_are_ordered_with_flags():
     roles = {"producer": 0, "consumer": 0}
-    for kernel in named("tilewire_gemm", "pull"):
+    for kernel in gemms_beside_a_collective():
         found = " ".join(instructions(kernel))
         if "ld.acquire.gpu" in found:
             roles["consumer"] += 1
@@ -175,13 +179,15 @@ def test_descriptor_accesses_are_ordered_with_flags():
             last_store = found.rindex("cp.async.bulk.tensor.3d.global")
             assert re.search(r"cp\.async\.bulk\.wait_group .*st\.release\.gpu", found[last_store:])
     assert all(roles.values())
+    (pull,) = (kernel.asm["ttgir"] for kernel in named("pull"))
+    assert re.search(r"ld\.acquire\.sys.*fence\.proxy\.async\.global.*tma_copy_global_to_local", pull, re.S)
     assert re.search(
         r"wait_group .*release.*acquire.*fence\.proxy\.async", " ".join(instructions(users("sm_90")[0]))
     )
 
 
 def test_each_report_of_a_gemm_is_a_release_after_its_stores_have_finished():
-    producers = [k for k in named("tilewire_gemm") if "ld.acquire" not in k.asm["ptx"]]
+    producers = [k for k in gemms_beside_a_collective() if "ld.acquire" not in k.asm["ptx"]]
     assert producers
     for kernel in producers:
         # One in the loop, one before the split tile, and one at the end.
@@ -195,8 +201,8 @@ def test_each_report_of_a_gemm_is_a_release_after_its_stores_have_finished():
 
 def test_a_follower_fits_beside_the_gemm():
     """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
-    gemm = max(kernel.metadata.shared for kernel in named("tilewire_gemm", "pull"))
-    gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in named("tilewire_gemm", "pull"))
+    gemm = max(kernel.metadata.shared for kernel in gemms_beside_a_collective())
+    gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in gemms_beside_a_collective())
     followers = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
     assert len(followers) > 5
     for kernel in followers:

@@ -171,7 +171,7 @@ def rounding(world):
     wanted = _matmul_all_reduce.reference(a, [identity] * world.size)
     assert not torch.equal(wanted, sum(a)), "rounding at each step would give the same"
     operands = a[world.rank].to(world.device), identity.to(world.device)
-    for algorithm in ["unfused", "one_shot", "two_shot", "pipelined"]:
+    for algorithm in ["unfused", "sequential", "one_shot", "two_shot", "pipelined"]:
         assert_equal(
             tw.matmul_all_reduce(*operands, world, algorithm=algorithm, config=SMALL_TILES), wanted, algorithm
         )

@@ -23,8 +23,8 @@ def flat(result):
 
 
 def counting_work(world):
-    """`run` is reached only by a call that is worked out."""
-    return mock.patch.object(world._engine, "run", wraps=world._engine.run)
+    """Only a call that is worked out loads kernels."""
+    return mock.patch.object(world._device, "load", wraps=world._device.load)
 
 
 def repeats(world, operation, algorithm):
@@ -41,9 +41,9 @@ def repeats(world, operation, algorithm):
     calls, how = [arguments(turn) for turn in range(3)], {"algorithm": algorithm, "config": SMALL_TILES}
     got, worked_out = [], []
     for operands, options in calls:
-        with counting_work(world) as run:
+        with counting_work(world) as load:
             got.append(getattr(tw, operation)(*operands, world, **options, **how))
-        worked_out.append(run.called)
+        worked_out.append(load.called)
     for result, (operands, options) in zip(got, calls, strict=True):
         wanted = ON_ONE_NODE[operation](*operands, world, **options, **how)
         assert type(result) is type(wanted)
@@ -55,7 +55,7 @@ def repeats(world, operation, algorithm):
 @pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
 def test_a_repeated_call_gives_what_a_worked_out_one_does(ranks, operation, algorithm):
     for worked_out, has_followers in ranks(2).run(repeats, operation, algorithm):
-        two_kernels = "matmul" in operation and algorithm in ("one_shot", "two_shot", "overlapped", "pull")
+        two_kernels = "matmul" in operation and algorithm in ("one_shot", "two_shot", "overlapped")
         on_side_streams = algorithm in ON_SIDE_STREAMS or (two_kernels and not has_followers)
         assert worked_out == [on_side_streams] * 2
 
@@ -99,9 +99,9 @@ def keeps_nothing(world):
     world.barrier()
     watched = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     tensors.clear()
-    with counting_work(world) as run:
+    with counting_work(world) as load:
         tw.matmul_all_reduce(a.clone(), b.clone(), world, algorithm="atomic", config=SMALL_TILES)
-    return [ref() is None for ref in watched], run.called
+    return [ref() is None for ref in watched], load.called
 
 
 def test_a_recording_keeps_no_tensor_alive(ranks):

@@ -7,7 +7,7 @@ import torch
 
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM
-from tilewire.ops._algorithms import link_bytes
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER, link_bytes
 from tilewire.ops._problem import Problem
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
@@ -21,13 +21,15 @@ def count(world, operation, algorithm, symmetric):
     operands = {"all_reduce_rms_norm": (x, x, x[0])}.get(
         operation, (x, square) if "matmul" in operation else (x,)
     )
-    out = getattr(tw, operation)(*operands, world, algorithm=algorithm)
+    # A program for each tile: one that is split between two would pull its rows twice.
+    how = {"algorithm": algorithm, "config": tw.Config(gemm_sms=3) if algorithm == "pull" else None}
+    out = getattr(tw, operation)(*operands, world, **how)
     out = make(out.shape) if isinstance(out, torch.Tensor) else None
     regions = world._heap._regions
     with world._device.memory.traffic(regions.packets, regions.end) as traffic:  # all but the flags
-        getattr(tw, operation)(*operands, world, out=out, algorithm=algorithm)
+        getattr(tw, operation)(*operands, world, out=out, **how)
     plan = world._engine.last_plan
-    if algorithm == "unfused":
+    if algorithm in ONE_AFTER_THE_OTHER:
         operation, algorithm = operation.replace("matmul", "").strip("_"), plan.collective
     problem = Problem(operation, x.dtype, (x.shape,), (), 1, ROWS, COLUMNS, COLUMNS)
     peers = range(world.size)

@@ -93,7 +93,7 @@ def test_a_damaged_entry_leaves_the_choice_to_the_cost_model(winner):
     assert world._engine.last_plan == plan
 
 
-NVLINK, PCIE = Speeds(3e12, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e-6)
+NVLINK, PCIE = Speeds(3e12, 3.7e11, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e10, 4e-6)
 
 
 @pytest.mark.parametrize(

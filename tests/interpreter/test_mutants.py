@@ -182,7 +182,7 @@ def calls_that_signal_or_wait():
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef)
         for call in ast.walk(function)
-        if isinstance(call, ast.Call)
+        if isinstance(call, ast.Call) and "PULLER" not in map(ast.unparse, call.args)  # a role with no flags
     ]
     leading = {"atomic_store", "release", "spin", "reached", "signal", "wait", "barrier"}
     while more := {caller for caller, callee, _, _ in calls if callee in leading} - leading:

@@ -13,6 +13,7 @@ from tilewire.ops._gemm import gemm_options, local_matmul
 from tilewire.ops._heuristics import Tuning, tune
 from tilewire.ops._problem import Problem
 from tilewire.runtime import World
+from tilewire.runtime._driver import cublas_planning_for
 from tilewire.runtime._timer import Contender, Stopwatch
 
 
@@ -48,9 +49,7 @@ class Halves:
     def contenders(self, world: World, heat: Heat) -> Contenders:
         tuning = gemm_tuning(world, self.a, self.b, ops.Config())
 
-        def vendor(_: Stopwatch) -> None:
-            torch.mm(self.a, self.b, out=self.product)
-
+        vendor = self._vendor(world, heat)
         alone: Contenders = {
             "vendor_gemm": vendor,
             "our_gemm": lambda _: local_matmul(world._engine, tuning, self.a, self.b, self.product),
@@ -65,6 +64,21 @@ class Halves:
             with_nccl = self.with_nccl(world.size)
             alone["nccl_unfused"] = lambda _: with_nccl()
         return alone
+
+    def _vendor(self, world: World, heat: Heat) -> Contender:
+        """In a partition, cuBLAS is faster on some shapes if it is told its SMs, and on others if not."""
+
+        def as_it_is(_: Stopwatch) -> None:
+            torch.mm(self.a, self.b, out=self.product)
+
+        def told(watch: Stopwatch) -> None:
+            with cublas_planning_for(world._engine.hardware.sms):
+                as_it_is(watch)
+
+        if world.mode != "split" or world.size == 1:
+            return as_it_is
+        forms: Contenders = {"as it is": as_it_is, "told": told}
+        return forms[heat(forms)]
 
     def with_nccl(self, ranks: int) -> Callable[[], torch.Tensor]:
         """As a PyTorch program does it: in ordinary memory, and in place where NCCL works in place."""
@@ -113,5 +127,5 @@ def gemm_tuning(world: World, a: torch.Tensor, b: torch.Tensor, config: ops.Conf
     """For our GEMM on its own. It waits for nothing, so any number of programs is safe."""
     (m, k), n, engine = a.shape, b.shape[1], world._engine
     problem = Problem("matmul_all_reduce", a.dtype, (a.shape, b.shape), gemm_options(a, None), 1, m, n, k)
-    tuning = tune(problem, "atomic", dataclasses.replace(config, gemm_sms=None, comm_sms=None), engine)
+    tuning = tune(problem, "sequential", dataclasses.replace(config, gemm_sms=None, comm_sms=None), engine)
     return dataclasses.replace(tuning, gemm_sms=config.gemm_sms or engine.hardware.sms)

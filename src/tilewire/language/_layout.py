@@ -26,6 +26,7 @@ BARRIERS_PASSED = PROGRESS + MAX_PROGRAMS  # [program]
 DISTANCES = BARRIERS_PASSED + MAX_BARRIER_PROGRAMS  # [peer]: from our heap to the peer's
 
 HEAP_ALIGNMENT = tl.constexpr(256)  # in bytes; also the unit of DISTANCES
+OFFSET_UNIT = tl.constexpr(16)  # in bytes, of a tensor's place on the heap, which travels in 31 bits
 TICKET_BITS = tl.constexpr(24)  # one call adds 2**TICKET_BITS to TICKETS
 
 # The header, at the start of every heap. Each word has one writer: the rank that indexes it.

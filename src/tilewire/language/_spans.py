@@ -23,32 +23,43 @@ def _name_word(name: str, index: int) -> int:
 
 
 @triton.jit
-def _claim_slot(peers):
+def _claim_slots(peers, count):
     """Only the first thread gets the result, and only it stores scalars, so nothing waits for the atomic."""
     if backend() == "cuda":
         slot = tl.inline_asm_elementwise(
             "{ .reg .pred on; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 on, t, 0; mov.b64 $0, 0; "
-            "@on atom.relaxed.gpu.global.add.u64 $0, [$1], 1; }",
-            "=&l,l",
-            [word(peers, layout.SPANS).to(tl.int64)],
+            "@on atom.relaxed.gpu.global.add.u64 $0, [$1], $2; }",
+            "=&l,l,l",
+            [word(peers, layout.SPANS).to(tl.int64), tl.cast(count, tl.int64)],
             tl.int64,
             is_pure=False,
             pack=1,
         )
     else:
-        slot = tl.atomic_add(word(peers, layout.SPANS), 1, sem="relaxed", scope="gpu")
+        slot = tl.atomic_add(word(peers, layout.SPANS), count, sem="relaxed", scope="gpu")
     return slot
+
+
+@triton.jit
+def reserve_spans(peers, count):
+    """Room for `count` spans. A loop that asked for each in turn would stall on the answer."""
+    if peers.dtype.element_ty.is_int_unsigned():
+        room = (pointee(peers, layout.TRACE_END), _claim_slots(peers, count))
+    else:
+        room = (0, 0)
+    return room
+
+
+@triton.jit
+def begin_reserved(peers, room, index):
+    end, first = room
+    return end, first + index, clock() if peers.dtype.element_ty.is_int_unsigned() else 0
 
 
 @triton.jit
 def span_begin(peers):
     """Start a span of this program's time, and return it for `span_end`."""
-    if peers.dtype.element_ty.is_int_unsigned():
-        # All that `span_end` needs from memory is asked for here, and arrives during the span.
-        span = (pointee(peers, layout.TRACE_END), _claim_slot(peers), clock())
-    else:
-        span = (0, 0, 0)
-    return span
+    return begin_reserved(peers, reserve_spans(peers, 1), 0)
 
 
 @triton.jit

@@ -189,10 +189,11 @@ def clock():
 
 
 @triton.jit
-def nap():
-    """Leave the link and the SM's issue slots to others between two polls."""
+def nap(nanoseconds=200):
+    """Leave the link, the SM's issue slots and the card's power to others between two polls."""
     if backend() == "cuda":
-        _instruction("nanosleep.u32 200;")
+        length = [tl.cast(nanoseconds, tl.int32)]
+        tl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", length, tl.int32, False, 1)
 
 
 @triton.jit

@@ -9,6 +9,8 @@ from tilewire.runtime._engine import Engine
 from tilewire.runtime._regions import PACKETS_PER_PEER
 
 LARGEST_PACKET_MESSAGE = 4 * PACKETS_PER_PEER
+# A whole GEMM and a whole collective, one after the other: the vendor's GEMM, or ours.
+ONE_AFTER_THE_OTHER = ("unfused", "sequential")
 
 Obstacle = Callable[[Problem, Engine], str | None]
 
@@ -69,19 +71,22 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "two_shot": Algorithm(_scattered_and_gathered),
     },
     "matmul_all_reduce": {
-        "unfused": Algorithm(_scattered_and_gathered),  # or what its all-reduce sends
+        # Or whatever their all-reduce sends.
+        **dict.fromkeys(ONE_AFTER_THE_OTHER, Algorithm(_scattered_and_gathered)),
         "atomic": Algorithm(_to_everyone, _needs_atomics, automatic=False),
         "one_shot": Algorithm(_to_everyone),
         "two_shot": Algorithm(_scattered_and_gathered),
         "pipelined": Algorithm(_scattered_and_gathered),
     },
-    "matmul_reduce_scatter": dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_scattered)),
+    "matmul_reduce_scatter": dict.fromkeys(
+        (*ONE_AFTER_THE_OTHER, "overlapped", "pipelined"), Algorithm(_scattered)
+    ),
     "all_gather_matmul": {
-        **dict.fromkeys(("unfused", "overlapped", "pipelined"), Algorithm(_to_everyone)),
+        **dict.fromkeys((*ONE_AFTER_THE_OTHER, "overlapped", "pipelined"), Algorithm(_to_everyone)),
         "pull": Algorithm(_to_everyone),  # for each column of tiles
     },
     "matmul_all_gather": dict.fromkeys(
-        ("unfused", "epilogue", "specialized", "producer_consumer", "overlapped", "pipelined"),
+        (*ONE_AFTER_THE_OTHER, "epilogue", "specialized", "producer_consumer", "overlapped", "pipelined"),
         Algorithm(_to_everyone),
     ),
 }

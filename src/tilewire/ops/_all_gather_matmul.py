@@ -8,28 +8,27 @@ import torch
 
 from tilewire.ops import _all_gather as all_gather
 from tilewire.ops import _rounds as rounds
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._arguments import Output, dense, enter, resized
 from tilewire.ops._config import Config
 from tilewire.ops._descriptors import with_aligned_rows
 from tilewire.ops._gemm import (
-    ALONE,
     CONSUMER,
     Feed,
     Gemm,
     check_operands,
     gemm_options,
     given,
+    on_its_own,
     product,
     row_dimension,
-    vendor,
 )
 from tilewire.ops._kernels.move import tilewire_all_gather_in_turn
-from tilewire.ops._kernels.pull import tilewire_offer_shard
 from tilewire.ops._pipeline import (
+    CURRENT,
     RECEIVE,
     SEND,
     Pipeline,
-    closing,
     count_chunks,
     even_ranges,
     ranges,
@@ -37,9 +36,9 @@ from tilewire.ops._pipeline import (
 )
 from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
-from tilewire.ops._work import run
+from tilewire.ops._work import Calls, run
 from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
+from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
 from tilewire.runtime._steps import Launch, Step
 
 _NAME = "all_gather_matmul"
@@ -69,7 +68,7 @@ def all_gather_matmul(
 
     `dim` is any dimension but the last. With a list for `b`, such as Q, K and V, one gather serves all and
     the result is a list; `bias` and `out` are then lists too. With `return_gathered` it returns
-    `(result, gathered a)`. The algorithms are "unfused", "overlapped", "pipelined" and "pull".
+    `(result, gathered a)`. The algorithms are "unfused", "sequential", "overlapped", "pipelined" and "pull".
     """
     several = isinstance(b, list | tuple)
     weights, biases, outs = (
@@ -136,32 +135,19 @@ def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer],
     (batches, m, k), ranks = a.shape, engine.size
     padded_k = rounds.cdiv(k * a.element_size(), 16) * 16 // a.element_size()
     piece = Pipeline.capacity(engine, a) // max(batches * padded_k, 1)  # rows of each segment
-    if (
-        plan.algorithm == "unfused"
-        or piece == 0
-        or any(0 in (*a.shape, layer.b.shape[1]) for layer in layers)
-    ):
+    cannot_fuse = ranks == 1 or piece == 0 or any(0 in (*a.shape, layer.b.shape[1]) for layer in layers)
+    if plan.algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
         gathered = _gather(engine, plan, a) if ranks > 1 else a
         for layer in layers:
-            vendor(gathered, layer.b, layer.bias, layer.out, engine.perform)
+            run(engine, plan, on_its_own(engine, plan, gathered, *layer))
         return gathered.clone() if keep and ranks == 1 else gathered
-    if ranks == 1:
-        run(
-            engine,
-            plan,
-            [[Gemm(engine, plan.tuning, a, b, bias).launch(out, ALONE) for b, bias, out in layers]],
-        )
-        return a.clone() if keep else a
 
     def aligned(top: int, bottom: int) -> torch.Tensor:
         return dense(a[:, top:bottom]) if padded_k == k else with_aligned_rows(a[:, top:bottom])
 
     if plan.algorithm == "pull":
-        run(
-            engine,
-            plan,
-            (_pull(engine, plan, aligned(*rows), layers, slice(*rows)) for rows in ranges(m, piece)),
-        )
+        for top, bottom in ranges(m, piece):
+            run(engine, plan, _pull(engine, plan, aligned(top, bottom), layers, slice(top, bottom)))
         return _gather(engine, plan, a) if keep else a
 
     kept: list[torch.Tensor] = []
@@ -189,20 +175,15 @@ def _gather(engine: Engine, plan: Plan, a: torch.Tensor) -> torch.Tensor:
     return gathered
 
 
-def _pull(engine: Engine, plan: Plan, shard: torch.Tensor, layers: list[_Layer], rows: slice) -> list[Step]:
-    vector, staging = 16 // shard.element_size(), engine.workspace(shard.dtype)
-    programs, span = rounds.deal(engine, shard.numel(), shard.element_size(), plan.tuning.comm_sms, vector)
-    constants = rounds.constants(engine, vector, beside_gemm=True)
-    offer = Launch(
-        tilewire_offer_shard, programs, (shard, staging, shard.numel(), span), constants, leads_gemm=True
-    )
-    gemms = [
-        Gemm(engine, plan.tuning, shard[..., : len(b)], b, bias).launch_pull(
-            staging, out[:, rows], programs, follower=i == 0
-        )
-        for i, (b, bias, out) in enumerate(layers)
-    ]
-    return [offer, *gemms, *(closing(layer.out) for layer in layers)]
+def _pull(engine: Engine, plan: Plan, shard: torch.Tensor, layers: list[_Layer], rows: slice) -> Calls:
+    """A copy beside the GEMM would put its programs out of step, and cost more than it does before."""
+    offered = shard
+    if engine.offset_of(shard) == NOT_SYMMETRIC:
+        offered = engine.workspace(shard.dtype)[: shard.numel()].view_as(shard)
+        engine.perform(torch.Tensor.copy_, offered, shard)
+    for b, bias, out in layers:
+        gemm = Gemm(engine, plan.tuning, shard[..., : len(b)], b, bias, engine.size, pulled=True)
+        yield [gemm.launch_pull(out[:, rows], out, engine.offset_of(offered))]
 
 
 def _overlapped(
@@ -238,14 +219,17 @@ def _pipelined(
     chunks = even_ranges(len(rows), count_chunks(engine, shard.nbytes * ranks, ranks))
     outbox = line.room(*rows.shape)
     sent = [line.send(SEND, [(outbox[start:stop], rows[start:stop])]) for start, stop in chunks]
-    for turn, holder in enumerate([engine.rank, *line.others]):
-        source = (engine.on_peer(outbox, holder) if turn else rows).view(batches, m, k)
+    line.copy(CURRENT, [(by_rank[:, engine.rank].flatten(1), shard.flatten(1))])
+    line.report(len(chunks))
+    for turn, holder in enumerate(line.others, 1):
+        source = engine.on_peer(outbox, holder).view(batches, m, k)
         for index, (start, stop) in enumerate(chunks):
-            parts = within_segments(start, stop, m)
-            copies = [(by_rank[i, holder, low:high], source[i, low:high]) for i, low, high in parts]
             if turn == 1:
                 line.receive(RECEIVE, sent[index])
-            line.copy(RECEIVE, copies)
+            parts = within_segments(start, stop, m)
+            line.copy(
+                RECEIVE, [(by_rank[i, holder, low:high], source[i, low:high]) for i, low, high in parts]
+            )
             line.report(turn * len(chunks) + index + 1)
     feed = Feed(1, k, chunks[0][1] * k)
     return line.finish(gathered, *(gemm.launch(out, CONSUMER, feed) for gemm, out in gemms))

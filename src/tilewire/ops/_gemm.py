@@ -12,7 +12,9 @@ from tilewire.ops._descriptors import describe, descriptor_strides, operand
 from tilewire.ops._heuristics import Tuning
 from tilewire.ops._kernels import gemm as kernels
 from tilewire.ops._kernels.pull import tilewire_fused_gemm_pull
+from tilewire.ops._plan import Plan
 from tilewire.ops._rounds import Gate, cdiv
+from tilewire.ops._work import Calls
 from tilewire.runtime._engine import Engine
 from tilewire.runtime._steps import Launch
 
@@ -98,7 +100,10 @@ def vendor(
 
 
 class Gemm:
-    """`c = a @ b + bias`, for `a` [segments, m, k] or [m, k]; the segments are [rows, shards]."""
+    """`c = a @ b + bias`, for `a` [segments, m, k] or [m, k]; the segments are [rows, shards].
+
+    If `a` is `pulled` from the ranks that hold it, it is only our own shard.
+    """
 
     def __init__(
         self,
@@ -108,9 +113,11 @@ class Gemm:
         b: torch.Tensor,
         bias: torch.Tensor | None,
         shards: int = 1,
+        *,
+        pulled: bool = False,
     ) -> None:
         self._engine, self._tuning, self._shards = engine, tuning, shards
-        self.segments = a.shape[0] if a.ndim == 3 else 1
+        self.segments = (a.shape[0] if a.ndim == 3 else 1) * (shards if pulled else 1)
         self.m, (self.k, self.n) = a.shape[-2], b.shape
         self.a, a_transposed = operand(a, (tuning.block_m, tuning.block_k))
         self.b, b_transposed = operand(b, (tuning.block_k, tuning.block_n))
@@ -166,18 +173,14 @@ class Gemm:
         args = (*tensors, c.stride(0), *tiling, self.whole_tiles, prompt, *feed)
         return Launch(kernels.tilewire_gemm, self.programs, args, constants, follower=follower)
 
-    def launch_pull(
-        self, staging: torch.Tensor, c: torch.Tensor, producers: int, *, follower: bool
-    ) -> Launch:
-        """`a` is only our shard, with aligned rows; each other rank's lies in its `staging`."""
-        (a, b, _, described, bias), has_descriptor = self.tensors(c)
-        sizes = (self.m, self.n, self.k, self.segments, self._tuning.group_m, producers)
-        args = (a.base, staging, b, described, bias, c.stride(0), a.strides[1], *sizes)
-        constants = {**self.constants, "BLOCK_K": self._tuning.block_k, "DESCRIBED": has_descriptor}
-        del constants["A_T"]
-        programs = min(self._tuning.gemm_sms, self.tiles * self._engine.size)
-        constants |= self._leaving_registers()
-        return Launch(tilewire_fused_gemm_pull, programs, args, constants, follower=follower)
+    def launch_pull(self, c: torch.Tensor, out: torch.Tensor, offset: int) -> Launch:
+        """`c` is a part of the dense `out`. Peers find our shard at `offset` on the heap."""
+        (a, *tensors), described = self.tensors(c)
+        tiling = (self.m, self.n, self.k, self.segments, self._tuning.group_m, self.whole_tiles)
+        row_size = cdiv(self.k * out.element_size(), 16) * 16 // out.element_size()
+        args = (a.base, *tensors, out, out.numel(), c.stride(0), *tiling, row_size, offset)
+        constants = {name: value for name, value in self.constants.items() if name != "A_T"}
+        return Launch(tilewire_fused_gemm_pull, self.programs, args, {**constants, "DESCRIBED": described})
 
     def _leaving_registers(self) -> dict[str, int]:
         """For a collective's program on each SM."""
@@ -193,6 +196,17 @@ class Gemm:
         args = (*tensors, self.m, self.n, self.k, self._tuning.group_m, engine.offset_of(out))
         constants = {**self.constants, "VECTOR": rounds.vector(out, self.n)}
         return Launch(kernel, min(self._tuning.gemm_sms, self.tiles), args, constants)
+
+
+def on_its_own(
+    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> Calls:
+    """`a @ b + bias` into the dense `out`, with no communication beside it."""
+    if plan.algorithm == "unfused" or 0 in (*a.shape, b.shape[1]):
+        vendor(a, b, bias, out, engine.perform)
+    else:
+        gemm = Gemm(engine, plan.tuning, a.flatten(0, -2)[None], b, bias)
+        yield [gemm.launch(out.view(-1), ALONE)]
 
 
 def local_matmul(engine: Engine, tuning: Tuning, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:

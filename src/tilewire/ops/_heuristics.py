@@ -1,9 +1,11 @@
 """Tiles and grids for a problem, where the user's `Config` leaves them open."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
 from tilewire.language import _layout as layout
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._config import Config
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import cdiv
@@ -12,6 +14,7 @@ from tilewire.runtime._engine import Engine
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 
 _TALL_TILE_SPEED = 0.97
+_WORTH_A_NEW_GROUP = 0.9
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
 
 
@@ -52,22 +55,38 @@ def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem,
     return max(1, min(most, (engine.hardware.shared_memory - epilogue - 1024) // stage))
 
 
-def _group(problem: Problem, programs: int, block_n: int, engine: Engine) -> int:
-    """A wave of tiles shares the most operands when it is square, but a slow link must not wait for a
-    second wave before it can start."""
+def wave_operands(problem: Problem, block_m: int, block_n: int, group_m: int, programs: int) -> float:
+    """The rows of `a` and columns of `b` that a wave of tiles reads, on average. L2 holds little more."""
+
+    def touched(length: int) -> float:
+        return (programs + length - math.gcd(programs, length)) / length
+
+    tiles_m, tiles_n = problem.segments * cdiv(problem.m, block_m), max(1, cdiv(problem.n, block_n))
+    group_m = max(1, min(group_m, tiles_m))
+    rows = min(tiles_m, group_m * touched(group_m * tiles_n)) * min(block_m, problem.m)
+    return rows + min(problem.n, touched(group_m) * block_n)
+
+
+def _group(problem: Problem, programs: int, block_m: int, block_n: int, over_slow_link: bool) -> int:
+    """A wave shares the most operands when it is square, unless it would often straddle two groups."""
     square = 16 if programs > 96 else 8 if programs > 48 else 4
-    in_one_wave = programs // max(1, cdiv(problem.n, block_n))
-    return min(square, max(2, in_one_wave)) if engine.link == "host" and engine.size > 1 else square
+    if over_slow_link:  # which must not wait for a second wave before it can start
+        return min(square, max(square // 2, programs // max(1, cdiv(problem.n, block_n))))
+    operands = {
+        group: wave_operands(problem, block_m, block_n, group, programs) for group in (1, 2, 4, 8, 16)
+    }
+    best = min(operands, key=operands.__getitem__)
+    return best if operands[best] < _WORTH_A_NEW_GROUP * operands[square] else square
 
 
 def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) -> tuple[int, int]:
     """The programs that multiply and that communicate. A side that waits leaves room for the other."""
     hardware, gemm_waits = engine.hardware, problem.operation == "all_gather_matmul"
     sms, slow_link = hardware.sms, engine.link == "host"
-    if not problem.is_gemm or algorithm == "unfused":
+    if not problem.is_gemm or algorithm in ONE_AFTER_THE_OTHER:
         comm = min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link or hardware.arch == "cpu" else 2 * sms
-        return sms, min(config.comm_sms or comm, MAX_PROGRAMS)
-    one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue")
+        return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
+    one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue", "pull")
     shares_sms = hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
     if one_kernel or shares_sms or hardware.arch == "cpu":
         comm = config.comm_sms or (min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link else sms)
@@ -85,6 +104,8 @@ def warn_of_limits(config: Config, tuning: Tuning) -> None:
 
 
 def tune(problem: Problem, algorithm: str, config: Config, engine: Engine) -> Tuning:
+    apart = algorithm in ONE_AFTER_THE_OTHER or engine.size == 1
+    problem = problem.as_one_matrix() if apart else problem
     block_m, block_n, block_k = _tile(problem, engine)
     block_m, block_n = config.block_m or block_m, config.block_n or block_n
     block_k = config.block_k or block_k
@@ -93,7 +114,8 @@ def tune(problem: Problem, algorithm: str, config: Config, engine: Engine) -> Tu
         block_m=block_m,
         block_n=block_n,
         block_k=block_k,
-        group_m=config.group_m or _group(problem, gemm_sms, block_n, engine),
+        group_m=config.group_m
+        or _group(problem, gemm_sms, block_m, block_n, engine.link == "host" and not apart),
         num_stages=config.num_stages or _stages_that_fit(block_m, block_n, block_k, problem, engine),
         num_warps=config.num_warps or (8 if block_m * block_n > 128 * 128 else 4),
         gemm_sms=gemm_sms,

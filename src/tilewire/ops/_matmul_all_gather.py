@@ -8,9 +8,10 @@ import torch
 
 from tilewire.ops import _all_gather as all_gather
 from tilewire.ops import _rounds as rounds
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._arguments import Output, enter
 from tilewire.ops._config import Config
-from tilewire.ops._gemm import ALONE, PRODUCER, Gemm, check_operands, gemm_options, given, product, vendor
+from tilewire.ops._gemm import PRODUCER, Gemm, check_operands, gemm_options, given, on_its_own, product
 from tilewire.ops._heuristics import Tuning
 from tilewire.ops._kernels.fused import tilewire_fused_gemm_scatter, tilewire_fused_gemm_specialized
 from tilewire.ops._pipeline import Pipeline, ranges
@@ -36,8 +37,8 @@ def matmul_all_gather(
 ) -> torch.Tensor:
     """All ranks' `a @ b`, side by side on every rank: (..., M, K) and (K, N/W) give (..., M, N).
 
-    `bias` is (N,), or this rank's (N/W,) of it. The algorithms are "unfused", "epilogue", "specialized",
-    "producer_consumer", "overlapped" and "pipelined".
+    `bias` is (N,), or this rank's (N/W,) of it. The algorithms are "unfused", "sequential", "epilogue",
+    "specialized", "producer_consumer", "overlapped" and "pipelined".
     """
     engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
     check_operands(_NAME, a, b, bias, column_shards=engine.size)
@@ -73,17 +74,12 @@ def _calls(
     (m, ranks, n), tuning, algorithm = out.shape, plan.tuning, plan.algorithm
     row = n * ranks if algorithm == "epilogue" else n
     piece = Pipeline.capacity(engine, out) // max(row, 1) // 16 * 16  # rows; it keeps each piece aligned
-    if (
-        algorithm == "unfused"
-        or 0 in (*a.shape, n)
-        or (piece == 0 and algorithm in ("epilogue", "pipelined"))
-    ):
+    cannot_fuse = ranks == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("epilogue", "pipelined"))
+    if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
         shard = out if ranks == 1 else rounds.scratch(engine, out, m * n)
-        vendor(a, b, bias, shard, engine.perform)
+        yield from on_its_own(engine, plan, a, b, bias, shard)
         if ranks > 1:
             yield from all_gather.calls(engine, shard, out, n, plan.collective, tuning.comm_sms)
-    elif ranks == 1:
-        yield [Gemm(engine, tuning, a[None], b, bias).launch(out.view(-1), ALONE)]
     elif algorithm == "epilogue":
         for top, bottom in ranges(m, piece):
             gemm = Gemm(engine, tuning, a[top:bottom], b, bias)

@@ -7,9 +7,10 @@ import torch
 
 from tilewire.ops import _all_reduce as all_reduce
 from tilewire.ops import _rounds as rounds
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._arguments import Output, enter
 from tilewire.ops._config import Config
-from tilewire.ops._gemm import ALONE, PRODUCER, Gemm, check_operands, gemm_options, given, product, vendor
+from tilewire.ops._gemm import PRODUCER, Gemm, check_operands, gemm_options, given, on_its_own, product
 from tilewire.ops._kernels.fused import tilewire_fused_gemm_atomic
 from tilewire.ops._pipeline import Pipeline, ranges
 from tilewire.ops._plan import Plan, plan_call
@@ -33,8 +34,8 @@ def matmul_all_reduce(
 ) -> torch.Tensor:
     """The sum over ranks of `a @ b`, on every rank: (..., M, K/W) and (K/W, N) give (..., M, N).
 
-    `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "one_shot", "two_shot", "pipelined"
-    and "atomic", whose rounding depends on timing.
+    `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "sequential", "one_shot", "two_shot",
+    "pipelined" and "atomic", whose rounding depends on timing.
     """
     engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
     check_operands(_NAME, a, b, bias)
@@ -73,15 +74,16 @@ def _calls(
 ) -> Calls:
     (m, n), tuning, algorithm = out.shape, plan.tuning, plan.algorithm
     piece = Pipeline.capacity(engine, out) // max(n, 1) // 16 * 16  # rows; it keeps each piece aligned
-    if algorithm == "unfused" or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined")):
+    cannot_fuse = (
+        engine.size == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined"))
+    )
+    if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
         # Packets have no closing barrier, so their input must not lie in the workspace.
         in_place = engine.size == 1 or plan.collective == "low_latency"
         partial = out if in_place else rounds.scratch(engine, out, m * n)
-        vendor(a, b, bias, partial, engine.perform)
+        yield from on_its_own(engine, plan, a, b, bias, partial)
         if engine.size > 1:
             yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)
-    elif engine.size == 1:
-        yield [Gemm(engine, tuning, a[None], b, bias).launch(out, ALONE)]
     elif algorithm == "atomic":
         for top, bottom in ranges(m, piece):
             gemm = Gemm(engine, tuning, a[top:bottom], b, bias)

@@ -7,17 +7,17 @@ import torch
 
 from tilewire.ops import _reduce_scatter as reduce_scatter
 from tilewire.ops import _rounds as rounds
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._arguments import Output, enter, resized
 from tilewire.ops._config import Config
 from tilewire.ops._gemm import (
-    ALONE,
     PRODUCER,
     Gemm,
     check_operands,
     gemm_options,
     given,
+    on_its_own,
     row_dimension,
-    vendor,
 )
 from tilewire.ops._matmul_all_reduce import partial_products
 from tilewire.ops._pipeline import Pipeline, ranges
@@ -44,7 +44,7 @@ def matmul_reduce_scatter(
     """This rank's slice of the sum over ranks of `a @ b`: (..., M, K/W) and (K/W, N) give (..., M/W, N).
 
     `dim` is the dimension to split: any but the last. `bias` (N,) is added once: rank 0's. The algorithms
-    are "unfused", "overlapped" and "pipelined".
+    are "unfused", "sequential", "overlapped" and "pipelined".
     """
     engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
     check_operands(_NAME, a, b, bias)
@@ -83,15 +83,14 @@ def _calls(
 ) -> Calls:
     (batches, m, n), ranks, tuning, algorithm = out.shape, engine.size, plan.tuning, plan.algorithm
     piece = Pipeline.capacity(engine, out) // max(batches * ranks * n, 1)  # rows of each segment
-    if algorithm == "unfused" or 0 in (*a.shape, n) or (piece == 0 and algorithm == "pipelined"):
+    cannot_fuse = ranks == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm == "pipelined")
+    if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
         product = out if ranks == 1 else rounds.scratch(engine, out, ranks * out.numel())
-        vendor(a, b, bias, product, engine.perform)
+        yield from on_its_own(engine, plan, a, b, bias, product)
         if ranks > 1:
             yield from reduce_scatter.calls(
                 engine, product, out, m * n, "sum", plan.collective, tuning.comm_sms
             )
-    elif ranks == 1:
-        yield [Gemm(engine, tuning, a, b, bias).launch(out, ALONE)]
     elif algorithm == "pipelined":
         for top, bottom in ranges(m, piece):
             gemm, rows = Gemm(engine, tuning, a[:, top:bottom], b, bias, ranks), out[:, top:bottom].flatten(1)
@@ -99,9 +98,7 @@ def _calls(
             launch = gemm.launch(product.view(-1), PRODUCER, in_turn=True)
             yield reduce_scatter.pipeline(engine, product, rows, 0, rows.numel(), out, launch, gate=gemm.gate)
     else:
-        gemm, product = (
-            Gemm(engine, tuning, a, b, bias, ranks),
-            rounds.scratch(engine, out, ranks * out.numel()),
-        )
+        gemm = Gemm(engine, tuning, a, b, bias, ranks)
+        product = rounds.scratch(engine, out, ranks * out.numel())
         reduce = reduce_scatter.one_shot(engine, product, out, m * n, "sum", tuning.comm_sms, gemm.gate)
         yield [gemm.launch(product, PRODUCER), reduce]

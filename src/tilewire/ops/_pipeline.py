@@ -17,7 +17,7 @@ from tilewire.ops._rounds import NO_GATE, Gate, cdiv
 from tilewire.runtime._engine import Engine
 from tilewire.runtime._steps import Copy, Launch, Step, Wait
 
-SEND, RECEIVE, COLLECT = 1, 2, 3  # streams
+CURRENT, SEND, RECEIVE, COLLECT = range(4)  # streams
 
 COPY_BYTES = 2 << 20  # a copy's start-up, and the kernels round it, cost about what 0.5 MB does on PCIe
 MOST_CHUNKS = 24
@@ -126,12 +126,8 @@ class Pipeline:
     def finish(self, out: torch.Tensor, *last: Launch) -> list[Step]:
         """`last` are the kernels that consume the data. `out` is dense, and is poisoned after a fault."""
         sides = dict.fromkeys(step.stream for step in self.steps if step.stream)
-        return [*self.steps, *last, *(Wait(0, side) for side in sides), closing(out)]
-
-
-def closing(out: torch.Tensor) -> Launch:
-    """The end of a call whose other kernels do not `finish` it."""
-    return Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
+        closing = Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
+        return [*self.steps, *last, *(Wait(CURRENT, side) for side in sides), closing]
 
 
 class Inbox:

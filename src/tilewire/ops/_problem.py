@@ -35,6 +35,10 @@ class Problem(NamedTuple):
     def option(self, name: str) -> Any:
         return dict(self.options).get(name)
 
+    def as_one_matrix(self) -> "Problem":
+        """As a GEMM on its own sees it: with no shards to keep apart."""
+        return self._replace(segments=1, m=self.segments * self.m)
+
     def collective(self) -> "Problem":
         """The communication of a GEMM operation, on its own."""
         if self.operation == "all_gather_matmul":

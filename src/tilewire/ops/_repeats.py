@@ -1,23 +1,26 @@
-"""Repeating a warm call from a recording, which takes the host a third of the time of working it out again.
+"""Repeating a warm call from a recording, which spares the host its checks and its planning.
 
 What a call launches depends on its tensors' layout, and not on their addresses. So the first call with each
 layout is recorded, and later ones put their own tensors in the recorded places. A call that copies a tensor,
 goes in pieces or uses side streams has arguments with no such place, and is never repeated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.ops._descriptors import describe
 from tilewire.ops._gemm import precision
+from tilewire.runtime import World
 from tilewire.runtime._engine import Engine
 from tilewire.runtime._steps import Action, Tape
 
 _MOST_RECORDINGS = 4096
+_PLAIN = frozenset({int, str, bool, type(None), World})  # `isinstance(x, Tensor)` is slow where it is false
 
 Place = Callable[[Sequence[Tensor]], Any]  # from a call's tensors, to one argument or result
 
@@ -56,83 +59,87 @@ def _place_of_result(result: Any, tensors: list[Tensor]) -> Place:
     return lambda tensors: kind([place(tensors) for place in places])
 
 
+def _without_tensors(
+    engine: Engine, action: Action, tensors: list[Tensor]
+) -> tuple[Callable[..., Any], list[Any], list[tuple[int, Place]]]:
+    """The function, the arguments that never change, and the position and place of each other."""
+    fixed, places = list(action.args), []
+    for index, arg in enumerate(action.args):
+        if not _is_fixed(arg, engine):
+            fixed[index] = None
+            places.append((index, _place(arg, tensors, address_only=action.is_kernel)))
+        elif action.is_kernel and isinstance(arg, Tensor):
+            fixed[index] = engine.device.address(arg)
+    return action.function, fixed, places
+
+
 class _Recording:
     """It keeps none of the call's tensors alive."""
 
     def __init__(self, engine: Engine, tape: Tape, given: list[Tensor], result: Any) -> None:
         tensors = [*given, *tape.made]
         self._plan = engine.last_plan
-        self._blanks = [(tensor.shape, tensor.dtype) for tensor in tape.made]
-        self._actions = [self._without_tensors(engine, action, tensors) for action in tape.actions]
+        self._blanks = [(tuple(x.shape), x.dtype, x.device) for x in tape.made]
+        self._actions = [_without_tensors(engine, action, tensors) for action in tape.actions]
         self._result = _place_of_result(result, tensors)
-
-    @staticmethod
-    def _without_tensors(
-        engine: Engine, action: Action, tensors: list[Tensor]
-    ) -> tuple[Callable[..., Any], list[Any], dict[int, Place]]:
-        places = {
-            index: _place(arg, tensors, address_only=action.is_kernel)
-            for index, arg in enumerate(action.args)
-            if not _is_fixed(arg, engine)
-        }
-        return action.function, [None if i in places else arg for i, arg in enumerate(action.args)], places
 
     def repeat(self, engine: Engine, tensors: list[Tensor]) -> Any:
         engine.begin()
         engine.device.settle()
         engine.control.activity, engine.last_plan = self._plan.description, self._plan
-        for shape, dtype in self._blanks:
-            tensors.append(engine.empty(shape, dtype))
+        for shape, dtype, device in self._blanks:
+            tensors.append(torch.empty(shape, dtype=dtype, device=device))
         for function, fixed, places in self._actions:
             args = fixed.copy()
-            for index, place in places.items():
+            for index, place in places:
                 args[index] = place(tensors)
             function(*args)
-        engine.device.settle()
         return self._result(tensors)
 
 
-def _outline(values: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
-    """The arguments, with each tensor moved to `tensors`."""
+def _outline(engine: Engine, values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+    """All that an operation reads off its arguments. Their tensors are added to `tensors`."""
     outline: list[Any] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            outline.append(Tensor)
+    for x in values:
+        kind = type(x)
+        if kind in _PLAIN:
+            outline += kind, x
+        elif isinstance(x, Tensor):
+            tensors.append(x)
+            outline += x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()
+            outline += x.data_ptr() % 16, engine.offset_of(x), x.dtype is torch.float32 and precision(x)
         else:
-            kind = type(value)
-            outline += kind, _outline(value, tensors) if kind is list or kind is tuple else value
+            outline += kind, _outline(engine, x, tensors) if kind is list or kind is tuple else x
     return tuple(outline)
 
 
-def _layouts(engine: Engine, tensors: list[Tensor]) -> list[Any]:
-    """All that an operation reads off its tensors, their places on the heap and in each other included."""
-    layouts: list[Any] = []
-    first_in_storage: dict[int, tuple[int, int]] = {}
-    for index, x in enumerate(tensors):
-        address = x.data_ptr()
-        first, its_address = first_in_storage.setdefault(x.untyped_storage().data_ptr(), (index, address))
-        layouts += x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg(), precision(x)
-        layouts += address % 16, engine.offset_of(x), first, address - its_address
-    return layouts
+def _sharing(tensors: list[Tensor]) -> tuple[tuple[int, int], ...]:
+    """For each tensor, the first with the same storage and the distance from it; nothing if none share."""
+    storages = [x.untyped_storage().data_ptr() for x in tensors] if len(tensors) > 1 else []
+    if len(set(storages)) == len(storages):
+        return ()
+    firsts = map(storages.index, storages)
+    return tuple((i, x.data_ptr() - tensors[i].data_ptr()) for i, x in zip(firsts, tensors, strict=True))
 
 
-def call_or_repeat(operation: Callable[..., Any], engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
+def call_or_repeat(
+    operation: Callable[..., Any], engine: Engine, /, *args: Any, out: Any = None, **kwargs: Any
+) -> Any:
     tensors: list[Tensor] = []
-    # `out` comes first, so that where it is also an input, the result is found as `out`.
-    outline = _outline((kwargs.get("out"), *args, *kwargs.values()), tensors)
     try:
-        key = (operation, engine.peers.dtype, outline, *kwargs, *_layouts(engine, tensors))
+        # `out` comes first, so that where it is also an input, the result is found as `out`.
+        outline = _outline(engine, (out, *args, *kwargs.values()), tensors)
+        key = (operation, engine.peers.dtype, outline, _sharing(tensors), *kwargs)
         recording = engine.recordings.get(key, False)
     except (TypeError, RuntimeError):  # an argument that has no hash or no storage: the operation names it
         recording = None
     if recording:
         return recording.repeat(engine, tensors)
     if recording is None:
-        return operation(*args, **kwargs)
+        return operation(*args, out=out, **kwargs)
 
     with engine.taping() as tape:
-        result = operation(*args, **kwargs)
+        result = operation(*args, out=out, **kwargs)
     if len(engine.recordings) >= _MOST_RECORDINGS:
         del engine.recordings[next(iter(engine.recordings))]
     try:

@@ -47,7 +47,7 @@ def _results(engine: Engine, outputs: Sequence[Output]) -> Any:
 def run(engine: Engine, plan: Plan, calls: Calls) -> None:
     for steps in calls:
         engine.run(steps, plan.signature)
-    engine.device.settle()
+    engine.perform(engine.device.settle)
 
 
 def complete(engine: Engine, plan: Plan, calls: Calls, async_op: bool, *outputs: Output) -> Any:

@@ -34,15 +34,15 @@ class Speeds:
     """One rank's share of the machine, with all ranks at work. The cost model chooses algorithms from it."""
 
     memory: float  # bytes a second, read plus written
-    link: float  # bytes a second, read from a peer
+    link: float  # bytes a second that kernels pass to a peer, while as many come back
+    copies: float  # the same, by copy engines
     latency: float  # seconds for a barrier on the device
 
     @classmethod
     def nominal(cls, hardware: Hardware, link: str) -> "Speeds":
         """For worlds in which a measurement would mean nothing: one rank, a CPU, or cards shared in turns."""
-        return cls(
-            memory=2.5e10 * hardware.sms, link=5e10 if link == "host" else 3e9 * hardware.sms, latency=3e-6
-        )
+        rate = 4e10 if link == "host" else 3e9 * hardware.sms
+        return cls(memory=2.5e10 * hardware.sms, link=rate, copies=rate, latency=3e-6)
 
 
 def map_host_heaps(control: Control, nbytes: int) -> list[SharedMemory]:
@@ -91,6 +91,10 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def address(self, tensor: torch.Tensor) -> Any:
+        """The form of `tensor` that a loaded kernel takes fastest."""
+        return tensor
 
     def settle(self) -> None:  # noqa: B027
         """Make torch's operations and the current stream agree on their order, where they do not already."""

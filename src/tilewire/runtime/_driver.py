@@ -1,6 +1,9 @@
 """The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes and strided copies."""
 
 import ctypes
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -56,12 +59,21 @@ def split_card(ranks: int) -> list[Partition]:
     )
 
 
-def fit_cublas_to(partition: Partition) -> None:
-    """For this thread. cuBLAS would otherwise choose its tiles and grids for the whole card."""
-    cublas = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")  # torch has loaded it
+@functools.cache
+def _cublas() -> ctypes.CDLL:
+    return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")  # torch has loaded it
+
+
+@contextmanager
+def cublas_planning_for(sms: int) -> Iterator[None]:
+    """Within the block, this thread's cuBLAS chooses tiles and grids for `sms`, not for the whole card."""
     handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
-    if status := cublas.cublasSetSmCountTarget(handle, partition.sms):
+    if status := _cublas().cublasSetSmCountTarget(handle, sms):
         raise TilewireError(f"cublasSetSmCountTarget failed with status {status}")
+    try:
+        yield
+    finally:
+        _cublas().cublasSetSmCountTarget(handle, 0)
 
 
 def has_host_atomics(index: int) -> bool:

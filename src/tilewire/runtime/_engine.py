@@ -16,7 +16,7 @@ from tilewire.runtime._settings import Settings
 from tilewire.runtime._steps import Action, Copy, Launch, Step, Tape, Wait
 
 NOT_SYMMETRIC = -1
-_OFFSET_UNIT = 16  # an offset travels in 31 bits
+_OFFSET_UNIT: int = layout.OFFSET_UNIT.value
 _ASYNC_STREAM = -1
 _TICKETS_PER_CALL: int = 1 << layout.TICKET_BITS.value
 
@@ -163,13 +163,17 @@ class Engine:
             unclaimed = 0
         if self.rehearsing:
             return
-        self.perform(self.meet_threads)
+        self._meet_on_tape()
         if any(map(self._stream_index, steps)):
             self.perform(self._run_on_streams, steps, iter(ready))
         else:
             for start, args in ready:
                 self.perform(start, *args, is_kernel=True)
-        self.perform(self.meet_threads)
+        self._meet_on_tape()
+
+    def _meet_on_tape(self) -> None:
+        if self.mode == "split":
+            self.perform(self.meet_threads)
 
     def _run_on_streams(self, steps: Sequence[Step], ready: Iterator[tuple[Any, tuple[Any, ...]]]) -> None:
         indices = [self._stream_index(step) for step in steps]

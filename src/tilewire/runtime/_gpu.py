@@ -132,14 +132,21 @@ class GpuDevice(Device):
         compiled, constexprs = self._kernels.get(key) or self._kernels.setdefault(
             key, self._compile(launch, args)
         )
-        run: Callable[..., Any] = compiled[launch.programs, 1, 1]
-        if getattr(compiled.metadata, "global_scratch_size", 0):
-            run = partial(self._with_scratch.run, run)
+        with_hooks, launcher, hooks = compiled[launch.programs, 1, 1], compiled.run, triton.knobs.runtime
+        grid, kernel = (launch.programs, 1, 1), (compiled.function, compiled.packed_metadata)
 
         def start(*args: Any, stream: Stream | None = None) -> None:
-            run(*args, *constexprs, stream=self.stream_identity() if stream is None else stream.cuda_stream)
+            handle = self.stream_identity() if stream is None else stream.cuda_stream
+            if getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):  # a profiler's
+                with_hooks(*args, *constexprs, stream=handle)
+            else:
+                launcher(*grid, handle, *kernel, None, None, None, *args, *constexprs)
 
-        return start
+        needs_scratch = getattr(compiled.metadata, "global_scratch_size", 0)
+        return partial(self._with_scratch.run, start) if needs_scratch else start
+
+    def address(self, tensor: torch.Tensor) -> Any:
+        return tensor.data_ptr()
 
     def _compile(self, launch: Launch, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         if self.is_capturing():

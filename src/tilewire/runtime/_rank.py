@@ -18,7 +18,7 @@ import torch
 from tilewire.errors import RankFailure
 from tilewire.runtime._board import NO_TIMEOUT, Board
 from tilewire.runtime._control import CLOSE
-from tilewire.runtime._driver import Partition, fit_cublas_to, split_card
+from tilewire.runtime._driver import Partition, split_card
 from tilewire.runtime._settings import Settings
 from tilewire.runtime._shared import SharedMemory
 from tilewire.runtime._world import World
@@ -140,8 +140,6 @@ def _serve_rank(assignment: Assignment, rank: int, partition: Partition | None) 
             torch.cuda.set_device(rank % torch.cuda.device_count())
         elif settings.mode == "split":
             torch.cuda.set_stream(partition.new_stream() if partition else torch.cuda.Stream())
-            if partition:
-                fit_cublas_to(partition)
             # Otherwise one thread runs every rank's backward pass, and the first waits for the rest.
             torch.autograd.set_multithreading_enabled(False)
         board = Board(SharedMemory.open(assignment.board_path), rank, assignment.size)

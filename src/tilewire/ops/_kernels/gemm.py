@@ -10,17 +10,28 @@ import triton
 import triton.language as tl
 
 from tilewire.language import gemm_tile, span_begin, span_end, tile_coords
+from tilewire.language._spans import begin_reserved, reserve_spans
 from tilewire.language._target import (
     admit_follower,
     fence_descriptor_loads,
     finish_descriptor_stores,
     outlast_leader,
 )
-from tilewire.ops._kernels.protocol import LAST_STEP, Call, begin, kernel, producer_ids, report, reported
+from tilewire.ops._kernels.protocol import (
+    LAST_STEP,
+    Call,
+    begin,
+    kernel,
+    producer_ids,
+    report,
+    reported,
+    source_of,
+)
 
 ALONE = tl.constexpr(0)
 PRODUCER = tl.constexpr(1)
 CONSUMER = tl.constexpr(2)
+PULLER = tl.constexpr(3)
 
 
 class Tiling(NamedTuple):
@@ -36,7 +47,10 @@ class Tiling(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """The all-gather that a consumer follows: `producers` programs, which report after each round."""
+    """The all-gather that a consumer follows: `producers` programs, which report after each round.
+
+    A puller has only the `row_size`.
+    """
 
     producers: Any
     row_size: Any
@@ -52,17 +66,17 @@ def with_bias(total, bias, column, n):
 
 
 @triton.jit
-def place(call, tile, tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ROLE: tl.constexpr):
+def _place(call, tile, tiling, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ROLE: tl.constexpr):
     """A tile's segment, row and column.
 
-    Shards take turns. A consumer starts with its own, which needs no link, and a producer ends with its own.
+    Shards take turns. Our own needs no link, so a producer ends with it and the others start with it.
     """
     bands_in_segment = tl.cdiv(tiling.m, BLOCK_M)
     bands = tiling.segments * bands_in_segment
     position, column = tile_coords(tile, bands, tl.cdiv(tiling.n, BLOCK_N), tiling.group_m)
     turn = position // tiling.stint
     band = turn // tiling.shards * tiling.stint + position % tiling.stint
-    shard = (call.me + turn + (0 if ROLE == CONSUMER else 1)) % tiling.shards
+    shard = (call.me + turn + (1 if ROLE == PRODUCER else 0)) % tiling.shards
     return (
         band // bands_in_segment * tiling.shards + shard,
         band % bands_in_segment * BLOCK_M,
@@ -91,6 +105,16 @@ def _gathered(call, feed, tiling, tile, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
 
 
 @triton.jit
+def _pulled(call, x, b, feed, tiling, segment, B_T: tl.constexpr, BLOCK_M: tl.constexpr):
+    """A descriptor of one segment, on the rank that holds it. `x` is our own shard."""
+    BLOCK_K: tl.constexpr = b.block_shape[1 if B_T else 0]
+    owner, row_size = segment % tiling.shards, tl.cast(feed.row_size, tl.int64)
+    shard = x if owner == call.me else source_of(call, owner, x)
+    rows = shard + segment // tiling.shards * tiling.m * row_size
+    return tl.make_tensor_descriptor(rows, [tiling.m, tiling.k], [row_size, 1], [BLOCK_M, BLOCK_K])
+
+
+@triton.jit
 def _store(c, total, tiling, segment, row, column, segment_stride):
     if segment_stride is None:
         c.store([segment, row, column], total.to(c.dtype).reshape(1, total.shape[0], total.shape[1]))
@@ -102,8 +126,8 @@ def _store(c, total, tiling, segment, row, column, segment_stride):
 
 
 @triton.jit
-def store_tile(c, total, tiling, segment, row, column, segment_stride):
-    """In halves, to leave shared memory for another stage."""
+def _store_in_halves(c, total, tiling, segment, row, column, segment_stride):
+    """That leaves shared memory for another stage."""
     HALF: tl.constexpr = total.shape[1] // 2
     left, right = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
     _store(c, left, tiling, segment, row, column, segment_stride)
@@ -115,19 +139,22 @@ def multiply(
     call, a, b, half_b, c, bias, segment_stride, tiling, feed, A_T, B_T, PRECISION, BLOCK_M, BLOCK_N, ROLE
 ):
     """A producer reports how many of its tiles are in memory."""
+    spans = reserve_spans(call.peers, tl.cdiv(tiling.whole_tiles - call.program, call.programs))
     # A flattened loop loads the next tile during this one's epilogue, and so before a consumer's wait.
-    for tile in tl.range(call.program, tiling.whole_tiles, call.programs, flatten=ROLE != CONSUMER):
-        segment, row, column = place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+    FLATTEN: tl.constexpr = ROLE != CONSUMER and ROLE != PULLER
+    for tile in tl.range(call.program, tiling.whole_tiles, call.programs, flatten=FLATTEN):
+        segment, row, column = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
         if ROLE == CONSUMER:
             intact = _gathered(call, feed, tiling, tile, BLOCK_M, BLOCK_N)
-        timed = span_begin(call.peers)
-        total = gemm_tile(a, b, row, column, tiling.k, A_T, B_T, PRECISION, segment)
+        timed = begin_reserved(call.peers, spans, tile // call.programs)
+        rows = _pulled(call, a, b, feed, tiling, segment, B_T, BLOCK_M) if ROLE == PULLER else a
+        total = gemm_tile(rows, b, row, column, tiling.k, A_T, B_T, PRECISION, segment)
         total = with_bias(total, bias, column, tiling.n)
         if ROLE == CONSUMER:
             total = tl.where(intact, total, float("nan"))
         if ROLE == PRODUCER:  # the tile before this one has long been stored, so this does not stall
             finish_descriptor_stores()
-        store_tile(c, total, tiling, segment, row, column, segment_stride)
+        _store_in_halves(c, total, tiling, segment, row, column, segment_stride)
         if ROLE == PRODUCER:
             if tiling.prompt != 0:
                 finish_descriptor_stores()
@@ -140,12 +167,13 @@ def multiply(
         if ROLE == PRODUCER:
             finish_descriptor_stores()
             report(call, tiling.whole_tiles // call.programs)
-        segment, row, column = place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
+        segment, row, column = _place(call, tile, tiling, BLOCK_M, BLOCK_N, ROLE)
         column += call.program % 2 * (BLOCK_N // 2)
         if ROLE == CONSUMER:
             intact = _gathered(call, feed, tiling, tile, BLOCK_M, BLOCK_N)
         timed = span_begin(call.peers)
-        half = gemm_tile(a, half_b, row, column, tiling.k, A_T, B_T, PRECISION, segment)
+        rows = _pulled(call, a, b, feed, tiling, segment, B_T, BLOCK_M) if ROLE == PULLER else a
+        half = gemm_tile(rows, half_b, row, column, tiling.k, A_T, B_T, PRECISION, segment)
         half = with_bias(half, bias, column, tiling.n)
         if ROLE == CONSUMER:
             half = tl.where(intact, half, float("nan"))

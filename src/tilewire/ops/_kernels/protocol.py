@@ -67,6 +67,12 @@ def begin(peers, ticket):
 
 
 @triton.jit
+def _greetings(call):
+    GREETINGS: tl.constexpr = layout.MAX_RANKS * layout.GREETING_WORDS
+    return pointee(call.peers, layout.HEADER) + layout.GREETINGS + call.number % 2 * GREETINGS
+
+
+@triton.jit
 def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
     GREETINGS: tl.constexpr = layout.MAX_RANKS * layout.GREETING_WORDS
     index = tl.arange(0, GREETINGS if threads() < GREETINGS else threads())
@@ -74,7 +80,7 @@ def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
     present = (peer < call.ranks) & (field < 3)
     content = tl.where(field == 0, call.signature, tl.where(field == 1, source_offset, target_offset))
     mine = call.number << 32 | content & LOW_HALF
-    greetings = pointee(call.peers, layout.HEADER) + layout.GREETINGS + call.number % 2 * GREETINGS
+    greetings = _greetings(call)
     if call.program == 0:
         seat = greetings + call.me * layout.GREETING_WORDS + field
         seats = remote(seat, tl.minimum(peer, call.ranks - 1), call.peers)
@@ -110,6 +116,14 @@ def agree_quickly(call):
     """`agree` for a call that lets no peer read its memory, and so has nothing to release."""
     agreed, _, _ = _greet(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
     return agreed
+
+
+@triton.jit
+def source_of(call, peer, like):
+    """Where the input that `peer` named in its greeting lies, as a pointer of `like`'s type."""
+    offset = tl.load(_greetings(call) + peer * layout.GREETING_WORDS + 1) & LOW_HALF
+    here = pointee(call.peers, layout.HEADER).to(tl.pointer_type(tl.int8)) + offset * layout.OFFSET_UNIT
+    return remote(here.to(like.dtype), peer, call.peers)
 
 
 @triton.jit
