@@ -1,6 +1,7 @@
 """The targets, and the table that sets the results of targets.py beside them, as Markdown."""
 
 import operator
+import statistics
 
 SHAPES = {
     "small": (3840, 3840, 4352),
@@ -64,6 +65,10 @@ def print_table(results):
             ]
             what = f"`{workload}`, {ranks} ranks: total over GEMM alone, large 1 to 3"
             row(what, ratios(large, "total_ms", "gemm_alone_ms"), AT_MOST, 1.10 if ranks == 8 else 1.05)
+    for ranks in RANKS:
+        what = f"The same with its input on the heap, {ranks} ranks"
+        values = ratios(select("on heap", world_size=ranks), "total_ms", "gemm_alone_ms")
+        row(what, values, AT_MOST, 1.10 if ranks == 8 else 1.05)
     small = [
         r
         for r in select("fused", link="device", workload=FUSED[0])
@@ -114,7 +119,8 @@ def print_table(results):
     for r in select("host-time"):
         for name, microseconds in r["microseconds"].items():
             if not name.startswith("torch"):
-                what = f"Host time of `{name}`, us (`torch.add`: {r['microseconds']['torch.add']:.0f})"
+                its_own = "torch.mm" if "matmul" in name else "torch.add"
+                what = f"Host time of `{name}`, us (`{its_own}`: {r['microseconds'][its_own]:.0f})"
                 row(what, [microseconds], AT_MOST, 40)
 
     baselines = [r["unfused_ms"] / (r["gemm_alone_ms"] + r["comm_alone_ms"]) for r in select("fused")]
@@ -124,6 +130,15 @@ def print_table(results):
         rivals = select("unseen", workload=chosen["workload"], m=chosen["m"])
         regrets.append(chosen["total_ms"] / min(r["total_ms"] for r in rivals))
     row("`auto` over the best algorithm, five other shapes", regrets, AT_MOST, 1.05)
+
+    print("\n| `gemm_alone_ms + comm_alone_ms` over total | lowest | median | highest |")
+    print("| --- | --- | --- | --- |")
+    for link in ("device", "host"):
+        gains = [
+            (r["gemm_alone_ms"] + r["comm_alone_ms"]) / r["total_ms"] for r in select("fused", link=link)
+        ]
+        if gains:
+            print(f"| {link} link | {min(gains):.2f} | {statistics.median(gains):.2f} | {max(gains):.2f} |")
 
     checked = [r for r in results if "success" in r]
     print(f"\n{sum(r['success'] for r in checked)} of {len(checked)} results right", end="")

@@ -6,6 +6,7 @@ Everything is bf16, `split` mode and `algorithm="auto"`, and is checked on fresh
 """
 
 import argparse
+import dataclasses
 import json
 import sys
 import time
@@ -23,19 +24,19 @@ from tilewire.runtime._spawn import Ranks
 from tilewire.runtime._timer import race
 
 LONG_K = (8192, 4608, 32768)
-# Where GEMM and transfer take about as long as each other, on the host link at 2 ranks.
+# PCIe varies by host, so the named side is rescaled until GEMM and transfer take about as long as each other.
 BALANCED = {
-    "gemm-reduce-scatter": (8192, 4608, 20480),
-    "gemm-all-scatter": (8192, 4608, 19456),
-    "all-gather-gemm": (8192, 19456, 4608),
+    "gemm-reduce-scatter": ((8192, 4608, 20480), "k"),
+    "gemm-all-scatter": ((8192, 4608, 20480), "k"),
+    "all-gather-gemm": ((8192, 20480, 4608), "n"),
 }
 # The cost model's constants were not fitted to these.
 UNSEEN = [
-    ("gemm-all-reduce", 2, (2048, 5120, 13824)),
-    ("gemm-reduce-scatter", 4, (6144, 4096, 11008)),
-    ("gemm-all-scatter", 4, (1536, 12288, 3072)),
-    ("all-gather-gemm", 2, (16384, 6144, 2048)),
-    ("gemm-all-reduce", 8, (512, 4096, 16384)),
+    ("gemm-all-reduce", 4, (3072, 7168, 18432)),
+    ("gemm-reduce-scatter", 8, (2048, 6144, 24576)),
+    ("gemm-all-scatter", 2, (5120, 10240, 2560)),
+    ("all-gather-gemm", 4, (12288, 8192, 3072)),
+    ("gemm-all-reduce", 2, (256, 5120, 27648)),
 ]
 CHUNKS = 32
 _between_threads = {}
@@ -49,19 +50,16 @@ def configurations(ranks, link):
         for name in list(SHAPES)[:-1]:
             yield gemm("gemm", "gemm-all-reduce", SHAPES[name], algorithm="two_shot", repeat=25)
         return
-    repeat = 9 if link == "device" else 3
+    repeat = 7 if link == "device" else 3
     for workload in FUSED:
         for shape in SHAPES.values():
             # A heap across PCIe is no place for a GEMM's output.
-            yield gemm(
-                "fused",
-                workload,
-                shape,
-                repeat=repeat,
-                **({"output_memory": "ordinary"} if link == "host" else {}),
-            )
+            where = {"output_memory": "ordinary"} if link == "host" else {}
+            yield gemm("fused", workload, shape, repeat=repeat, **where)
     shared = {"input_memory": "symmetric", "output_memory": "symmetric"}
     if link == "device":
+        for name in ("large 1", "large 2", "large 3"):
+            yield gemm("on heap", "all-gather-gemm", SHAPES[name], repeat=repeat, input_memory="symmetric")
         yield "latency", Options("all-reduce", size=16 << 10, graph=20)
         yield "bandwidth", Options("all-reduce", size=64 << 20, repeat=repeat, **shared)
         yield "norm", Options("all-reduce-rms-norm", m=64, n=8192, graph=20)
@@ -71,12 +69,20 @@ def configurations(ranks, link):
     elif ranks == 2:
         yield "bandwidth", Options("all-reduce", size=64 << 20, repeat=5, **shared)
         yield gemm("long", "gemm-all-reduce", LONG_K, output_memory="ordinary", repeat=7)
-        for workload, shape in BALANCED.items():
+        for workload, (shape, _) in BALANCED.items():
             yield gemm("balanced", workload, shape, repeat=7)
 
 
+def balanced(world, options):
+    (trial,), (_, side) = compare(world, options), BALANCED[options.workload]
+    length = getattr(options, side) * trial["comm_alone_ms"] / trial["gemm_alone_ms"]
+    return dataclasses.replace(options, **{side: round(length / 512) * 512})
+
+
 def run_one(world, tag, options):
-    results = compare(world, options.with_defaults(warmup=1))
+    world._device.compiles = False  # no other number of tokens will come, so none is compiled for
+    options = options.with_defaults(warmup=1)
+    results = compare(world, balanced(world, options) if tag == "balanced" else options)
     extra = {"tag": tag, "speeds": vars(world._engine.speeds)}
     if tag == "bandwidth":
         extra["copy_ms"] = time_raw_copies(world, options.size)
@@ -169,9 +175,10 @@ def host_time(world):
 
 
 def started(ranks, link):
-    running = Ranks(
-        ranks, make_settings("split", link, 160 << 20, (512 if link == "device" else 420) << 20, 30)
+    heap, workspace = (
+        (320, 512) if link == "device" else (160 if ranks == 2 else 1, 420 if ranks == 2 else 210)
     )
+    running = Ranks(ranks, make_settings("split", link, heap << 20, workspace << 20, 30))
     running.run(repr)
     return running
 
@@ -179,6 +186,8 @@ def started(ranks, link):
 def measure(sections):
     worlds = [(ranks, link) for link in ("device", "host") if link in sections for ranks in (1, 2, 4, 8)]
     worlds = [world for world in worlds if world != (1, "host")]
+    if "host-time" in sections:
+        yield tw.spawn(host_time, 2, mode="gpu", heap_size=1 << 24)[0]
     # One at a time, as each measures its link; but the next starts while the last one closes.
     with ThreadPoolExecutor() as closing:
         for ranks, link in worlds:
@@ -190,8 +199,6 @@ def measure(sections):
                     yield {"tag": "failure", "error": f"{options} at {ranks} ranks, {link} link: {error}"}
                     running = started(ranks, link)
             closing.submit(running.close)
-    if "host-time" in sections:
-        yield tw.spawn(host_time, 2, mode="gpu", heap_size=1 << 24)[0]
 
 
 def main():

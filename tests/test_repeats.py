@@ -8,7 +8,7 @@ import torch
 
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM
-from tests.support import assert_same_bits, exact, on_heap
+from tests.support import assert_equal, assert_same_bits, exact, on_heap
 from tests.test_matmuls import SMALL_TILES
 from tilewire.ops import _all_reduce
 from tilewire.ops._routes import ON_ONE_NODE
@@ -35,7 +35,7 @@ def repeats(world, operation, algorithm):
         )
         return {
             "all_reduce_rms_norm": ((x, y, bias), {}),
-            "all_gather_matmul": ((x, [b, b.T]), {"bias": [bias, None], "return_gathered": True}),
+            "all_gather_matmul": ((x, [b, b.clone().T]), {"bias": [bias, None], "return_gathered": True}),
         }.get(operation, ((x, b), {"bias": bias}) if "matmul" in operation else ((x,), {}))
 
     calls, how = [arguments(turn) for turn in range(3)], {"algorithm": algorithm, "config": SMALL_TILES}
@@ -90,6 +90,17 @@ def one_shape_in_every_place(world, algorithm):
 @pytest.mark.parametrize("algorithm", ["one_shot", "two_shot"])
 def test_a_recording_serves_only_tensors_that_lie_alike(ranks, algorithm):
     ranks(2).run(one_shape_in_every_place, algorithm)
+
+
+def inputs_that_were_one(world):
+    a, b = (exact(world, (16, 16), torch.bfloat16, name, largest=1)[0] for name in "ab")
+    x, y = a.to(world.device), b.to(world.device)
+    for left, right, wanted in [(x, x, a @ a), (x, y, a @ b), (y, y, b @ b)]:
+        assert_equal(tw.matmul_all_reduce(left, right, world, algorithm="unfused"), 2 * wanted)
+
+
+def test_a_recording_tells_its_inputs_apart(ranks):
+    ranks(2).run(inputs_that_were_one)
 
 
 def keeps_nothing(world):

@@ -1,11 +1,13 @@
 """Every workload through the driver: its checks, and that its figures follow their definitions."""
 
+import os
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+import tilewire as tw
 from tilewire.bench import _driver, _nccl
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Check, Draw, tolerance
@@ -260,3 +262,19 @@ def test_the_torch_distributed_baseline_computes_the_same_results(ranks):
 def test_workloads_with_kernels_of_their_own_refuse_several_machines():
     with pytest.raises(ValueError, match="latency runs within one machine"):
         measure(SimpleNamespace(mode="cpu", node=object()), Options("latency"))
+
+
+def beside_nccl(world):
+    # NCCL lets ranks share a card only if they seem far apart.
+    os.environ |= {"NCCL_HOSTID": f"rank-{world.rank}", "NCCL_IB_DISABLE": "1"}
+    with mock.patch.object(_nccl, "serves", return_value=True):
+        results = [measure(world, Options(name, m=256, n=256, k=256, repeat=1)) for name in FUSED]
+    _nccl.leave()
+    return results
+
+
+@pytest.mark.gpu
+def test_nccl_joins_the_baselines():
+    for result in tw.spawn(beside_nccl, 2, mode="gpu", heap_size=1 << 24, timeout=60)[0]:
+        assert result["success"]
+        assert result["nccl_speedup"] == pytest.approx(result["nccl_unfused_ms"] / result["total_ms"])

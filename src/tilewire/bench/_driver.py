@@ -128,7 +128,7 @@ class _Trial:
         return timings
 
     def _heat(self, contenders: Contenders) -> str:
-        repeat = 1 if self._world.mode == "cpu" else _HEAT_REPETITIONS
+        repeat = 1 if self._world.mode == "cpu" else min(_HEAT_REPETITIONS, self._options.repeat)
         timings = self._race(self._in_graphs(contenders), 1, repeat)
         return min(timings, key=lambda name: timings[name].ms)
 

@@ -3,12 +3,15 @@
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
 
 from tilewire.runtime import World
 from tilewire.runtime._init import under_launcher
+
+_until_leaving = ExitStack()
 
 
 def serves(world: World) -> bool:
@@ -25,7 +28,7 @@ def join(world: World, backend: str = "nccl") -> None:
         dist.init_process_group(backend)
         return
     os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # spawned ranks share one machine
-    own = tempfile.mkdtemp(prefix="tilewire-") if world.rank == 0 else ""
+    own = _until_leaving.enter_context(tempfile.TemporaryDirectory(prefix="tilewire-"))
     folder, *_ = world._meet("a process group", own)
     dist.init_process_group(backend, f"file://{folder}/store", rank=world.rank, world_size=world.size)
 
@@ -33,6 +36,7 @@ def join(world: World, backend: str = "nccl") -> None:
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    _until_leaving.close()
 
 
 def collective(operation: str, sent: torch.Tensor, dim: int, ranks: int) -> Callable[[], torch.Tensor]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewire.bench._options import Options
+from tilewire.runtime._files import replace_text
 from tilewire.timeline._text import inert
 
 SCHEMA = 1
@@ -43,11 +44,8 @@ def save(path: str, results: Sequence[Result], *, as_list: bool) -> None:
         text = json.dumps(results if as_list else results[0], indent=2) + "\n"
     if Path(path).exists() and not Path(path).is_file():  # a pipe or a device, which must stay one
         Path(path).write_text(text, encoding="utf-8")
-        return
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(target)
+    else:
+        replace_text(Path(path).resolve(), text)
 
 
 def _as_csv(results: Sequence[Result]) -> str:

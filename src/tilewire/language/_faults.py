@@ -19,9 +19,6 @@ OUT_OF_TIME = tl.constexpr(2)
 ALARMED = tl.constexpr(3)
 
 _POLLS_PER_CLOCK = tl.constexpr(16)
-# Naps grow with the wait, so that they delay its end by a small part of its length.
-_NAP_STEP_NS = tl.constexpr(32)
-_MOST_NAP_STEPS = tl.constexpr(128)
 _LOOK_PERIOD_BITS = tl.constexpr(25)  # the alarm lies across PCIe, so look at it every 2**25 ns: 34 ms
 
 
@@ -90,7 +87,7 @@ def patience(peers, polls, since, looks):
     STRIDE: tl.constexpr = 1 if backend() == "cpu" else _POLLS_PER_CLOCK
     verdict = tl.cast(WAITING, tl.int32)
     if polls >= STRIDE:
-        nap(tl.minimum(polls, _MOST_NAP_STEPS) * _NAP_STEP_NS)
+        nap()
         if polls % STRIDE == 0:
             now = uniform(clock()) if backend() == "hip" else clock()  # there, a look holds barriers
             since = tl.where(since == 0, now, since)

@@ -22,7 +22,8 @@ FAULTED = tl.constexpr(17)  # nonzero once a program of this rank has given up
 TICKETS = tl.constexpr(32)  # counts the calls of our operations
 SPANS = tl.constexpr(48)  # the next span's place, from the buffer's end: it fits while negative
 PROGRESS = tl.constexpr(64)  # [program]: a producer kernel's progress, for a consumer on this rank
-BARRIERS_PASSED = PROGRESS + MAX_PROGRAMS  # [program]
+WAVES = PROGRESS + MAX_PROGRAMS  # [program]: the wave of tiles that a GEMM's program is in
+BARRIERS_PASSED = WAVES + MAX_PROGRAMS  # [program]
 DISTANCES = BARRIERS_PASSED + MAX_BARRIER_PROGRAMS  # [peer]: from our heap to the peer's
 
 HEAP_ALIGNMENT = tl.constexpr(256)  # in bytes; also the unit of DISTANCES

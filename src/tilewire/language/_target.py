@@ -189,11 +189,10 @@ def clock():
 
 
 @triton.jit
-def nap(nanoseconds=200):
-    """Leave the link, the SM's issue slots and the card's power to others between two polls."""
+def nap():
+    """Leave the link and the SM's issue slots to others between two polls."""
     if backend() == "cuda":
-        length = [tl.cast(nanoseconds, tl.int32)]
-        tl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", length, tl.int32, False, 1)
+        _instruction("nanosleep.u32 200;")
 
 
 @triton.jit

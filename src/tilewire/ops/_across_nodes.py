@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilewire.ops import _all_reduce_rms_norm as rms_norm
 from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.ops._all_gather_matmul import _one_for_each
+from tilewire.ops._all_gather_matmul import one_for_each
 from tilewire.ops._arguments import Output, dimension, enter, require_reduction, resized
 from tilewire.ops._config import Config
 from tilewire.ops._gemm import check_operands, given, row_dimension, vendor
@@ -137,7 +137,7 @@ def all_reduce_rms_norm(
     **how: Any,
 ) -> Any:
     call = _Call("all_reduce_rms_norm", world, {"x": x, "residual": residual, "weight": weight}, **how)
-    rms_norm._check(world._engine, x, residual, weight, out)
+    rms_norm.check(world._engine, x, residual, weight, out)
     outputs = [call.output(given_out, x.shape) for given_out in out or (None, None)]
 
     def legs() -> Legs:
@@ -226,7 +226,7 @@ def all_gather_matmul(
     out: Any = None,
     **how: Any,
 ) -> Any:
-    weights, biases, outs = (_one_for_each(b, *pair) for pair in (("b", b), ("bias", bias), ("out", out)))
+    weights, biases, outs = (one_for_each(b, *pair) for pair in (("b", b), ("bias", bias), ("out", out)))
     inputs = {"a": a} | {f"b[{i}]": weight for i, weight in enumerate(weights)}
     inputs |= given(**{f"bias[{i}]": offset for i, offset in enumerate(biases)})
     call = _Call("all_gather_matmul", world, inputs, **how)

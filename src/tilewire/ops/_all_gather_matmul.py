@@ -72,7 +72,7 @@ def all_gather_matmul(
     """
     several = isinstance(b, list | tuple)
     weights, biases, outs = (
-        _one_for_each(b, name, value) for name, value in (("b", b), ("bias", bias), ("out", out))
+        one_for_each(b, name, value) for name, value in (("b", b), ("bias", bias), ("out", out))
     )
     for weight, offset in zip(weights, biases, strict=True):
         engine = enter(_NAME, world, a=a, b=weight, **given(bias=offset))
@@ -118,7 +118,7 @@ def reference(
     return product(torch.cat(list(a_shards), dim), b, bias)
 
 
-def _one_for_each(b: Any, name: str, value: Any) -> list[Any]:
+def one_for_each(b: Any, name: str, value: Any) -> list[Any]:
     if not isinstance(b, list | tuple):
         return [value]
     if not b:

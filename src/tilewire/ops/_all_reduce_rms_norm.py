@@ -42,7 +42,7 @@ def all_reduce_rms_norm(
     "two_shot". With `async_op` it returns a `Work`.
     """
     engine = enter(_NAME, world, x=x, residual=residual, weight=weight)
-    _check(engine, x, residual, weight, out)
+    check(engine, x, residual, weight, out)
     problem = Problem(_NAME, x.dtype, (x.shape,), (("weight", weight.dtype), ("eps", float(eps))))
     plan = plan_call(
         engine,
@@ -71,7 +71,7 @@ def reference(
     return normed.to(added.dtype), added
 
 
-def _check(engine: Engine, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, out: Any) -> None:
+def check(engine: Engine, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, out: Any) -> None:
     require_dtype(_NAME, "x", x, FLOATS)
     require_dtype(_NAME, "residual", residual, (x.dtype,))
     require_dtype(_NAME, "weight", weight, FLOATS)

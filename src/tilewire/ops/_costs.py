@@ -1,11 +1,11 @@
 """The cost model behind `algorithm="auto"`: seconds, from FLOPs, bytes and the world's measured speeds."""
 
-from tilewire.ops._algorithms import automatic, link_bytes
+from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER, automatic, link_bytes
 from tilewire.ops._config import Config
 from tilewire.ops._heuristics import Tuning, tune
 from tilewire.ops._pipeline import count_chunks
 from tilewire.ops._problem import Problem
-from tilewire.ops._rounds import cdiv
+from tilewire.ops._rounds import SHORTEST_SPAN_BYTES, SPAN_BYTES, cdiv
 from tilewire.runtime._engine import Engine
 
 # Dense 16-bit FLOP/s of one SM. Hopper's is measured; the others are three quarters of the data sheet's.
@@ -16,14 +16,14 @@ _FP32_SLOWDOWN = {"tf32": 2, "ieee": 16}
 _LAUNCH = 2e-6
 _COPY_START = 8e-6  # of a copy engine, with the kernels that pace it
 _EPILOGUE_STEPS = 3  # storing a tile takes as long as this many steps along K
-_VENDOR_SLOWDOWN = {"whole card": 0.98, "partition": 1.1}  # against our GEMM
+_VENDOR_SLOWDOWN = {"whole card": 0.98, "partition": 1.15}  # against our GEMM
 _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been tuned for
 _FOLLOWER_RATE = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
+_STALLED_BY_HOST_LINK = 0.5  # the part of a GEMM's time that is lost to programs that cross PCIe on its SMs
 _BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 4, "pipelined": 4}
-# Of the link's measured rate. One shot sends and then receives, so it keeps one direction of PCIe idle.
-_LINK_EFFICIENCY = {("device", "pipelined"): 0.5, ("host", "one_shot"): 0.8, ("host", "low_latency"): 0.5}
-_HOST_LINK_SLOWDOWN = 1.2  # of programs that cross PCIe from the SMs of a running GEMM
+_HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
+_ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
 
 def _memory_passes(operation: str, algorithm: str, ranks: int, staged: bool) -> float:
@@ -45,16 +45,29 @@ def _memory_time(problem: Problem, algorithm: str, engine: Engine, staged: bool)
     return passes * problem.input_bytes / engine.speeds.memory
 
 
+def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
+    """What a collective spends on flags and on starting copies."""
+    ranks, crowd = engine.size, engine.hardware.ranks_per_card
+    nbytes = problem.input_bytes * (ranks if problem.operation == "all_gather" else 1)
+    barriers = float(_BARRIERS[algorithm])
+    if algorithm == "pipelined":
+        copies_in_chunk = (ranks - 1) * (2 if problem.operation == "all_reduce" else 1)
+        copies = 3 + count_chunks(engine, nbytes, ranks) * copies_in_chunk
+        return barriers * engine.speeds.latency + copies * _COPY_START * max(1, crowd / 2)
+    if engine.link == "host":
+        programs = min(tune(problem, algorithm, Config(), engine).comm_sms, cdiv(nbytes, SHORTEST_SPAN_BYTES))
+        barriers += nbytes // max(1, programs * SPAN_BYTES["host"]) / _ROUNDS_PER_BARRIER
+        barriers *= max(1, programs * crowd / _HOST_FLAGS_AT_ONCE)
+    return barriers * engine.speeds.latency
+
+
 def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
-    rate = engine.speeds.link * _LINK_EFFICIENCY.get((engine.link, algorithm), 1)
+    rate = engine.speeds.copies if algorithm == "pipelined" else engine.speeds.link
+    if engine.link == "host" and algorithm == "low_latency":  # its packets cross PCIe one by one
+        rate /= 2
     sending = float(link_bytes(problem, algorithm, engine.size)) / rate
     busy = max(sending, _memory_time(problem, algorithm, engine, staged))
-    if algorithm == "pipelined":
-        chunks = count_chunks(engine, problem.input_bytes, engine.size)
-        copies = 3 + chunks * engine.size * (2 if problem.operation == "all_reduce" else 1)
-        starts = copies * _COPY_START * max(1, engine.hardware.ranks_per_card / 2)
-        busy = max(busy, starts) * (1 + 1 / chunks)
-    return _LAUNCH + _BARRIERS[algorithm] * engine.speeds.latency + busy
+    return _LAUNCH + _overhead(problem, algorithm, engine) + busy
 
 
 def _gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
@@ -71,66 +84,79 @@ def _gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
     return _LAUNCH + max(multiplying, reading)
 
 
+def _our_gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
+    tuned = engine.hardware.arch == "sm_90" and problem.dtype.itemsize == 2
+    return _gemm(problem, tuning, engine) * (1 if tuned else _UNTUNED_SLOWDOWN)
+
+
 def _vendor_gemm(problem: Problem, engine: Engine) -> float:
-    """It sees one matrix, not shards, and has tiles of every size."""
-    whole = problem._replace(segments=1, m=problem.segments * problem.m)
+    """It has tiles of every size."""
     tiles = [Config(), Config(block_m=128, block_n=128), Config(block_m=64, block_n=64)]
-    best = min(_gemm(whole, tune(whole, "unfused", tile, engine), engine) for tile in tiles)
+    best = min(_gemm(problem, tune(problem, "unfused", tile, engine), engine) for tile in tiles)
     return (
-        best * _VENDOR_SLOWDOWN["whole card" if engine.mode != "split" or engine.size == 1 else "partition"]
+        best * _VENDOR_SLOWDOWN["partition" if engine.mode == "split" and engine.size > 1 else "whole card"]
     )
 
 
-def _pull(problem: Problem, tuning: Tuning, gemm: float, engine: Engine) -> float:
-    """No cache keeps what came over a link, so each column of tiles reads it again."""
-    collective = problem.collective()
-    offering = 2 * collective.input_bytes / engine.speeds.memory + 3 * engine.speeds.latency + 2 * _LAUNCH
-    within_card = engine.link == "device" and engine.hardware.ranks_per_card == engine.size
-    reads = 0 if within_card else cdiv(problem.n, tuning.block_n)
-    reading = reads * float(link_bytes(problem, "pull", engine.size)) / engine.speeds.link
-    gathering = _collective(collective, "one_shot", engine) if problem.option("return_gathered") else 0
-    return offering + max(gemm, reading) + gathering
+def _is_staged(problem: Problem, engine: Engine) -> bool:
+    """Otherwise the GEMM writes its product where peers can read it."""
+    return problem.operation == "all_gather_matmul" or engine.link == "host"
 
 
-def _fused(problem: Problem, algorithm: str, config: Config, engine: Engine) -> float:
-    collective, gathers_first = problem.collective(), problem.operation == "all_gather_matmul"
-    staged = gathers_first or engine.link == "host"
-    if algorithm == "unfused":
-        times = [_collective(collective, name, engine, staged) for name in automatic(collective, engine)]
-        return _vendor_gemm(problem, engine) + (min(times) if engine.size > 1 else 0)
-
-    tuning = tune(problem, algorithm, config, engine)
-    tuned = engine.hardware.arch == "sm_90" and problem.dtype.itemsize == 2
-    gemm = _gemm(problem, tuning, engine) * (1 if tuned else _UNTUNED_SLOWDOWN)
+def _apart(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+    whole, collective = problem.as_one_matrix(), problem.collective()
+    gemm = _vendor_gemm(whole, engine) if algorithm == "unfused" else _our_gemm(whole, tuning, engine)
     if engine.size == 1:
         return gemm
-    if algorithm == "pull":
-        return _pull(problem, tuning, gemm, engine)
+    staged = _is_staged(problem, engine)
+    return gemm + min(_collective(collective, name, engine, staged) for name in automatic(collective, engine))
+
+
+def _pull(problem: Problem, tuning: Tuning, engine: Engine) -> float:
+    """No cache keeps what came over a link, so each column of tiles reads it again."""
+    collective, speeds = problem.collective(), engine.speeds
+    staging = _LAUNCH + collective.input_bytes * max(2 / speeds.memory, (engine.link == "host") / speeds.link)
+    within_card = engine.link == "device" and engine.hardware.ranks_per_card == engine.size
+    reads = 0 if within_card else cdiv(problem.n, tuning.block_n)
+    reading = reads * float(link_bytes(problem, "pull", engine.size)) / speeds.link
+    gathering = _collective(collective, "one_shot", engine) if problem.option("return_gathered") else 0
+    busy = max(_our_gemm(problem, tuning, engine), reading)
+    return staging + _overhead(collective, "one_shot", engine) + busy + gathering
+
+
+def _overlapping(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+    collective, staged = problem.collective(), _is_staged(problem, engine)
+    gathers_first = problem.operation == "all_gather_matmul"
     carrier = algorithm if algorithm in ("two_shot", "pipelined") else "one_shot"
-    memory = _memory_time(collective, carrier, engine, staged)
-    transfer = _collective(collective, carrier, engine, staged)
+    gemm, memory = _our_gemm(problem, tuning, engine), _memory_time(collective, carrier, engine, staged)
+    transfer = alone = _collective(collective, carrier, engine, staged)
     if algorithm == "epilogue":  # every program stalls while its tile crosses the link
         return gemm + transfer + memory
-    if algorithm != "pipelined":
+    if algorithm != "pipelined" and engine.link == "host":
+        transfer += gemm * (1 if gathers_first else _STALLED_BY_HOST_LINK)
+    elif algorithm != "pipelined":
         sources = engine.size if carrier == "one_shot" and collective.operation != "reduce_scatter" else 1
-        reading = sources * collective.input_bytes / (tuning.comm_sms * _FOLLOWER_RATE)
-        transfer = max(transfer * (_HOST_LINK_SLOWDOWN if engine.link == "host" else 1), reading)
+        transfer = max(transfer, sources * collective.input_bytes / (tuning.comm_sms * _FOLLOWER_RATE))
     gemm += memory * (1 if gathers_first else _INTERFERENCE)
 
-    # A two-stage pipeline: the longer stage, and the shorter one's part of the first rows or the last.
+    # A two-stage pipeline: either stage, and the other's part of the first rows or the last.
     bands = problem.segments * cdiv(problem.m, tuning.block_m)
     wave = tuning.gemm_sms / max(1, cdiv(problem.n, tuning.block_n))
-    together = max(tuning.group_m, wave, 1 if gathers_first or problem.segments == 1 else engine.size)
+    shard_by_shard = gathers_first or problem.segments == 1 or algorithm == "pipelined"
+    together = max(tuning.group_m, wave, 1 if shard_by_shard else engine.size)
     exposed = min(1, 1.5 * together / max(bands, 1))
-    return max(gemm, transfer) + exposed * min(gemm, transfer) + 2 * engine.speeds.latency
+    return max(gemm + exposed * alone, transfer + exposed * gemm)
 
 
 def estimate(problem: Problem, algorithm: str, config: Config, engine: Engine) -> float:
-    return (
-        _fused(problem, algorithm, config, engine)
-        if problem.is_gemm
-        else _collective(problem, algorithm, engine)
-    )
+    if not problem.is_gemm:
+        return _collective(problem, algorithm, engine)
+    tuning = tune(problem, algorithm, config, engine)
+    if algorithm in ONE_AFTER_THE_OTHER or engine.size == 1:
+        return _apart(problem, algorithm, tuning, engine)
+    if algorithm == "pull":
+        return _pull(problem, tuning, engine)
+    return _overlapping(problem, algorithm, tuning, engine)
 
 
 def cheapest(problem: Problem, config: Config, engine: Engine) -> str:

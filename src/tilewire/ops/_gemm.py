@@ -21,6 +21,8 @@ from tilewire.runtime._steps import Launch
 ALONE, PRODUCER, CONSUMER = kernels.ALONE.value, kernels.PRODUCER.value, kernels.CONSUMER.value
 
 _LONG_K = 6144
+# Meeting after a tile takes a few microseconds, and programs need time to drift apart.
+_PACED_K, _PACED_TOTAL_K = 4096, 32768
 
 
 class Feed(NamedTuple):
@@ -136,6 +138,8 @@ class Gemm:
         last_wave = self.tiles % tuning.gemm_sms
         self.whole_tiles = self.tiles - (last_wave if 2 * last_wave <= tuning.gemm_sms else 0)
         self.programs = min(tuning.gemm_sms, 2 * self.tiles - self.whole_tiles)
+        waves = self.whole_tiles // self.programs
+        self._paced = int(waves > 1 and self.k >= _PACED_K and waves * self.k >= _PACED_TOTAL_K)
 
     @property
     def gate(self) -> Gate:
@@ -170,13 +174,13 @@ class Gemm:
         constants = {**self.constants, "DESCRIBED": described, "ROLE": role}
         if role != ALONE:
             constants |= self._leaving_registers()
-        args = (*tensors, c.stride(0), *tiling, self.whole_tiles, prompt, *feed)
+        args = (*tensors, c.stride(0), *tiling, self.whole_tiles, self._paced, prompt, *feed)
         return Launch(kernels.tilewire_gemm, self.programs, args, constants, follower=follower)
 
     def launch_pull(self, c: torch.Tensor, out: torch.Tensor, offset: int) -> Launch:
         """`c` is a part of the dense `out`. Peers find our shard at `offset` on the heap."""
         (a, *tensors), described = self.tensors(c)
-        tiling = (self.m, self.n, self.k, self.segments, self._tuning.group_m, self.whole_tiles)
+        tiling = (self.m, self.n, self.k, self.segments, self._tuning.group_m, self.whole_tiles, self._paced)
         row_size = cdiv(self.k * out.element_size(), 16) * 16 // out.element_size()
         args = (a.base, *tensors, out, out.numel(), c.stride(0), *tiling, row_size, offset)
         constants = {name: value for name, value in self.constants.items() if name != "A_T"}

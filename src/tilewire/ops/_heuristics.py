@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 from tilewire.language import _layout as layout
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
@@ -14,6 +15,7 @@ from tilewire.runtime._engine import Engine
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 
 _TALL_TILE_SPEED = 0.97
+_MOST_OPERANDS_PER_PROGRAM = 75  # rows and columns; at 124, an H100's memory would be saturated
 _WORTH_A_NEW_GROUP = 0.9
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
 
@@ -55,7 +57,7 @@ def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem,
     return max(1, min(most, (engine.hardware.shared_memory - epilogue - 1024) // stage))
 
 
-def wave_operands(problem: Problem, block_m: int, block_n: int, group_m: int, programs: int) -> float:
+def _wave_operands(problem: Problem, block_m: int, block_n: int, programs: int, group_m: int) -> float:
     """The rows of `a` and columns of `b` that a wave of tiles reads, on average. L2 holds little more."""
 
     def touched(length: int) -> float:
@@ -72,11 +74,10 @@ def _group(problem: Problem, programs: int, block_m: int, block_n: int, over_slo
     square = 16 if programs > 96 else 8 if programs > 48 else 4
     if over_slow_link:  # which must not wait for a second wave before it can start
         return min(square, max(square // 2, programs // max(1, cdiv(problem.n, block_n))))
-    operands = {
-        group: wave_operands(problem, block_m, block_n, group, programs) for group in (1, 2, 4, 8, 16)
-    }
-    best = min(operands, key=operands.__getitem__)
-    return best if operands[best] < _WORTH_A_NEW_GROUP * operands[square] else square
+    operands = partial(_wave_operands, problem, block_m, block_n, programs)
+    crowded = operands(square) > _MOST_OPERANDS_PER_PROGRAM * programs
+    best = min((1, 2, 4, 8), key=operands)
+    return best if crowded and operands(best) < _WORTH_A_NEW_GROUP * operands(square) else square
 
 
 def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) -> tuple[int, int]:
@@ -89,7 +90,9 @@ def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) 
     one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue", "pull")
     shares_sms = hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
     if one_kernel or shares_sms or hardware.arch == "cpu":
-        comm = config.comm_sms or (min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link else sms)
+        # Requests that queue for a slow link hold up the GEMM's, so a card makes no more than it needs.
+        for_slow_link = min(sms, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
+        comm = config.comm_sms or (for_slow_link if slow_link else sms)
         most = sms if gemm_waits and algorithm == "pipelined" else MAX_PROGRAMS
         return min(config.gemm_sms or sms, most), min(comm, MAX_PROGRAMS)
     comm = min(config.comm_sms or (1 if algorithm == "pipelined" else max(1, sms // 8)), sms // 2)

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling  # unlike `is_compiling`, false w
 from tilewire.ops import _gradients  # noqa: F401 (it registers the operators' backward passes)
 from tilewire.ops import _operators as operators
 from tilewire.ops import _routes as routes
-from tilewire.ops._all_gather_matmul import _one_for_each
+from tilewire.ops._all_gather_matmul import one_for_each
 from tilewire.ops._operators import setting
 from tilewire.ops._work import Work
 from tilewire.runtime import World
@@ -190,9 +190,9 @@ def all_gather_matmul(
     bias: Any = None,
     **tuning: Any,
 ) -> Any:
-    bs, biases = _one_for_each(b, "b", b), []
+    bs, biases = one_for_each(b, "b", b), []
     if bias is not None:  # autograd cannot follow a list with gaps in it
-        pairs = zip(bs, _one_for_each(b, "bias", bias), strict=True)
+        pairs = zip(bs, one_for_each(b, "bias", bias), strict=True)
         biases = [weight.new_zeros(weight.shape[1:]) if given is None else given for weight, given in pairs]
     a, *operands = autocast(a, *bs, *biases)
     results = operators.all_gather_matmul(

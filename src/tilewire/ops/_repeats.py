@@ -6,6 +6,7 @@ goes in pieces or uses side streams has arguments with no such place, and is nev
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations, starmap
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilewire.ops._arguments import overlaps
 from tilewire.ops._descriptors import describe
 from tilewire.ops._gemm import precision
 from tilewire.runtime import World
@@ -114,10 +116,8 @@ def _outline(engine: Engine, values: Iterable[Any], tensors: list[Tensor]) -> tu
 
 
 def _sharing(tensors: list[Tensor]) -> tuple[tuple[int, int], ...]:
-    """For each tensor, the first with the same storage and the distance from it; nothing if none share."""
-    storages = [x.untyped_storage().data_ptr() for x in tensors] if len(tensors) > 1 else []
-    if len(set(storages)) == len(storages):
-        return ()
+    """For each tensor, the first with the same storage, and the distance from that one."""
+    storages = [x.untyped_storage().data_ptr() for x in tensors]
     firsts = map(storages.index, storages)
     return tuple((i, x.data_ptr() - tensors[i].data_ptr()) for i, x in zip(firsts, tensors, strict=True))
 
@@ -129,13 +129,14 @@ def call_or_repeat(
     try:
         # `out` comes first, so that where it is also an input, the result is found as `out`.
         outline = _outline(engine, (out, *args, *kwargs.values()), tensors)
-        key = (operation, engine.peers.dtype, outline, _sharing(tensors), *kwargs)
+        key = (operation, engine.peers.dtype, outline, out is None or _sharing(tensors), *kwargs)
         recording = engine.recordings.get(key, False)
     except (TypeError, RuntimeError):  # an argument that has no hash or no storage: the operation names it
         recording = None
     if recording:
         return recording.repeat(engine, tensors)
-    if recording is None:
+    # Without `out`, a recording serves any inputs, so it must be made from some that it can tell apart.
+    if recording is None or (out is None and any(starmap(overlaps, combinations(tensors, 2)))):
         return operation(*args, out=out, **kwargs)
 
     with engine.taping() as tape:

@@ -16,7 +16,7 @@ _MOST_SLOT_BYTES = 96 << 20
 # directions busy.
 SPAN_BYTES = {"device": 256 << 10, "host": 64 << 10}
 _INTERPRETED_SPAN_BYTES = 16 << 10
-_SHORTEST_SPAN_BYTES = 16 << 10
+SHORTEST_SPAN_BYTES = 16 << 10
 
 
 class Gate(NamedTuple):
@@ -64,7 +64,7 @@ def deal(
     A program handles `width` spans at once, one for each rank where that is not 1.
     """
     wanted = _INTERPRETED_SPAN_BYTES if engine.hardware.arch == "cpu" else SPAN_BYTES[engine.link]
-    shortest = 256 if engine.hardware.arch == "cpu" else _SHORTEST_SPAN_BYTES
+    shortest = 256 if engine.hardware.arch == "cpu" else SHORTEST_SPAN_BYTES
     unit, room = multiple * itemsize * width, slot_bytes(engine) // SLOTS.value
     units = count // multiple + (count % multiple > 0)
     programs = max(1, min(programs, units, cdiv(units * unit, shortest), room // max(unit, shortest)))

@@ -18,6 +18,7 @@ import triton.language as tl
 from tilewire.language import _layout as layout
 from tilewire.language import barrier
 from tilewire.language._target import clock
+from tilewire.runtime._files import replace_text
 from tilewire.runtime._settings import whole_number
 
 if TYPE_CHECKING:
@@ -72,9 +73,7 @@ def record_trace(world: "World", path: str | os.PathLike[str], capacity: int) ->
         message = f"the trace's buffer was full, and {dropped} spans are missing; raise capacity={capacity}"
         warnings.warn(message, stacklevel=3)
     if world.rank == 0:
-        partial = target.with_name(f".{target.name}.partial")
-        partial.write_text(json.dumps(_chrome_trace(world, recordings, dropped)))
-        partial.replace(target)
+        replace_text(target, json.dumps(_chrome_trace(world, recordings, dropped)))
     world.barrier()
 
 

@@ -12,6 +12,7 @@ import triton
 
 from tilewire import __version__
 from tilewire.runtime._engine import Engine
+from tilewire.runtime._files import replace_text
 
 _HEADER = {"format": "tuning-cache", "version": 1}
 
@@ -61,6 +62,4 @@ def save_winner(engine: Engine, call: str, winner: dict[str, Any]) -> None:
             path.replace(path.with_suffix(".damaged"))
             machines = {}
         machines.setdefault(_machine(engine), {})[call] = winner
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps({**_HEADER, "machines": machines}, indent=1))
-        partial.replace(path)
+        replace_text(path, json.dumps({**_HEADER, "machines": machines}, indent=1))

@@ -9,6 +9,7 @@ from tilewire.bench._baselines import Exchange, Halves
 from tilewire.bench._data import Check, Draw, tolerance
 from tilewire.bench._options import Options
 from tilewire.bench._workload import Contenders, Figures, Heat, Operation, Timings, round_up, total
+from tilewire.ops._rounds import cdiv
 
 
 def default_shape(options: Options) -> Figures:
@@ -72,7 +73,7 @@ class FusedGemm(Operation):
 class SplitAlongK(FusedGemm):
     @property
     def shard_k(self) -> int:
-        return -(-self.options.k // self.world.size)
+        return cdiv(self.options.k, self.world.size)
 
     def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
         x = super().x_of(draw, rank)

@@ -171,7 +171,8 @@ def tilewire_fused_gemm_specialized(
     program = tl.program_id(0)
     if program < producers:
         call = begin_as(peers, ticket, program, producers)
-        tiling = Tiling(m, n, k, 1, 1, 1, group_m, whole_tiles, tl.cast(0, tl.int32))
+        no = tl.cast(0, tl.int32)
+        tiling = Tiling(m, n, k, 1, 1, 1, group_m, whole_tiles, no, no)
         stride = None if DESCRIBED else 0
         multiply(
             call,

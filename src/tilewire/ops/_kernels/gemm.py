@@ -17,6 +17,7 @@ from tilewire.language._target import (
     finish_descriptor_stores,
     outlast_leader,
 )
+from tilewire.ops._kernels.pacing import enter_wave
 from tilewire.ops._kernels.protocol import (
     LAST_STEP,
     Call,
@@ -43,6 +44,7 @@ class Tiling(NamedTuple):
     stint: Any  # rows of tiles to take from one shard before turning to the next
     group_m: Any
     whole_tiles: Any  # the rest would leave most of the last wave idle, so each is split in two
+    paced: Any  # 1 to keep the programs in step
     prompt: Any  # 1 to wait for each tile's store and report it at once; 0 to report it a tile later
 
 
@@ -140,6 +142,7 @@ def multiply(
 ):
     """A producer reports how many of its tiles are in memory."""
     spans = reserve_spans(call.peers, tl.cdiv(tiling.whole_tiles - call.program, call.programs))
+    enter_wave(call, 1, tiling.paced)
     # A flattened loop loads the next tile during this one's epilogue, and so before a consumer's wait.
     FLATTEN: tl.constexpr = ROLE != CONSUMER and ROLE != PULLER
     for tile in tl.range(call.program, tiling.whole_tiles, call.programs, flatten=FLATTEN):
@@ -160,6 +163,8 @@ def multiply(
                 finish_descriptor_stores()
             report(call, tile // call.programs + tiling.prompt)
         span_end(timed, call.peers, "compute", "multiply", tile)
+        is_last = tile + call.programs >= tiling.whole_tiles
+        enter_wave(call, tl.where(is_last, 0, tile // call.programs + 2), tiling.paced)
 
     tiles = tiling.segments * tl.cdiv(tiling.m, BLOCK_M) * tl.cdiv(tiling.n, BLOCK_N)
     tile = tiling.whole_tiles + call.program // 2
@@ -200,6 +205,7 @@ def tilewire_gemm(
     stint: tl.int32,
     group_m: tl.int32,
     whole_tiles: tl.int32,
+    paced: tl.int32,
     prompt: tl.int32,
     producers: tl.int32,
     row_size: tl.int32,
@@ -219,7 +225,7 @@ def tilewire_gemm(
     # Alone it is no call of the world: it draws no ticket, so it may run on any stream, on some ranks only.
     alone = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
     call = alone if ROLE == ALONE else begin(peers, ticket)
-    tiling = Tiling(m, n, k, segments, shards, stint, group_m, whole_tiles, prompt)
+    tiling = Tiling(m, n, k, segments, shards, stint, group_m, whole_tiles, paced, prompt)
     feed = Feed(producers, row_size, round_size)
     stride = None if DESCRIBED else segment_stride
     multiply(call, a, b, half_b, c, bias, stride, tiling, feed, A_T, B_T, PRECISION, BLOCK_M, BLOCK_N, ROLE)

@@ -26,6 +26,7 @@ def tilewire_fused_gemm_pull(
     segments: tl.int32,
     group_m: tl.int32,
     whole_tiles: tl.int32,
+    paced: tl.int32,
     row_size: tl.int32,
     x_offset: tl.int32,
     peers,
@@ -42,7 +43,7 @@ def tilewire_fused_gemm_pull(
     if agreed:
         fence_descriptor_loads()
         stint = segments // call.ranks * tl.cdiv(m, BLOCK_M)
-        tiling = Tiling(m, n, k, segments, call.ranks, stint, group_m, whole_tiles, 0)
+        tiling = Tiling(m, n, k, segments, call.ranks, stint, group_m, whole_tiles, paced, 0)
         stride, feed = None if DESCRIBED else segment_stride, Feed(0, row_size, 0)
         multiply(
             call, x, b, half_b, c, bias, stride, tiling, feed, False, B_T, PRECISION, BLOCK_M, BLOCK_N, PULLER
