@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -75,18 +76,12 @@ def compile_tempting_calls(world):
         tw.broadcast(x, world, src=1, out=x, config=tw.Config(comm_sms=1))
         return work.wait(), again, first  # wanted in another order
 
-    x, order, engine = random(world, TOKENS, WIDTH, seed=world.rank), [], world._engine
+    x = random(world, TOKENS, WIDTH, seed=world.rank)
     eager_x, compiled = x.clone(), torch.compile(calls, fullgraph=True)
-    wanted, run_steps = calls(eager_x), engine.run
-    engine.run = lambda *steps: (
-        order.append(engine.last_plan.description.partition("(")[0]),
-        run_steps(*steps),
-    )
-    try:
+    wanted = calls(eager_x)
+    with mock.patch.object(_operators, "implementation", wraps=_operators.implementation) as carried_out:
         torch.testing.assert_close((compiled(x), x), (wanted, eager_x), rtol=0, atol=0)
-    finally:
-        del engine.run
-    return order
+    return [call.args[0] for call in carried_out.call_args_list]
 
 
 @pytest.mark.cpu

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewire._files import replace_text
 from tilewire.bench._options import Options
-from tilewire.runtime._files import replace_text
 from tilewire.timeline._text import inert
 
 SCHEMA = 1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewire.ops import _all_reduce_rms_norm as rms_norm
-from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.ops._algorithms import ALGORITHMS, ONE_AFTER_THE_OTHER
 from tilewire.ops._all_gather_matmul import one_for_each
 from tilewire.ops._arguments import Output, dimension, enter, require_reduction, resized
 from tilewire.ops._config import Config
@@ -61,7 +61,7 @@ class _Call:
     def chunks(self, rows: int, message: Tensor) -> list[slice]:
         """The rows to multiply at a time, given all that the collective will hold."""
         config, count = self._config, min(max(1, message.nbytes // _SMALLEST_CHUNK_BYTES), _MOST_CHUNKS)
-        if self._algorithm == "unfused" or rows == 0:
+        if self._algorithm in ONE_AFTER_THE_OTHER or rows == 0:
             return [slice(rows)]
         if config and config.block_m:
             length = config.block_m * (config.group_m or 1)
@@ -78,7 +78,7 @@ class _Call:
         self._world._announce(str(problem))
         with engine.aside() if self._async_op else nullcontext() as stream:
             interleave(self._world._rail, chunks)
-        algorithm = "unfused" if self._algorithm == "unfused" else HIERARCHICAL
+        algorithm = "unfused" if self._algorithm in ONE_AFTER_THE_OTHER else HIERARCHICAL
         engine.last_plan = dataclasses.replace(engine.last_plan, problem=problem, algorithm=algorithm)
         if stream is not None:
             return Work(engine, stream.record_event(), outputs, inputs)

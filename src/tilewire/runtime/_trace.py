@@ -15,10 +15,10 @@ import torch
 import triton
 import triton.language as tl
 
+from tilewire._files import replace_text
 from tilewire.language import _layout as layout
 from tilewire.language import barrier
 from tilewire.language._target import clock
-from tilewire.runtime._files import replace_text
 from tilewire.runtime._settings import whole_number
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ import torch
 import triton
 
 from tilewire import __version__
+from tilewire._files import replace_text
 from tilewire.runtime._engine import Engine
-from tilewire.runtime._files import replace_text
 
 _HEADER = {"format": "tuning-cache", "version": 1}
 
