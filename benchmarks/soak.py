@@ -90,11 +90,18 @@ class Soak:
 
 
 def memory():
-    return torch.cuda.memory_reserved() >> 20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    """In MiB."""
+    free, total = torch.cuda.mem_get_info()
+    return {
+        "the card's memory": (total - free) >> 20,
+        "torch's share of it": torch.cuda.memory_reserved() >> 20,
+        "peak host memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    }
 
 
 def soak(world, calls):
     state, order, own = Soak(world), random.Random(0), random.Random(world.rank)
+    world._device.compiles = False  # every size comes in the first batches, so no others are compiled for
     per_batch = max(state.batch(seed) for seed in range(BATCHES))
     graphs = [world.capture(lambda seed=seed: state.batch(seed)) for seed in range(BATCHES)]
     batches, start, early = -(-calls // per_batch), time.monotonic(), None
@@ -121,8 +128,8 @@ def main():
     wrong = sum(result[1] for result in results)
     print(f"{torch.cuda.get_device_name()}, split mode, {args.ranks} ranks, {seconds:.0f} s")
     print(f"{checked:,} calls checked on each rank, {wrong} wrong")
-    for where, before, after in zip(("torch's GPU memory", "peak host memory"), early, late, strict=True):
-        print(f"{where}: {before} MiB after a tenth of the calls, and {after} at the end")
+    for where in early:
+        print(f"{where}: {early[where]} MiB after a tenth of the calls, and {late[where]} at the end")
     return 1 if wrong else 0
 
 
