@@ -6,6 +6,7 @@ import triton.language as tl
 from tilewire.language import _layout as layout
 from tilewire.language._faults import ARRIVED, WAITING, fail, give_up, healthy, patience
 from tilewire.language._memory import linear_program_id, pointee, rank, remote, size, word
+from tilewire.language._spans import now, record_wait
 from tilewire.language._target import (
     atomic_load,
     atomic_store,
@@ -33,16 +34,26 @@ def _is_late(seen, value, TAGGED: tl.constexpr):
 
 
 @triton.jit
-def spin(flag, value, mask, peers, SEM: tl.constexpr, SCOPE: tl.constexpr, TAGGED: tl.constexpr):
+def spin(
+    flag,
+    value,
+    mask,
+    peers,
+    SEM: tl.constexpr,
+    SCOPE: tl.constexpr,
+    TAGGED: tl.constexpr,
+    SPAN: tl.constexpr = None,
+):
     """Poll until every flag has reached `value`; returns whether they did, and what they held.
 
     A `TAGGED` flag is 64 bits: data in the lower half, and in the upper a tag that must equal `value`'s.
-    The blocks have at least one element for each thread, as after `one_per_thread`.
+    The blocks have at least one element for each thread, as after `one_per_thread`. `SPAN` names the wait
+    in a trace.
     """
     if backend() == "cpu" and not TAGGED:
         emulate("expect", flag, value)
     verdict, polls, since, looks = tl.cast(WAITING, tl.int32), 0, tl.cast(0, tl.int64), 0
-    seen = tl.zeros_like(value)
+    seen, start = tl.zeros_like(value), 0 if SPAN is None else now(peers)
     while verdict == WAITING:
         if_late, since, looks = patience(peers, polls, since, looks)
         seen = atomic_load(flag, mask, SEM, SCOPE)
@@ -55,13 +66,14 @@ def spin(flag, value, mask, peers, SEM: tl.constexpr, SCOPE: tl.constexpr, TAGGE
     if verdict != ARRIVED:
         give_up(peers, verdict, flag, value, seen, mask & _is_late(seen, value, TAGGED))
     tl.debug_barrier()
+    record_wait(peers, start, polls, SPAN)
     return verdict == ARRIVED, seen
 
 
 @triton.jit
-def reached(flag, value, mask, peers, SCOPE: tl.constexpr):
+def reached(flag, value, mask, peers, SCOPE: tl.constexpr, SPAN: tl.constexpr = None):
     flag, value, mask = one_per_thread(flag, value, mask)
-    arrived, _ = spin(flag, value, mask, peers, "acquire", SCOPE, False)
+    arrived, _ = spin(flag, value, mask, peers, "acquire", SCOPE, False, SPAN)
     return arrived
 
 

@@ -51,9 +51,14 @@ def reserve_spans(peers, count):
 
 
 @triton.jit
+def now(peers):
+    return clock() if peers.dtype.element_ty.is_int_unsigned() else 0
+
+
+@triton.jit
 def begin_reserved(peers, room, index):
     end, first = room
-    return end, first + index, clock() if peers.dtype.element_ty.is_int_unsigned() else 0
+    return end, first + index, now(peers)
 
 
 @triton.jit
@@ -76,3 +81,12 @@ def span_end(span, peers, kind: tl.constexpr, name: tl.constexpr = None, tile=-1
         tl.store(record + 3, tile, mask=fits)
         tl.store(record + 4, _name_word(NAME, 0), mask=fits)
         tl.store(record + 5, _name_word(NAME, 1), mask=fits)
+
+
+@triton.jit
+def record_wait(peers, start, polls, NAME: tl.constexpr):
+    """A wait that one poll ends is not worth a span, except in the interpreter, where a poll is slow."""
+    if NAME is not None and peers.dtype.element_ty.is_int_unsigned():  # noqa: SIM102 (known at compile time)
+        if (polls > 1) | (backend() == "cpu"):
+            end, slot = reserve_spans(peers, 1)
+            span_end((end, slot, start), peers, "wait", NAME)

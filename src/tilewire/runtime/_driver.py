@@ -1,4 +1,4 @@
-"""The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes and strided copies."""
+"""The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes, strided copies."""
 
 import ctypes
 import functools
@@ -91,6 +91,11 @@ def prefer_shared_memory(function: int) -> None:
     """An SM divides L1 from shared memory only when idle, so kernels that share one must agree."""
     attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
     _call("cuFuncSetAttribute", _driver().CUfunction(function), attribute, 100)
+
+
+def upload_graph(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+    _call("cuGraphUpload", _driver().CUgraphExec(graph.raw_cuda_graph_exec()), stream.cuda_stream)
+    stream.synchronize()
 
 
 def copy_rows(dst: torch.Tensor, src: torch.Tensor, stream: int) -> None:

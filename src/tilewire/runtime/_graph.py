@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewire.runtime._board import NO_TIMEOUT
+from tilewire.runtime._driver import upload_graph
 from tilewire.runtime._engine import Engine
 
 # A capture begins by synchronising the device, which would spoil another thread's.
@@ -20,8 +21,11 @@ class Graph:
         self._engine, self._graph = engine, torch.cuda.CUDAGraph()
         # A partition's work must be captured on its own stream to stay on its SMs.
         stream = engine.device.current_stream() if engine.mode == "split" else None
-        with _capturing, torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self.result = fn()
+        with _capturing:
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self.result = fn()
+            if stream is not None:  # a first replay's upload, like a load, can block while a peer spins
+                upload_graph(self._graph, stream)
         engine.control.exchange("capture()", None, timeout=NO_TIMEOUT)
 
     def replay(self) -> None:

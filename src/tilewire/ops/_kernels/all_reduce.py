@@ -10,6 +10,7 @@ from tilewire.ops._kernels.rounds import (
     Gate,
     combine,
     conclude,
+    contributions,
     copy,
     copy_rows,
     count_rounds,
@@ -50,9 +51,10 @@ def one_shot(call, x, out, workspace, count, span, gate, shared_input, OP, RANKS
             post(call, round + 1)
             heard(call, round + 1)
         timed = span_begin(call.peers)
+        sources = contributions(call, x + start, source, RANKS)
         for first in range(0, length, COLUMNS):
             at = first + tl.arange(0, COLUMNS)
-            total = reduce_ranks(call, x + start, source, at, at, at < length, OP, RANKS)
+            total = reduce_ranks(call, sources, at, at, at < length, OP, RANKS)
             tl.store(out + start + at, total, mask=at < length)
         span_end(timed, call.peers, "comm", "reduce", round)
 
@@ -94,17 +96,17 @@ def two_shot(
             ready &= heard(call, round + 1)
 
         timed = span_begin(call.peers)
+        sources = contributions(call, x + start, source, RANKS)
+        outs = contributions(call, out + start, out + start, RANKS)
         for first in range(mine, mine + tl.where(ready, my_length, 0), COLUMNS):
             at = first + tl.arange(0, COLUMNS)
             mask = at < mine + my_length
-            total = reduce_ranks(call, x + start, source, at, at, mask, OP, RANKS)
-            tl.store(out + start + at, total, mask=mask)
+            total = reduce_ranks(call, sources, at, at, mask, OP, RANKS)
             if shared_output:
-                for distance in tl.static_range(1, RANKS):
-                    tl.store(
-                        remote(out + start, (call.me + distance) % RANKS, call.peers) + at, total, mask=mask
-                    )
+                for peer in tl.static_range(RANKS):
+                    tl.store(outs[peer] + at, total, mask=mask)
             else:
+                tl.store(out + start + at, total, mask=mask)
                 tl.store(slot + at, total, mask=mask)
         span_end(timed, call.peers, "comm", "reduce", round)
 

@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from tilewire.language import _layout as layout
-from tilewire.language import rank, remote, size, span_begin, span_end
+from tilewire.language import rank, remote, size
 from tilewire.language._faults import fail, healthy
 from tilewire.language._memory import pointee, word
 from tilewire.language._signals import reached, release, spin
@@ -85,9 +85,8 @@ def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
         seat = greetings + call.me * layout.GREETING_WORDS + field
         seats = remote(seat, tl.minimum(peer, call.ranks - 1), call.peers)
         atomic_store(seats, mine, present & call.sound, "release" if ORDERED else "relaxed", "sys")
-    arrived, theirs = spin(
-        greetings + index, mine, present, call.peers, "acquire" if ORDERED else "relaxed", "sys", True
-    )
+    SEM: tl.constexpr = "acquire" if ORDERED else "relaxed"
+    arrived, theirs = spin(greetings + index, mine, present, call.peers, SEM, "sys", True, "wait to begin")
 
     differs = present & (theirs != mine)
     disagreements = tl.sum(tl.where(differs, 1 << 8 * field, 0))  # a count for each field, in a byte each
@@ -101,9 +100,7 @@ def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
 @triton.jit
 def agree(call, source_offset, target_offset):
     """Whether all ranks make this call, and whether its input and its output are symmetric on all of them."""
-    span = span_begin(call.peers)
     agreed, same_source, same_target = _greet(call, source_offset, target_offset, True)
-    span_end(span, call.peers, "wait", "wait to begin")
     return (
         agreed,
         same_source & (source_offset != NOT_SYMMETRIC),
@@ -161,10 +158,7 @@ def post(call, step):
 
 @triton.jit
 def heard_from(call, step, peer, mask):
-    span = span_begin(call.peers)
-    arrived = reached(_flags(call) + peer, _stamp(call, step), mask, call.peers, "sys")
-    span_end(span, call.peers, "wait", "wait for peers")
-    return arrived
+    return reached(_flags(call) + peer, _stamp(call, step), mask, call.peers, "sys", "wait for peers")
 
 
 @triton.jit
@@ -191,11 +185,8 @@ def producer_ids():
 @triton.jit
 def reported(call, steps, mask):
     """Wait until each of `producer_ids()` in `mask` has reported its step; false after a fault."""
-    span = span_begin(call.peers)
     progress = word(call.peers, layout.PROGRESS) + producer_ids()
-    arrived = reached(progress, _stamp(call, steps), mask, call.peers, "gpu")
-    span_end(span, call.peers, "wait", "wait for tiles")
-    return arrived
+    return reached(progress, _stamp(call, steps), mask, call.peers, "gpu", "wait for tiles")
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from tilewire.language._target import outlast_leader
 from tilewire.ops._kernels.protocol import agree, begin, finish, heard, kernel, post
 from tilewire.ops._kernels.rounds import (
     Gate,
+    contributions,
     copy_rows,
     count_rounds,
     in_whole,
@@ -72,11 +73,12 @@ def tilewire_reduce_scatter(
             heard(call, round + 1)
         timed = span_begin(peers)
         source = mine if shared_input else slot + call.me * span
+        sources = contributions(call, mine, source, RANKS)
         for first in range(0, length, COLUMNS):
             at = first + tl.arange(0, COLUMNS)
             own_at = in_whole(whole, at, VECTOR)
             source_at = tl.where(shared_input, own_at, at)
-            total = reduce_ranks(call, mine, source, own_at, source_at, at < length, OP, RANKS)
+            total = reduce_ranks(call, sources, own_at, source_at, at < length, OP, RANKS)
             tl.store(out + start + at, total, mask=at < length)
         span_end(timed, peers, "comm", "reduce", round)
     outlast_leader()

@@ -150,19 +150,25 @@ def conclude(total, OP: tl.constexpr, RANKS: tl.constexpr):
 
 
 @triton.jit
-def _contribution(call, own, shared, PEER: tl.constexpr):
-    # Our own share is read where it lies: the heap may be across a slow link.
-    return own if call.me == PEER else remote(shared, PEER, call.peers)
+def contributions(call, own, shared, RANKS: tl.constexpr):
+    """Every rank's `shared`, but our `own`, which is read where it lies: the heap may be across a slow link.
+
+    Call it outside a loop. `remote` reads a table, which streaming data pushes out of the L1 cache.
+    """
+    sources = ()
+    for peer in tl.static_range(RANKS):
+        sources += (own if call.me == peer else remote(shared, peer, call.peers),)
+    return sources
 
 
 @triton.jit
-def reduce_ranks(call, own, shared, own_at, shared_at, mask, OP: tl.constexpr, RANKS: tl.constexpr):
-    """Reduce our `own + own_at` with every peer's `shared + shared_at`: in fp32, in rank order."""
+def reduce_ranks(call, sources, own_at, shared_at, mask, OP: tl.constexpr, RANKS: tl.constexpr):
+    """Reduce the `contributions`, ours at `own_at` and the others at `shared_at`: in fp32, in rank order."""
     for peer in tl.static_range(RANKS):
         at = own_at if own_at is shared_at else tl.where(call.me == peer, own_at, shared_at)
-        x = widen(tl.load(_contribution(call, own, shared, peer) + at, mask=mask))
+        x = widen(tl.load(sources[peer] + at, mask=mask))
         total = x if peer == 0 else combine(total, x, OP)  # noqa: F821 (0 + -0.0 would lose the sign)
-    return conclude(total, OP, RANKS).to(own.dtype.element_ty)
+    return conclude(total, OP, RANKS).to(sources[0].dtype.element_ty)
 
 
 @triton.jit
