@@ -159,5 +159,9 @@ def estimate(problem: Problem, algorithm: str, config: Config, engine: Engine) -
     return _overlapping(problem, algorithm, tuning, engine)
 
 
-def cheapest(problem: Problem, config: Config, engine: Engine) -> str:
-    return min(automatic(problem, engine), key=lambda algorithm: estimate(problem, algorithm, config, engine))
+def cheapest(problem: Problem, config: Config, engine: Engine, *, within_gemm: bool = False) -> str:
+    candidates = automatic(problem, engine)
+    if not problem.is_gemm and not within_gemm and engine.link == "host":
+        # The tensors may lie on the heap, and no copy engine copies from host memory to host memory.
+        candidates = [name for name in candidates if name != "pipelined"]
+    return min(candidates, key=lambda algorithm: estimate(problem, algorithm, config, engine))

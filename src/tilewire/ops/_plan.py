@@ -32,7 +32,7 @@ class Plan:
     signature: int  # 31 bits of the description, for kernels to compare
 
 
-def _choose(engine: Engine, problem: Problem, config: Config | None) -> tuple[str, Config | None]:
+def _choose(engine: Engine, problem: Problem, config: Config | None, *, within_gemm: bool = False) -> tuple[str, Config | None]:
     """The winner that `tw.tune` measured for this call, or else the cost model's choice."""
     winner = engine.tuned.get(str(problem)) if config is None and engine.tuned else None
     if winner:
@@ -42,7 +42,7 @@ def _choose(engine: Engine, problem: Problem, config: Config | None) -> tuple[st
             return winner["algorithm"], Config(**winner["config"])
         except (KeyError, TypeError, ValueError) as error:
             warnings.warn(f"ignoring the tuning cache's damaged entry for {problem}: {error}", stacklevel=2)
-    return cheapest(problem, config or Config(), engine), config
+    return cheapest(problem, config or Config(), engine, within_gemm=within_gemm), config
 
 
 def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config | None) -> Plan:
@@ -60,7 +60,7 @@ def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config |
     return Plan(
         problem=problem,
         algorithm=algorithm,
-        collective=_choose(engine, problem.collective(), None)[0] if problem.is_gemm else algorithm,
+        collective=_choose(engine, problem.collective(), None, within_gemm=True)[0] if problem.is_gemm else algorithm,
         tuning=tuning,
         description=description,
         signature=zlib.crc32(description.encode()) >> 2 | 1 << 30,

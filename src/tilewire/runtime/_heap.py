@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +20,9 @@ from tilewire.runtime._factories import Fill
 from tilewire.runtime._regions import Regions
 
 _PACKAGE = str(Path(__file__).parents[1])
+
+# While one rank's thread collects, another's `gc.collect()` would return at once.
+_collecting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ class SymmetricHeap:
         request, nbytes = describe_request(name, like), like.nbytes
         offset = self._reserve(request, nbytes)
         if offset is None:
-            gc.collect()  # dropped tensors may be caught in reference cycles
+            with _collecting:
+                gc.collect()  # dropped tensors may be caught in reference cycles
             offset = self._reserve(request, nbytes)
         if offset is None:
             raise HeapExhausted(
