@@ -53,9 +53,7 @@ def configurations(ranks, link):
     repeat = 7 if link == "device" else 3
     for workload in FUSED:
         for shape in SHAPES.values():
-            # A heap across PCIe is no place for a GEMM's output.
-            where = {"output_memory": "ordinary"} if link == "host" else {}
-            yield gemm("fused", workload, shape, repeat=repeat, **where)
+            yield gemm("fused", workload, shape, repeat=repeat)
     shared = {"input_memory": "symmetric", "output_memory": "symmetric"}
     if link == "device":
         for name in ("large 1", "large 2", "large 3"):
@@ -68,7 +66,7 @@ def configurations(ranks, link):
                 yield gemm("unseen", workload, shape, algorithm="auto,all", baselines=False, repeat=5)
     elif ranks == 2:
         yield "bandwidth", Options("all-reduce", size=64 << 20, repeat=5, **shared)
-        yield gemm("long", "gemm-all-reduce", LONG_K, output_memory="ordinary", repeat=7)
+        yield gemm("long", "gemm-all-reduce", LONG_K, repeat=7)
         for workload, (shape, _) in BALANCED.items():
             yield gemm("balanced", workload, shape, repeat=7)
 

@@ -158,6 +158,11 @@ def test_tensors_may_lie_anywhere(ranks, operation, algorithm):
     ranks(3).run(placements, operation, algorithm)
 
 
+@pytest.mark.parametrize("operation", ["all_reduce", "reduce_scatter", "all_gather"])
+def test_copy_engines_serve_tensors_in_host_memory(ranks, operation):
+    ranks(3, link="host").run(placements, operation, "pipelined")
+
+
 def gather_from_own_slice(world):
     x, wanted = cases(world, "all_gather", (4, 16), torch.bfloat16, "slice")
     out = poisoned(world, wanted)

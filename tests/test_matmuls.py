@@ -1,10 +1,18 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import tilewire as tw
 from tests.support import assert_equal, assert_same_bits, exact, poisoned
 from tests.test_collectives import WORLDS
-from tilewire.ops import _all_gather_matmul, _matmul_all_gather, _matmul_all_reduce, _matmul_reduce_scatter
+from tilewire.ops import (
+    _all_gather_matmul,
+    _gemm,
+    _matmul_all_gather,
+    _matmul_all_reduce,
+    _matmul_reduce_scatter,
+)
 from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.ops._problem import GEMM_OPERATIONS
 
@@ -138,6 +146,22 @@ def in_pieces(world, operation, algorithm):
 @pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
 def test_the_heap_never_limits_a_product(ranks, operation, algorithm):
     ranks(2, heap_size=1024, workspace_size=1 << 16).run(in_pieces, operation, algorithm)
+
+
+def with_its_collective_on_copy_engines(world, operation):
+    check(world, operation, "unfused", (32, 16), 64)
+    engine = world._engine
+    engine.tuned = {str(engine.last_plan.problem.collective()): {"algorithm": "pipelined", "config": {}}}
+    engine.plans, engine.recordings = {}, {}
+    with mock.patch.object(_gemm, "vendor", wraps=_gemm.vendor) as vendor:
+        check(world, operation, "unfused", (32, 16), 64, seed=1)
+    engine.tuned, engine.plans, engine.recordings = {}, {}, {}
+    return engine.last_plan.collective, engine.owns(vendor.call_args.args[3])
+
+
+@pytest.mark.parametrize("operation", ["matmul_all_reduce", "matmul_reduce_scatter", "matmul_all_gather"])
+def test_a_product_stays_out_of_the_workspace_that_a_pipeline_takes(ranks, operation):
+    assert ranks(2).run(with_its_collective_on_copy_engines, operation) == [("pipelined", False)] * 2
 
 
 def several_weights(world, algorithm):

@@ -2,6 +2,7 @@
 
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,21 @@ def two_streams(world):
 
 def test_calls_from_two_streams_are_ordered(ranks):
     ranks(2).run(two_streams)
+
+
+def on_one_stream(world):
+    with mock.patch.object(type(world._engine), "_keeps_to_one_stream", return_value=True):
+        for operation, algorithm in EVERY_ALGORITHM:
+            if "matmul" in operation and algorithm in ("pipelined", "producer_consumer"):
+                test_matmuls.check(world, operation, algorithm, (70, 40), 72)
+            elif algorithm == "pipelined":
+                test_collectives.check(world, operation, (24, 1000), algorithm=algorithm)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("size", [2, 3])
+def test_steps_for_several_streams_also_work_one_after_another(ranks, size):
+    ranks(size).run(on_one_stream)
 
 
 def replay_everything(world, replays):

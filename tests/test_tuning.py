@@ -104,6 +104,8 @@ NVLINK, PCIE = Speeds(3e12, 3.7e11, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e10, 4e-6
         ("matmul_all_reduce", 16384, 8, "device", "two_shot"),
         ("matmul_reduce_scatter", 8, 8, "device", "unfused"),
         ("matmul_reduce_scatter", 16384, 2, "host", "pipelined"),
+        ("all_reduce", 8192, 2, "host", "two_shot"),
+        ("all_gather_matmul", 4096, 8, "device", "overlapped"),
         ("matmul_all_reduce", 4096, 1, "device", "unfused"),
     ],
 )

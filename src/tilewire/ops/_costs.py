@@ -21,7 +21,9 @@ _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been t
 _FOLLOWER_RATE = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
 _STALLED_BY_HOST_LINK = 0.5  # the part of a GEMM's time that is lost to programs that cross PCIe on its SMs
-_BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 4, "pipelined": 4}
+_BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 5, "pipelined": 4}
+# Packets cross PCIe one by one, and one shot reads more than it writes.
+_HOST_LINK_EFFICIENCY = {"low_latency": 0.5, "one_shot": 0.7}
 _HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
@@ -63,8 +65,8 @@ def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
 
 def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
     rate = engine.speeds.copies if algorithm == "pipelined" else engine.speeds.link
-    if engine.link == "host" and algorithm == "low_latency":  # its packets cross PCIe one by one
-        rate /= 2
+    if engine.link == "host" and problem.operation.startswith("all_reduce"):
+        rate *= _HOST_LINK_EFFICIENCY.get(algorithm, 1)
     sending = float(link_bytes(problem, algorithm, engine.size)) / rate
     busy = max(sending, _memory_time(problem, algorithm, engine, staged))
     return _LAUNCH + _overhead(problem, algorithm, engine) + busy
@@ -162,6 +164,6 @@ def estimate(problem: Problem, algorithm: str, config: Config, engine: Engine) -
 def cheapest(problem: Problem, config: Config, engine: Engine, *, within_gemm: bool = False) -> str:
     candidates = automatic(problem, engine)
     if not problem.is_gemm and not within_gemm and engine.link == "host":
-        # The tensors may lie on the heap, and no copy engine copies from host memory to host memory.
+        # Its tensors may lie on the heap, and then every copy would cross the link twice.
         candidates = [name for name in candidates if name != "pipelined"]
     return min(candidates, key=lambda algorithm: estimate(problem, algorithm, config, engine))

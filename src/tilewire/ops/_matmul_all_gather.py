@@ -76,7 +76,7 @@ def _calls(
     piece = Pipeline.capacity(engine, out) // max(row, 1) // 16 * 16  # rows; it keeps each piece aligned
     cannot_fuse = ranks == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("epilogue", "pipelined"))
     if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
-        shard = out if ranks == 1 else rounds.scratch(engine, out, m * n)
+        shard = out if ranks == 1 else rounds.scratch(engine, out, m * n, plan.collective)
         yield from on_its_own(engine, plan, a, b, bias, shard)
         if ranks > 1:
             yield from all_gather.calls(engine, shard, out, n, plan.collective, tuning.comm_sms)

@@ -78,9 +78,7 @@ def _calls(
         engine.size == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined"))
     )
     if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
-        # Packets have no closing barrier, so their input must not lie in the workspace.
-        in_place = engine.size == 1 or plan.collective == "low_latency"
-        partial = out if in_place else rounds.scratch(engine, out, m * n)
+        partial = out if engine.size == 1 else rounds.scratch(engine, out, m * n, plan.collective)
         yield from on_its_own(engine, plan, a, b, bias, partial)
         if engine.size > 1:
             yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)

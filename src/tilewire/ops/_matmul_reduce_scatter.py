@@ -85,7 +85,7 @@ def _calls(
     piece = Pipeline.capacity(engine, out) // max(batches * ranks * n, 1)  # rows of each segment
     cannot_fuse = ranks == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm == "pipelined")
     if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
-        product = out if ranks == 1 else rounds.scratch(engine, out, ranks * out.numel())
+        product = out if ranks == 1 else rounds.scratch(engine, out, ranks * out.numel(), plan.collective)
         yield from on_its_own(engine, plan, a, b, bias, product)
         if ranks > 1:
             yield from reduce_scatter.calls(

@@ -104,7 +104,12 @@ class Pipeline:
         self.steps += [Wait(stream, other) for other in others if other != stream]
 
     def copy(self, stream: int, copies: Copies) -> None:
-        self.steps += [Copy(dst, src, stream) for dst, src in copies if src.numel()]
+        for dst, src in copies:
+            if self._engine.in_host_memory(dst) and self._engine.in_host_memory(src):
+                by_way_of = torch.empty_like(src)  # or the CPU would copy it, at a tenth of the link's rate
+                self.steps += [Copy(by_way_of, src, stream), Copy(dst, by_way_of, stream)]
+            elif src.numel():
+                self.steps.append(Copy(dst, src, stream))
 
     def send(self, stream: int, copies: Copies) -> Receipt:
         """Copy into the workspace, ours or a peer's, and tell every rank."""

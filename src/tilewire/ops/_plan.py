@@ -32,7 +32,9 @@ class Plan:
     signature: int  # 31 bits of the description, for kernels to compare
 
 
-def _choose(engine: Engine, problem: Problem, config: Config | None, *, within_gemm: bool = False) -> tuple[str, Config | None]:
+def _choose(
+    engine: Engine, problem: Problem, config: Config | None, *, within_gemm: bool = False
+) -> tuple[str, Config | None]:
     """The winner that `tw.tune` measured for this call, or else the cost model's choice."""
     winner = engine.tuned.get(str(problem)) if config is None and engine.tuned else None
     if winner:
@@ -60,7 +62,9 @@ def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config |
     return Plan(
         problem=problem,
         algorithm=algorithm,
-        collective=_choose(engine, problem.collective(), None, within_gemm=True)[0] if problem.is_gemm else algorithm,
+        collective=_choose(engine, problem.collective(), None, within_gemm=True)[0]
+        if problem.is_gemm
+        else algorithm,
         tuning=tuning,
         description=description,
         signature=zlib.crc32(description.encode()) >> 2 | 1 << 30,

@@ -41,11 +41,14 @@ def slot_bytes(engine: Engine) -> int:
     return min(engine.workspace_bytes // 2, _MOST_SLOT_BYTES) // 256 * 256
 
 
-def scratch(engine: Engine, like: torch.Tensor, count: int) -> torch.Tensor:
-    """Room for a GEMM's product: after the slots, for peers to read, if it fits and the link is fast."""
+def scratch(engine: Engine, like: torch.Tensor, count: int, collective: str = "one_shot") -> torch.Tensor:
+    """Room for a GEMM's product: after the slots, for peers to read, if it fits and the link is fast.
+
+    A pipeline takes the whole workspace. Packets have no closing barrier, and so must leave it alone.
+    """
     start = slot_bytes(engine) // like.element_size()
     room = engine.workspace(like.dtype)[start : start + count]
-    if engine.link == "device" and room.numel() == count:
+    if engine.link == "device" and room.numel() == count and collective not in ("pipelined", "low_latency"):
         return room
     return engine.empty((count,), like.dtype)
 

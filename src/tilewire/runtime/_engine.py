@@ -18,6 +18,7 @@ from tilewire.runtime._steps import Action, Copy, Launch, Step, Tape, Wait
 NOT_SYMMETRIC = -1
 _OFFSET_UNIT: int = layout.OFFSET_UNIT.value
 _ASYNC_STREAM = -1
+_MOST_BRANCHING_RANKS = 4  # with four streams and four branches each, in a process's 32 queues
 _TICKETS_PER_CALL: int = 1 << layout.TICKET_BITS.value
 
 
@@ -61,6 +62,11 @@ class Engine:
         if 0 <= offset < min(self._heap_bytes, _OFFSET_UNIT << 31) and offset % _OFFSET_UNIT == 0:
             return offset // _OFFSET_UNIT
         return NOT_SYMMETRIC
+
+    def in_host_memory(self, tensor: torch.Tensor) -> bool:
+        if self.link != "host" or tensor.is_meta:
+            return False
+        return any(0 <= tensor.data_ptr() - heap.data_ptr() < self._heap_bytes for heap in self.device.heaps)
 
     def owns(self, tensor: torch.Tensor) -> bool:
         """Whether it is the engine's own, which every call finds in the same place."""
@@ -177,6 +183,9 @@ class Engine:
 
     def _run_on_streams(self, steps: Sequence[Step], ready: Iterator[tuple[Any, tuple[Any, ...]]]) -> None:
         indices = [self._stream_index(step) for step in steps]
+        if self._keeps_to_one_stream():
+            steps = [step for step in steps if not isinstance(step, Wait)]
+            indices = [0] * len(steps)
         current = self.device.current_stream()
         sides = {index: self.side_stream(index) for index in indices if index}
         streams, unjoined = {0: current, **sides}, set(sides)
@@ -200,6 +209,10 @@ class Engine:
                     unjoined.discard(index)
         for index in unjoined:
             current.wait_stream(sides[index])
+
+    def _keeps_to_one_stream(self) -> bool:
+        """A graph's branches take hardware queues of their own, and ranks that share one can deadlock."""
+        return self.mode == "split" and self.size > _MOST_BRANCHING_RANKS and self.device.is_capturing()
 
     def _stream_index(self, step: Step) -> int:
         if isinstance(step, Launch) and step.follower and not self.hardware.has_followers:

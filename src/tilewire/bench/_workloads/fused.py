@@ -91,7 +91,10 @@ class GemmAllReduce(SplitAlongK):
     operation, algorithm_on_cpu = "matmul_all_reduce", "two_shot"
 
     def defaults(self, options: Options) -> Figures:
-        return super().defaults(options) | {"output_memory": "symmetric"}
+        # A heap across PCIe is no place for a GEMM's output.
+        return super().defaults(options) | {
+            "output_memory": "ordinary" if options.link == "host" else "symmetric"
+        }
 
     def allocate(self) -> None:
         m, n = self.options.m, self.options.n
