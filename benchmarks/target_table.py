@@ -66,7 +66,7 @@ def print_table(results):
             what = f"`{workload}`, {ranks} ranks: total over GEMM alone, large 1 to 3"
             row(what, ratios(large, "total_ms", "gemm_alone_ms"), AT_MOST, 1.10 if ranks == 8 else 1.05)
     for ranks in RANKS:
-        what = f"The same with its input on the heap, {ranks} ranks"
+        what = f"`all-gather-gemm` with its input on the heap, {ranks} ranks"
         values = ratios(select("on heap", world_size=ranks), "total_ms", "gemm_alone_ms")
         row(what, values, AT_MOST, 1.10 if ranks == 8 else 1.05)
     small = [
