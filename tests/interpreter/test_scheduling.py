@@ -69,7 +69,15 @@ def advance(turn, mine):
         pass
 
 
-def test_an_interrupt_ends_programs_that_would_wait_for_ever(interpreted):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_ends_programs_that_would_wait_for_ever(interpreted, interruptible):
     turn, before = torch.zeros(1, dtype=torch.int32), threading.enumerate()
     threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
