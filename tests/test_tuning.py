@@ -93,6 +93,17 @@ def test_a_damaged_entry_leaves_the_choice_to_the_cost_model(winner):
     assert world._engine.last_plan == plan
 
 
+@pytest.mark.parametrize(("algorithm", "serves"), [("pipelined", True), ("pull", False)])
+def test_a_winner_serves_the_same_call_with_return_gathered(algorithm, serves):
+    world = absent_world("sm_90")
+    call(world, "all_gather_matmul", "auto")
+    winner = {"algorithm": algorithm, "config": {"group_m": 3}}
+    world._engine.tuned = {str(world._engine.last_plan.problem): winner}
+    call(world, "all_gather_matmul", "auto", return_gathered=True)
+    plan = world._engine.last_plan
+    assert ((plan.algorithm, plan.tuning.group_m) == (algorithm, 3)) == serves
+
+
 NVLINK, PCIE = Speeds(3e12, 3.7e11, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e10, 4e-6)
 
 

@@ -32,11 +32,20 @@ class Plan:
     signature: int  # 31 bits of the description, for kernels to compare
 
 
+def _winner(engine: Engine, problem: Problem) -> Any:
+    """A winner for the same call without `return_gathered` serves too, unless it gathers nothing."""
+    if winner := engine.tuned.get(str(problem)):
+        return winner
+    options = tuple(option for option in problem.options if option[0] != "return_gathered")
+    winner = engine.tuned.get(str(problem._replace(options=options)))
+    return None if isinstance(winner, dict) and winner.get("algorithm") == "pull" else winner
+
+
 def _choose(
     engine: Engine, problem: Problem, config: Config | None, *, within_gemm: bool = False
 ) -> tuple[str, Config | None]:
     """The winner that `tw.tune` measured for this call, or else the cost model's choice."""
-    winner = engine.tuned.get(str(problem)) if config is None and engine.tuned else None
+    winner = _winner(engine, problem) if config is None and engine.tuned else None
     if winner:
         try:
             if winner["algorithm"] not in automatic(problem, engine):
