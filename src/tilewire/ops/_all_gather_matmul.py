@@ -11,7 +11,7 @@ from tilewire.ops import _rounds as rounds
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._arguments import Output, dense, enter, resized
 from tilewire.ops._config import Config
-from tilewire.ops._descriptors import with_aligned_rows
+from tilewire.ops._descriptors import aligned_length, with_aligned_rows
 from tilewire.ops._gemm import (
     CONSUMER,
     Feed,
@@ -133,7 +133,7 @@ def one_for_each(b: Any, name: str, value: Any) -> list[Any]:
 def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer], keep: bool) -> torch.Tensor:
     """`a` is [batches, m, k]. Returns it gathered, as [batches * ranks, m, k], if it is to be kept."""
     (batches, m, k), ranks = a.shape, engine.size
-    padded_k = rounds.cdiv(k * a.element_size(), 16) * 16 // a.element_size()
+    padded_k = aligned_length(k, a)
     piece = Pipeline.capacity(engine, a) // max(batches * padded_k, 1)  # rows of each segment
     cannot_fuse = ranks == 1 or piece == 0 or any(0 in (*a.shape, layer.b.shape[1]) for layer in layers)
     if plan.algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:

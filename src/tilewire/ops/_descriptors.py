@@ -8,6 +8,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewire.ops._rounds import cdiv
 
 
+def aligned_length(length: int, like: torch.Tensor) -> int:
+    """`length` elements of `like`'s type, rounded up to a multiple of 16 bytes."""
+    unit = 16 // like.element_size()
+    return cdiv(length, unit) * unit
+
+
 def descriptor_strides(matrix: torch.Tensor) -> list[int] | None:
     """The strides of a descriptor on `matrix`, or None if its rows are not contiguous and 16-byte aligned."""
     shape, strides, unit = matrix.shape, list(matrix.stride()), 16 // matrix.element_size()
@@ -16,7 +22,7 @@ def descriptor_strides(matrix: torch.Tensor) -> list[int] | None:
     strides[-1] = 1
     for dim in range(len(shape) - 1):
         if shape[dim] == 1:  # then torch's stride means nothing
-            strides[dim] = cdiv(shape[-1], unit) * unit
+            strides[dim] = aligned_length(shape[-1], matrix)
         elif strides[dim] % unit or not strides[dim]:
             return None
     return strides
@@ -61,7 +67,7 @@ def operand(matrix: torch.Tensor, block_shape: Sequence[int]) -> tuple[TensorDes
 
 def with_aligned_rows(matrix: torch.Tensor) -> torch.Tensor:
     """A dense copy, with zeros after each row up to a multiple of 16 bytes."""
-    unit, columns = 16 // matrix.element_size(), matrix.shape[-1]
-    padded = matrix.new_zeros(*matrix.shape[:-1], cdiv(columns, unit) * unit)
+    columns = matrix.shape[-1]
+    padded = matrix.new_zeros(*matrix.shape[:-1], aligned_length(columns, matrix))
     padded[..., :columns] = matrix.detach()
     return padded

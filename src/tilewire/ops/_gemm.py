@@ -8,7 +8,7 @@ import torch
 
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import FLOATS, dimension, require_dtype
-from tilewire.ops._descriptors import describe, descriptor_strides, operand
+from tilewire.ops._descriptors import aligned_length, describe, descriptor_strides, operand
 from tilewire.ops._heuristics import Tuning
 from tilewire.ops._kernels import gemm as kernels
 from tilewire.ops._kernels.pull import tilewire_fused_gemm_pull
@@ -181,7 +181,7 @@ class Gemm:
         """`c` is a part of the dense `out`. Peers find our shard at `offset` on the heap."""
         (a, *tensors), described = self.tensors(c)
         tiling = (self.m, self.n, self.k, self.segments, self._tuning.group_m, self.whole_tiles, self._paced)
-        row_size = cdiv(self.k * out.element_size(), 16) * 16 // out.element_size()
+        row_size = aligned_length(self.k, out)
         args = (a.base, *tensors, out, out.numel(), c.stride(0), *tiling, row_size, offset)
         constants = {name: value for name, value in self.constants.items() if name != "A_T"}
         return Launch(tilewire_fused_gemm_pull, self.programs, args, {**constants, "DESCRIBED": described})

@@ -101,7 +101,7 @@ class Pipeline:
             self._pace(stream, relay.tilewire_await_tiles, stop, segment, *self._gate)
 
     def after(self, stream: int, *others: int) -> None:
-        self.steps += [Wait(stream, other) for other in others if other != stream]
+        self.steps += [Wait(stream, other) for other in others]
 
     def copy(self, stream: int, copies: Copies) -> None:
         for dst, src in copies:
