@@ -134,15 +134,19 @@ def test_the_logger_follows_its_level(caplog):
 
 
 @pytest.mark.parametrize(
-    ("use", "instead"),
+    ("use", "kind", "instead"),
     [
-        (lambda: iris.bench, "tilewire bench"),
-        (lambda: importlib.import_module("tilewire.iris.bench"), "tilewire bench"),
-        (lambda: importlib.import_module("tilewire.iris.experimental.iris_gluon"), "iris.Context"),
-        (lambda: iris.ccl.Config(use_gluon=True), "tw.all_gather"),
-        (lambda: iris.hip.malloc_fine_grained, "ctx.empty"),
+        (lambda: iris.bench, NotImplementedError, "tilewire bench"),
+        (lambda: importlib.import_module("tilewire.iris.bench"), ImportError, "tilewire bench"),
+        (
+            lambda: importlib.import_module("tilewire.iris.experimental.iris_gluon"),
+            ImportError,
+            "iris.Context",
+        ),
+        (lambda: iris.ccl.Config(use_gluon=True), NotImplementedError, "tw.all_gather"),
+        (lambda: iris.hip.malloc_fine_grained, AttributeError, "ctx.empty"),
     ],
 )
-def test_what_is_left_out_names_our_equivalent(use, instead):
-    with pytest.raises((NotImplementedError, ImportError, AttributeError), match=instead):
+def test_what_is_left_out_names_our_equivalent(use, kind, instead):
+    with pytest.raises(kind, match=instead):
         use()
