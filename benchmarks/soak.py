@@ -1,9 +1,9 @@
 """Many mixed calls with skewed ranks and fresh data, every result checked, while watching memory.
 
-    python benchmarks/soak.py [--calls 100000] [--ranks 8]
+    python benchmarks/soak.py [--calls 100000] [--ranks 8] [--mode split]
 
-It runs in `split` mode. Most calls are replayed from graphs, which let ranks drift further apart than threads
-that meet at each launch can; one batch in 200 runs eagerly.
+On a GPU most calls are replayed from graphs, which let ranks drift further apart than threads that meet at
+each launch can; one batch in 200 runs eagerly. In `cpu` mode all do, and TILEWIRE_CHECK=1 checks for races.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import random
 import resource
 import sys
 import time
+from functools import partial
 
 import torch
 
@@ -28,8 +29,10 @@ from tilewire.ops import (
 )
 from tilewire.ops._algorithms import ALGORITHMS
 
+CASES = [(operation, algorithm) for operation in ALGORITHMS for algorithm in ALGORITHMS[operation]]
 BATCHES = 3
 EAGER_EVERY = 200
+READINGS = 10  # of memory
 K = 16  # with values from -1 to 1, sums over 8 ranks stay exact in bf16
 TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2)
 
@@ -39,6 +42,10 @@ class Soak:
         self.world = world
         self.draws, self.wrong, self.checked = torch.zeros(3, dtype=torch.int64, device=world.device)
         self.shared = world.zeros(64 * world.size * 512, dtype=torch.bfloat16)
+        self.on_gpu = world.mode != "cpu"
+
+    def dawdle(self, cycles):
+        torch.cuda._sleep(cycles) if self.on_gpu else time.sleep(cycles * 1e-6)
 
     def fresh(self, *shape):
         """Every rank's input, new at each call and each replay: a hash of a counter on the device."""
@@ -62,9 +69,8 @@ class Soak:
         x = self.shared[: rows * columns].view(rows, columns).copy_(xs[rank]) if symmetric else xs[rank]
         if operation == "all_reduce_rms_norm":
             weight = xs[0][0].new_ones(columns)
-            return tw.all_reduce_rms_norm(x, xs[0], weight, world, **options)[1], _all_reduce.reference(
-                xs
-            ) + xs[0]
+            _, residual = tw.all_reduce_rms_norm(x, xs[0], weight, world, **options)
+            return residual, _all_reduce.reference(xs) + xs[0]
         wanted = {
             "all_reduce": lambda: _all_reduce.reference(xs),
             "reduce_scatter": lambda: _reduce_scatter.reference(xs, rank),
@@ -77,43 +83,49 @@ class Soak:
     def batch(self, seed):
         """Every algorithm once, in an order and at sizes that ranks share, with delays that they do not."""
         shared, own = random.Random(seed), random.Random(f"{seed} {self.world.rank}")
-        cases = [(operation, algorithm) for operation in ALGORITHMS for algorithm in ALGORITHMS[operation]]
-        for operation, algorithm in shared.sample(cases, len(cases)):
+        for operation, algorithm in shared.sample(CASES, len(CASES)):
             rows = self.world.size * shared.randint(1, 16 if algorithm == "low_latency" else 64)
-            torch.cuda._sleep(own.choice([1, 1, 1, 5_000, 50_000]))
+            self.dawdle(own.choice([1, 1, 1, 5_000, 50_000]))
             got, wanted = self.call(
                 operation, algorithm, rows, shared.choice([264, 512]), shared.random() < 0.5
             )
             self.wrong += (got != wanted).any()
             self.checked += 1
-        return len(cases)
 
+    def capture(self):
+        """A graph for each seed."""
+        # Every size comes in the first batches, so no others are compiled for.
+        self.world._device.compiles = False
+        batches = [partial(self.batch, seed) for seed in range(BATCHES)]
+        for batch in batches:
+            batch()
+        graphs = [self.world.capture(batch) for batch in batches]
+        for batch in batches:  # a capture empties torch's cache, whose refilling would look like a leak
+            batch()
+        return graphs
 
-def memory():
-    """In MiB."""
-    free, total = torch.cuda.mem_get_info()
-    return {
-        "the card's memory": (total - free) >> 20,
-        "torch's share of it": torch.cuda.memory_reserved() >> 20,
-        "peak host memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
-    }
+    def memory(self):
+        """In MiB."""
+        on_host = {"peak host memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}
+        if not self.on_gpu:
+            return on_host
+        free, total = torch.cuda.mem_get_info()
+        on_card = {"the card's memory": total - free, "torch's share of it": torch.cuda.memory_reserved()}
+        return {where: nbytes >> 20 for where, nbytes in on_card.items()} | on_host
 
 
 def soak(world, calls):
     state, order, own = Soak(world), random.Random(0), random.Random(world.rank)
-    world._device.compiles = False  # every size comes in the first batches, so no others are compiled for
-    per_batch = max(state.batch(seed) for seed in range(BATCHES))
-    graphs = [world.capture(lambda seed=seed: state.batch(seed)) for seed in range(BATCHES)]
-    batches, start, early = -(-calls // per_batch), time.monotonic(), None
+    graphs = state.capture() if state.on_gpu else None
+    batches, start, readings = -(-calls // len(CASES)), time.monotonic(), []
     for index in range(batches):
-        torch.cuda._sleep(own.choice([1, 500_000]))
+        state.dawdle(own.choice([1, 500_000]))
         seed = order.randrange(BATCHES)
-        graphs[seed].replay() if index % EAGER_EVERY else state.batch(seed)
-        if index == batches // 10:
+        graphs[seed].replay() if graphs and index % EAGER_EVERY else state.batch(seed)
+        if (index + 1) * READINGS // batches > index * READINGS // batches:
             world.barrier()
-            early = memory()
-    world.barrier()
-    return state.checked.item(), state.wrong.item(), early, memory(), time.monotonic() - start
+            readings.append(state.memory())
+    return state.checked.item(), state.wrong.item(), readings, time.monotonic() - start
 
 
 def main():
@@ -122,14 +134,21 @@ def main():
     )
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--mode", choices=["split", "gpu", "cpu"], default="split")
     args = parser.parse_args()
-    results = tw.spawn(soak, args.ranks, args=(args.calls,), mode="split", heap_size=1 << 26, timeout=10)
-    checked, _, early, late, seconds = results[0]
+    if args.calls < 1:
+        parser.error(f"--calls must be at least 1; got {args.calls}")
+    timeout = 10 if args.mode == "split" else 300  # processes compile, or interpret, out of step
+    results = tw.spawn(
+        soak, args.ranks, args=(args.calls,), mode=args.mode, heap_size=1 << 26, timeout=timeout
+    )
+    checked, _, readings, seconds = results[0]
     wrong = sum(result[1] for result in results)
-    print(f"{torch.cuda.get_device_name()}, split mode, {args.ranks} ranks, {seconds:.0f} s")
+    device = "CPU" if args.mode == "cpu" else torch.cuda.get_device_name()
+    print(f"{device}, {args.mode} mode, {args.ranks} ranks, {seconds:.0f} s")
     print(f"{checked:,} calls checked on each rank, {wrong} wrong")
-    for where in early:
-        print(f"{where}: {early[where]} MiB after a tenth of the calls, and {late[where]} at the end")
+    for where in readings[0]:
+        print(f"{where}, in MiB, at even steps:", *(reading[where] for reading in readings))
     return 1 if wrong else 0
 
 

@@ -108,10 +108,11 @@ def replay_everything(world, replays):
 
 
 @pytest.mark.gpu
-def test_every_operation_replays_from_a_graph_among_eager_calls(ranks, mode):
+@pytest.mark.parametrize("size", [2, 4, 8])  # above four, partitions run short of hardware queues
+def test_every_operation_replays_from_a_graph_among_eager_calls(ranks, mode, size):
     # Processes that share a card take turns in slices of milliseconds, so they get fewer replays.
-    replays = 1000 if mode == "split" or torch.cuda.device_count() > 1 else 10
-    assert ranks(2).run(replay_everything, replays) == [(0, True)] * 2
+    replays = 1000 if mode == "split" or torch.cuda.device_count() >= size else 10
+    assert ranks(size).run(replay_everything, replays) == [(0, True)] * size
 
 
 def capture_cold(world):
