@@ -102,6 +102,76 @@ def test_a_later_signal_does_not_hide_an_overwritten_buffer(checked):
         checked(overtake)
 
 
+@triton.jit
+def one_round(data, flags, wanted, peers, OP: tl.constexpr, FLAGS: tl.constexpr):
+    each = flags + tl.arange(0, FLAGS)
+    if tw.rank(peers) == 0:
+        tl.store(tw.remote(data, 1, peers), tw.epoch(peers))
+        tw.signal(each, 1 if OP == "add" else tl.load(flags + FLAGS), 1, peers, op=OP)
+    else:
+        tw.wait(each, wanted, peers)
+        tl.store(data + 1, tl.load(data))
+
+
+def late_consumer(world, op, count, wanted, barriers):
+    """Rank 1 starts only when every signal that it could see has come."""
+    data, flags = world.zeros(2), world.zeros(count + 1, dtype=torch.int32)
+    for turn, value in enumerate(wanted, 1):
+        flags[count] = turn
+        while world.rank == 1 and flags.numpy()[count - 1] < (turn if barriers else len(wanted)):
+            time.sleep(0.001)
+        world.launch(one_round, (1,), data, flags, value, world.peers, op, count)
+        if barriers:
+            world.barrier()
+
+
+@pytest.mark.parametrize(("op", "count"), [("set", 1), ("add", 1), ("set", 128), ("add", 128)])
+def test_a_slow_consumer_hides_no_race(checked, op, count):
+    checked(late_consumer, op, count, [1, 2], True)
+    first_value, last_rounds_value, never_consumed = ([0], True), ([1, 1], True), ([1, 2], False)
+    for wanted, barriers in first_value, last_rounds_value, never_consumed:
+        with pytest.raises(tw.RaceError, match=r"(?s)rank 0.*writes.*rank 1.*reads.*tl.load\(data\)"):
+            checked(late_consumer, op, count, wanted, barriers)
+
+
+def slow_to_leave_meetings(world):
+    def arrive(tokens, promptly=world._device.arrive):
+        time.sleep(0.1 * world.rank)
+        promptly(tokens)
+
+    world._device.arrive = arrive
+    late_consumer(world, "set", 1, [1, 1], True)
+
+
+def test_a_rank_that_is_slow_to_leave_a_barrier_hides_no_race(checked):
+    with pytest.raises(tw.RaceError, match=r"(?s)rank 0.*writes.*rank 1.*reads"):
+        checked(slow_to_leave_meetings)
+
+
+@triton.jit
+def count_in(data, flag, wanted, peers):
+    if tw.rank(peers) == 0:
+        tl.store(tw.remote(data, 1, peers) + tl.program_id(0), 1)
+        tw.signal(flag, 1, 1, peers, op="add")
+    elif tl.program_id(0) == 0:
+        tw.wait(flag, wanted, peers)
+        tl.store(data + 32, tl.sum(tl.load(data + tl.arange(0, 32))))
+
+
+def count_programs(world, wanted):
+    data, flag = world.zeros(33), world.zeros(1, dtype=torch.int32)
+    while world.rank == 1 and flag.numpy()[0] < 32:
+        time.sleep(0.001)
+    count_in[(32,)](data, flag, wanted, world.peers)
+    return data[32].item()
+
+
+def test_a_counter_orders_just_the_programs_that_it_has_counted(checked):
+    assert checked(count_programs, 32) == [0, 32]
+    with pytest.raises(tw.RaceError, match="program 31 of launch"):
+        checked(count_programs, 31)
+
+
 def many_rounds(world):
     inbox, flag, out = world.zeros(128), world.zeros(1, dtype=torch.int32), torch.empty(128)
     for _ in range(40):

@@ -56,7 +56,7 @@ class Access:
     pieces: list[Piece]
     rows: tuple[int, int] | None = None  # with one address: only this many bytes, at this stride
     found: Array | None = None  # what an atomic read
-    stored: Array | None = None  # what an atomic store of signed integers wrote
+    left: Array | None = None  # and, if it wrote integers, what they then were
     wanted: Array | None = None  # what a wait needs to find, at least
 
 

@@ -60,7 +60,6 @@ class Lanes:
     def atomic_store(self, mode: Mode, value: Handle) -> None:
         if self.addresses.size:
             access, values = self._access(mode), self.of(value)
-            access.stored = values if values.dtype.kind == "i" else None
             memory.atomic(access, lambda: self._apply("XCHG", values))
 
     def update(self, mode: Mode, op: str, value: Handle) -> Handle:

@@ -58,6 +58,8 @@ def atomic(access: Access, instruction: Callable[[], Array], expected: Array | N
         access.found = instruction()
         if expected is not None and (raw.bits(access.found) != raw.bits(expected)).all():
             access.mode = access.mode._replace(kind="load")
+        if access.mode.writes and access.found.dtype.kind in "iu":
+            access.left = raw.load(access.addresses, access.found.dtype)
 
     if checker := scheduler.program.work.checker:
         checker.access(access, perform)

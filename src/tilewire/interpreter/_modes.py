@@ -20,6 +20,10 @@ class Mode(NamedTuple):
         return self.writes and self.sem in ("release", "acq_rel")
 
     @property
+    def releases_to_all(self) -> bool:
+        return self.releases and self.scope == "sys"
+
+    @property
     def acquires(self) -> bool:
         return self.kind != "store" and self.sem in ("acquire", "acq_rel")
 

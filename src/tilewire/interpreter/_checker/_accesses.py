@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilewire.interpreter._heap import Heap
     from tilewire.interpreter._scheduler import Program
 
-_FLAG_LANES = 64  # an atomic with more lanes is taken to carry data
+_FLAG_LANES = 64  # an atomic with more lanes is taken to carry data, unless it waits or only releases
 
 
 @dataclass
@@ -95,15 +95,19 @@ class Accesses:
                 raise self._heap.fault(self._reporter.remote_update(addresses.item(0), update))
 
     def _acquire(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
-        history, footprint, is_flag = place.history, place.footprint, access.addresses.size <= _FLAG_LANES
+        history, footprint, is_flag = place.history, place.footprint, _is_on_flags(access)
         if not (access.mode.acquires or is_flag):
             return
-        if access.wanted is not None and is_flag:
-            rest = [a for a in place.addresses.tolist() if not self._rewind(thread, access, place, a, site)]
+        if access.wanted is not None:
+            assert access.found is not None
+            if (access.found - access.wanted < 0).any():  # with other timing, this poll would not be made
+                return
+            rest = [
+                a for a in set(place.addresses.tolist()) if not self._rewind(thread, access, place, a, site)
+            ]
             if not rest:
                 return
-            if len(rest) < place.addresses.size:
-                footprint = Footprint.of(np.array(rest) - place.base, access.size)
+            footprint = Footprint.of(np.array(rest) - place.base, access.size)
         writes = history.unordered(history.writes, footprint, thread.clock)
         if writes is None:
             return
@@ -130,7 +134,7 @@ class Accesses:
                 access.found[lanes] = signal.value
                 if SYNCHRONISES[CODES[access.mode], signal.mode, int(same_rank)]:
                     thread.clock = join(thread.clock, place.history.released(signal.released))
-                else:
+                elif signal.tick:
                     thread.missed[signal.component] = signal, _new_record(thread, access.mode, site)
                 return True
         return False
@@ -152,18 +156,18 @@ class Accesses:
                 raise self._heap.fault(self._reporter.race(address, old, new, missed))
 
     def _record(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
-        history, base, addresses, footprint = place
-        mode = access.mode
-        record = _new_record(thread, mode, site, history.release(thread.clock) if mode.releases else 0)
-        if mode.kind == "store":
-            history.overwrite(footprint)
-        if access.stored is not None and access.addresses.size <= _FLAG_LANES:
-            values = dict(zip(access.addresses.tolist(), access.stored.tolist(), strict=True))
-            for address in set(addresses.tolist()):
-                low = address - base
-                history.add_signal(record._replace(low=low, high=low + access.size, value=values[address]))
+        history, mode, footprint = place.history, access.mode, place.footprint
+        record = _new_record(thread, mode, site)
+        if _is_signal(access):
+            for address, change in _changes(access, place.addresses).items():
+                low = address - place.base
+                history.log_signal(record._replace(low=low, high=low + access.size), *change, thread.clock)
         elif mode.writes:
             history.signals.forget_bytes(footprint.low, footprint.high)
+        if mode.kind == "store":
+            history.overwrite(footprint)
+        if mode.releases:
+            record = record._replace(released=history.release(thread.clock))
         history.add(history.writes if mode.writes else history.reads, footprint, record, thread.clock)
 
     def _related(self, relation: Array, mode: Mode, records: Array) -> Array:
@@ -182,7 +186,27 @@ class Accesses:
         return self._site_numbers[key]
 
 
-def _new_record(thread: Thread, mode: Mode, site: int, released: int = 0) -> Record:
+def _is_on_flags(access: Access) -> bool:
+    return access.addresses.size <= _FLAG_LANES or access.wanted is not None or access.mode.sem == "release"
+
+
+def _is_signal(access: Access) -> bool:
+    """Whether a wait can be shown this very write, and what it would then acquire can be told."""
+    mode, is_integer = access.mode, access.left is not None and access.left.dtype.kind == "i"
+    return is_integer and _is_on_flags(access) and (mode.kind == "store" or mode.releases_to_all)
+
+
+def _changes(access: Access, flags: Array) -> dict[int, tuple[int, int]]:
+    """What each of `flags` held before the access and after it."""
+    assert access.found is not None and access.left is not None
+    changes: dict[int, tuple[int, int]] = {}
+    lanes = zip(access.addresses.tolist(), access.found.tolist(), access.left.tolist(), strict=True)
+    for address, before, after in lanes:
+        changes.setdefault(address, (before, after))
+    return {address: changes[address] for address in flags.tolist()}
+
+
+def _new_record(thread: Thread, mode: Mode, site: int) -> Record:
     """With no bytes yet."""
     component, tick, program = thread.component, thread.clock.item(thread.component), thread.program.index
-    return Record(0, 0, 0, 0, CODES[mode], component, tick, released, site, thread.launch, program)
+    return Record(0, 0, 0, 0, CODES[mode], component, tick, 0, site, thread.launch, program)

@@ -121,11 +121,7 @@ class Checker:
         for clock, _ in departures:
             self._host = join(self._host, clock)
         if all(nothing_queued for _, nothing_queued in departures):
-            self._shadow.lock(self._rank, self._rank)
-            try:
-                self._shadow.histories[self._rank].forget_before(self._host)
-            finally:
-                self._shadow.unlock()
+            self._shadow.forget_before(self._host)
 
     def idle(self, paused: Sequence[Sleeper], unstarted: int, was_busy: bool) -> None:
         if self._heap.has_faulted:  # a deadlock would only hide the cause

@@ -9,6 +9,7 @@ from tilewire.errors import TilewireError
 from tilewire.interpreter._checker import _clocks as clocks
 from tilewire.interpreter._checker._clocks import Clock
 from tilewire.interpreter._checker._footprint import Footprint
+from tilewire.interpreter._modes import MODES
 from tilewire.interpreter._numbers import Array
 
 
@@ -33,6 +34,8 @@ LOW, HIGH, MODE, COMPONENT, TICK, RELEASED = map(
     Record._fields.index, ("low", "high", "mode", "component", "tick", "released")
 )
 COMB = slice(0, MODE)
+
+_FORGOTTEN = Record._make([0] * len(Record._fields))  # a write that happens before everything
 
 _RECORDS = 1 << 21
 _CLOCK_WORDS = 1 << 25
@@ -97,7 +100,7 @@ class History:
 
     def __init__(self, buffer: Any, offset: int, ranks: int) -> None:
         words = np.frombuffer(buffer, np.int64, self.NBYTES // 8, offset)
-        # `signals` has each flag's latest atomic stores, in order, as far back as any other write to it.
+        # `signals` has each flag's latest signals, in order, as far back as any other write to it.
         self._logs = self.reads, self.writes, self.signals = [Log(words[i * Log.WORDS :]) for i in range(3)]
         # Released clocks, each after its length. Word 0 counts the words used, word 1 those last found live.
         self._clocks = words[3 * Log.WORDS :]
@@ -128,6 +131,36 @@ class History:
                     break
             else:
                 log.append([comb], details)
+
+    def log_signal(self, write: Record, before: int, after: int, clock: Clock) -> None:
+        """`write` has changed a flag from `before` to `after`."""
+        mode, previous = MODES[write.mode], self._signal_that_left(before, write)
+        if mode.kind == "update":  # it passes on what was released through the flag before
+            if previous is None or (previous.released and not MODES[previous.mode].releases_to_all):
+                self.signals.forget_bytes(write.low, write.high)
+                return
+            if previous.released:
+                clock = clocks.join(clock, self.released(previous.released))
+        self.add_signal(write._replace(value=after, released=self.release(clock) if mode.releases else 0))
+
+    def _signal_that_left(self, value: int, flag: Record) -> Record | None:
+        """Logged now if it was not yet: a wait that `value` satisfies need not see the next signal.
+
+        There is none if the value came from several writes that are no signals.
+        """
+        if (earlier := self.signals.starting_at(flag.low)).size:
+            latest = Record._make(self.signals.table[:, earlier[-1]].tolist())
+            if latest.value == value:
+                return latest
+            self.signals.forget_bytes(flag.low, flag.high)  # the host has written out of our sight
+        writes = self.writes.table[:, self.writes.near(flag.low, flag.high)]
+        if writes.size:
+            writes = writes[:, Footprint.of(np.array([flag.low]), flag.high - flag.low).touches(writes[COMB])]
+        if writes.shape[1] > 1:
+            return None
+        write = Record._make(writes[:, 0].tolist()) if writes.size else _FORGOTTEN
+        self.add_signal(signal := write._replace(low=flag.low, high=flag.high, value=value))
+        return signal
 
     def add_signal(self, signal: Record) -> None:
         table, earlier = self.signals.table, self.signals.starting_at(signal.low)

@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 
+from tilewire.interpreter._checker._clocks import Clock
 from tilewire.interpreter._checker._history import History
 
 SEAT = np.dtype(
@@ -12,7 +13,8 @@ SEAT = np.dtype(
         ("turns", "i8"),  # grows whenever the rank may have written something
         ("stuck_at", "i8"),  # the sum of all ranks' turns, when it last saw that none of its programs can run
         ("meetings", "i8"),  # how many its host has come to
-        ("waits", f"S{1 << 13}"),  # what its programs were waiting for then
+        ("forgotten", "i8"),  # the last meeting that emptied its heap's history
+        ("waits", f"S{1 << 13}"),  # what its programs were waiting for, when it was stuck
         ("sites", "u1", 1 << 22),  # descriptions of places in the source, each ending in a zero byte
     ]
 )
@@ -36,6 +38,17 @@ class Shadow:
 
     def unlock(self) -> None:
         fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def forget_before(self, clock: Clock) -> None:
+        """The first to leave a meeting does it for all, so that no rank goes on before it is done."""
+        self.lock(0, len(self.histories) - 1)
+        try:
+            forgotten, meeting = self.seats["forgotten"], self.seats["meetings"][self._rank]
+            for owner in (forgotten < meeting).nonzero()[0]:
+                self.histories[owner].forget_before(clock)
+                forgotten[owner] = meeting
+        finally:
+            self.unlock()
 
     def publish_site(self, text: str) -> int:
         """A number from which any rank gets `text` back; or the empty text, once there is no room."""
