@@ -23,13 +23,24 @@ def pass_right(src, inbox, flags, peers, N: tl.constexpr):
     tw.wait(flags + tl.program_id(0), tw.epoch(peers), peers)
 
 
+@triton.jit
+def scatter_right(inbox, places, peers, N: tl.constexpr):
+    right = (tw.rank(peers) + 1) % tw.size(peers)
+    tl.store(tw.remote(inbox, right, peers) + tl.load(places + tl.program_id(0) * N + tl.arange(0, N)), 1)
+
+
 def workloads(world):
     inbox, flags = world.zeros(32 * 1024), world.zeros(32, dtype=torch.int32)
     small, large = torch.ones(1024), torch.ones(64 * 1024)
     a, b = torch.ones(256, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
+    places = torch.randperm(len(inbox), generator=torch.Generator().manual_seed(0))
     return {
         "put and signal, 32 programs": lambda: world.launch(
             pass_right, (32,), large, inbox, flags, world.peers, N=1024
+        ),
+        "random scatter, 32 programs": lambda: (
+            scatter_right[(32,)](inbox, places, world.peers, N=1024),
+            world.barrier(),
         ),
         "all_reduce 4 KiB, low_latency": lambda: tw.all_reduce(small, world, algorithm="low_latency"),
         "all_reduce 256 KiB, two_shot": lambda: tw.all_reduce(large, world, algorithm="two_shot"),

@@ -34,6 +34,7 @@ def test_footprints_touch_exactly_when_they_share_a_byte():
         combs = np.array(old.combs).T
         touching = combs[:, new.touches(combs)]
         shared = new_bytes & old_bytes
+        assert new.may_meet(*touching[:2]).all()
         assert min(map(new.first_shared, touching.T), default=None) == min(shared, default=None)
         outcomes.add(bool(shared))
     assert outcomes == {False, True}

@@ -202,6 +202,27 @@ def test_neighbouring_bytes_are_no_race_but_one_shared_byte_is(checked):
 
 
 @triton.jit
+def scatter_to_rank_0(data, places, peers):
+    tl.store(tw.remote(data, 0, peers) + tl.load(places + 64 * tl.program_id(0) + tl.arange(0, 64)), 1)
+
+
+def scatter(world, collide):
+    data, places = world.zeros(4096), torch.randperm(4096, generator=torch.Generator().manual_seed(0))
+    if collide:
+        places[2048 + 100] = places[7]
+    scatter_to_rank_0[(4,)](data, places[2048 * world.rank :], world.peers)
+    world.barrier()
+    return data.sum().item(), places[7].item()
+
+
+def test_scatters_race_only_where_they_collide(checked):
+    total, place = checked(scatter, False)[0]
+    assert total == 512
+    with pytest.raises(tw.RaceError, match=f"byte {4 * place} of rank 0's"):
+        checked(scatter, True)
+
+
+@triton.jit
 def add_to_rank_0(total, peers, SCOPE: tl.constexpr):
     tl.atomic_add(tw.remote(total, 0, peers) + tl.arange(0, 128), 1, sem="relaxed", scope=SCOPE)
 

@@ -8,6 +8,8 @@ from tilewire.interpreter._numbers import Array
 
 Comb = tuple[int, int, int, int]
 
+_CELLS_PER_RUN = 32
+
 
 class Footprint:
     """Bytes as combs: (low, high, length, stride) is `length` bytes every `stride`, from `low` to `high`.
@@ -15,9 +17,9 @@ class Footprint:
     The combs are in order and do not touch, and if there are several, each is one run.
     """
 
-    def __init__(self, combs: list[Comb]) -> None:
+    def __init__(self, combs: list[Comb] | Array) -> None:
         self.combs = combs
-        self.low, self.high = combs[0][0], combs[-1][1]
+        self.low, self.high = int(combs[0][0]), int(combs[-1][1])
 
     @classmethod
     def of(cls, offsets: Array, size: int) -> "Footprint":
@@ -32,21 +34,30 @@ class Footprint:
         gaps = (steps > size).nonzero()[0]
         if not gaps.size:
             return cls([(low, high, high - low, high - low)])
-        starts, stops = [low, *offsets[gaps + 1].tolist()], [*(offsets[gaps] + size).tolist(), high]
-        length, stride = stops[0] - low, starts[1] - low
-        if starts == [*range(low, high, stride)] and stops == [*range(stops[0], high + 1, stride)]:
-            return cls([(low, high, length, stride)])
-        return cls([(a, b, b - a, b - a) for a, b in zip(starts, stops, strict=True)])
+        starts, stops = np.append(low, offsets[gaps + 1]), np.append(offsets[gaps] + size, high)
+        lengths, strides = stops - starts, starts[1:] - starts[:-1]
+        if (lengths == lengths[0]).all() and (strides == strides[0]).all():
+            return cls([(low, high, lengths.item(0), strides.item(0))])
+        return cls(np.array([starts, stops, lengths, lengths]).T)
 
     @functools.cached_property
     def runs(self) -> tuple[Array, Array]:
         """Where each unbroken run starts and stops."""
         if len(self.combs) > 1:
-            starts, stops, _, _ = np.array(self.combs).T
+            starts, stops, _, _ = np.asarray(self.combs).T
             return starts, stops
         low, high, length, stride = self.combs[0]
         starts = np.arange(low, high, stride)
         return starts, starts + length
+
+    def may_meet(self, lows: Array, highs: Array) -> Array:
+        """False for most ranges that lie in a gap, and for no others. A table is faster than a search."""
+        starts, stops = self.runs
+        shift = ((self.high - self.low) // (_CELLS_PER_RUN * starts.size)).bit_length()
+        last_cells = (stops - 1 - self.low) >> shift
+        next_start = starts.repeat(last_cells - np.append(-1, last_cells[:-1]))  # for each cell
+        meeting: Array = next_start.take((lows - self.low) >> shift, mode="clip") < highs
+        return meeting
 
     def touches(self, combs: Array) -> Array:
         """For each column of `combs`, whether it shares a byte with this."""

@@ -66,19 +66,27 @@ class Log:
         near: Array = ((self._lows[:count] < high) & (self._highs[:count] > low)).nonzero()[0]
         return near
 
+    def around(self, footprint: Footprint) -> Array:
+        """The same for `footprint`, without the many that lie in a scatter's gaps."""
+        if len(footprint.combs) <= _FEW_COMBS:
+            return self.near(footprint.low, footprint.high)
+        lows, highs = self.records[LOW], self.records[HIGH]
+        near: Array = (footprint.may_meet(lows, highs) & (lows < footprint.high)).nonzero()[0]
+        return near
+
     def starting_at(self, low: int) -> Array:
         found: Array = (self._lows[: self._count.item()] == low).nonzero()[0]
         return found
 
-    def append(self, combs: Sequence[tuple[int, ...]], details: tuple[int, ...]) -> None:
+    def append(self, combs: Sequence[Any] | Array, details: tuple[int, ...]) -> None:
         start = self._count.item()
         stop = start + len(combs)
         if stop > _RECORDS:
             raise _full()
         if len(combs) == 1:
-            self.table[:, start] = combs[0] + details
+            self.table[:, start] = (*combs[0], *details)
         else:
-            self.table[COMB, start:stop] = np.array(combs).T
+            self.table[COMB, start:stop] = np.asarray(combs).T
             self.table[MODE:, start:stop] = np.array(details)[:, None]
         self._count[0] = stop
 
@@ -108,7 +116,7 @@ class History:
 
     def unordered(self, log: Log, footprint: Footprint, clock: Clock) -> Array | None:
         """The records near `footprint` that do not happen before `clock`, if there are any."""
-        near = log.near(footprint.low, footprint.high)
+        near = log.around(footprint)
         if near.size:
             near = near[log.table[TICK][near] > clocks.read(clock, log.table[COMPONENT][near])]
         return log.table[:, near] if near.size else None
@@ -126,7 +134,7 @@ class History:
                 alike = alike[log.table[TICK][alike] <= clocks.read(clock, log.table[COMPONENT][alike])]
             for index in alike[::-1].tolist():
                 old = log.table[: COMPONENT + 1, index].tolist()
-                if tuple(old[COMB]) == comb and old[MODE] == mode and old[COMPONENT] % self._ranks == rank:
+                if old[COMB] == [*comb] and old[MODE] == mode and old[COMPONENT] % self._ranks == rank:
                     log.table[MODE:, index] = details
                     break
             else:
@@ -179,9 +187,9 @@ class History:
     def overwrite(self, footprint: Footprint) -> None:
         """After a store, reading these bytes no longer acquires what was released through them before."""
         table = self.writes.table
-        near = self.writes.near(footprint.low, footprint.high)
+        near = self.writes.records[RELEASED].nonzero()[0]
         if near.size:
-            near = near[table[RELEASED][near] != 0]
+            near = near[(table[LOW][near] < footprint.high) & (table[HIGH][near] > footprint.low)]
         if near.size:
             starts, stops = footprint.runs
             run = (starts.searchsorted(table[LOW][near], "right") - 1).clip(0)
