@@ -39,6 +39,34 @@ def test_a_stray_access_is_reported_with_its_line(ranks, args, words):
         ranks(2).run(poke_from_rank_0, *args)
 
 
+@triton.jit
+def peek(out, x, offset, peer, peers, FORM: tl.constexpr):
+    i = tl.arange(0, 8)
+    theirs = tw.remote(x, peer, peers) + offset + i
+    if FORM == "an integer":
+        pointers = theirs.to(tl.int64).to(x.dtype)
+    elif FORM == "the first of a choice":
+        pointers = tl.where(i >= 4, theirs, out + i)
+    else:
+        pointers = tl.where(i < 4, out + i, theirs)
+    tl.store(out + i, tl.load(pointers))
+
+
+def peek_through(world, form, offset=0, peer=1, symmetric=True):
+    out, x = torch.zeros(8), world.ones(8) if symmetric else torch.ones(8)
+    peek[(1,)](out, x, offset, peer, world.peers, form)
+    return out[4:].tolist()
+
+
+@pytest.mark.parametrize("form", ["an integer", "the first of a choice", "the second"])
+def test_a_pointer_that_has_lost_its_type_is_checked_too(ranks, form):
+    assert ranks(2).run(peek_through, form) == [[1] * 4] * 2
+    strays = {(1 << 56,): "outside any", (0, 2): "rank 2, which does not", (0, 1, False): "not symmetric"}
+    for args, words in strays.items():
+        with pytest.raises(tw.RaceError, match=rf"(?s){words}.*program 0 of peek, reads"):
+            ranks(2).run(peek_through, form, *args)
+
+
 def poke_freed(world):
     x = world.zeros(1024)
     kept = world.zeros(1)

@@ -10,6 +10,7 @@ import numpy as np
 import triton.language as tl
 
 from tilewire.errors import RaceError
+from tilewire.interpreter import _raw as raw
 from tilewire.interpreter import _sites as sites
 from tilewire.interpreter._modes import Mode
 from tilewire.interpreter._numbers import Array
@@ -80,14 +81,23 @@ def locate(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) ->
         else:
             low, high = int(addresses.min()), int(addresses.max())
         heap, owner, limit = _region(low, size, pointer, mode)
-        if high + size <= limit:
-            yield Piece(heap, owner, addresses)
+        inside = None if high + size <= limit else addresses <= max(limit - size, low)
+        lanes = addresses if inside is None else addresses[inside]
+        if heap is None and not raw.is_mapped(low, min(high + size, limit)):
+            _require_mapped(lanes, size, mode)  # they may lie in several tensors
+        yield Piece(heap, owner, lanes)
+        if inside is None or inside.all():
             return
-        inside = addresses <= max(limit - size, low)
-        yield Piece(heap, owner, addresses[inside])
         addresses = addresses[~inside]
-        if not addresses.size:
-            return
+
+
+def _require_mapped(addresses: Array, size: int, mode: Mode) -> None:
+    """`tl.where` and casts to integers hide that a pointer is remote, so every address is looked at."""
+    for address in np.unique(addresses).tolist():
+        if not raw.is_mapped(address, address + size):
+            heap = next((heap for heap in scheduler.heaps if heap.concerns(scheduler.program.work)), None)
+            place = _describe_astray(address, heap) if heap else None
+            raise _stray(heap, mode, place or f"address {address:#x}, outside any live allocation")
 
 
 def _region(address: int, size: int, pointer: tl.dtype | None, mode: Mode) -> tuple[Heap | None, int, int]:
@@ -107,19 +117,21 @@ def _region(address: int, size: int, pointer: tl.dtype | None, mode: Mode) -> tu
                     place += f": the one before, {nearest.label}, ends at byte {nearest.stop}"
                 raise _stray(heap, mode, place)
     if isinstance(pointer, RemotePointer):
-        raise _stray(pointer.heap, mode, _describe_astray(address, pointer.heap))
+        beyond = "a remote address beyond the heap, outside any live allocation"
+        raise _stray(pointer.heap, mode, _describe_astray(address, pointer.heap) or beyond)
     return None, 0, next_heap
 
 
-def _describe_astray(address: int, heap: Heap) -> str:
+def _describe_astray(address: int, heap: Heap) -> str | None:
     if abs(address - _NOT_SYMMETRIC) < 1 << 48:
         return "a remote address of a tensor that is not symmetric (allocate it with world.empty or the like)"
     if abs(address - _NO_SUCH_RANK) < 1 << 60:
         rank = (address - _NO_SUCH_RANK + (1 << _RANK_SHIFT - 1)) >> _RANK_SHIFT
         return f"the heap of rank {rank}, which does not exist: the ranks are 0 to {heap.ranks - 1}"
-    return "a remote address beyond the heap, outside any live allocation"
+    return None
 
 
-def _stray(heap: Heap, mode: Mode, place: str) -> RaceError:
-    site = sites.describe(sites.kernel_site())
-    return heap.fault(f"stray access to {place}\n  rank {heap.rank}, {scheduler.program}, {mode}{site}")
+def _stray(heap: Heap | None, mode: Mode, place: str) -> RaceError:
+    who = f"rank {heap.rank}, {scheduler.program}" if heap else scheduler.program
+    message = f"stray access to {place}\n  {who}, {mode}{sites.describe(sites.kernel_site())}"
+    return heap.fault(message) if heap else RaceError(message)

@@ -14,7 +14,7 @@ from triton.runtime.interpreter import TensorHandle as Handle
 
 from tilewire.interpreter import _memory as memory
 from tilewire.interpreter import _raw as raw
-from tilewire.interpreter._access import retype_pointer
+from tilewire.interpreter._access import RemotePointer, retype_pointer
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import LOAD, STORE, Mode
 from tilewire.interpreter._numbers import Array, convert, numpy_type, widen
@@ -84,7 +84,9 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
 
     def create_select(self, condition: Handle, lhs: Handle, rhs: Handle) -> Handle:
         # The compiler's integers have no sign, and Triton's library mixes them here.
-        return Handle(np.where(condition.data, lhs.data, rhs.data.view(lhs.data.dtype)), lhs.dtype.scalar)
+        chosen = np.where(condition.data, lhs.data, rhs.data.view(lhs.data.dtype))
+        is_remote = isinstance(lhs.dtype.scalar, RemotePointer)  # the choice is, only if both sides are
+        return Handle(chosen, (rhs if is_remote else lhs).dtype.scalar)
 
     def create_clampf(self, arg: Handle, low: Handle, high: Handle, nans: Any) -> Handle:
         return convert(

@@ -1,5 +1,7 @@
 """Unchecked loads, stores and atomics at numeric addresses. Atomics hold across processes."""
 
+import ctypes
+import mmap
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +14,15 @@ from tilewire.interpreter._numbers import Array
 _ORDERED = native.MEM_SEMANTIC.ACQUIRE_RELEASE
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _ONE_LANE = np.ones(1, bool)
+_MS_ASYNC = 1
+_msync = ctypes.PyDLL(None).msync
+_msync.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+
+
+def is_mapped(start: int, stop: int) -> bool:
+    """With this flag `msync` does nothing, but fails where a page is missing."""
+    page = start - start % mmap.PAGESIZE
+    return stop < 1 << 63 and not _msync(page, stop - page, _MS_ASYNC)
 
 
 def _every_lane(addresses: Array) -> Array:
