@@ -104,6 +104,43 @@ def test_streams_interleave_and_run_only_when_the_host_waits(interpreted):
     assert turn.item() == 5
 
 
+def test_torch_operations_keep_their_place_on_a_stream(interpreted):
+    turn, other = torch.zeros(1, dtype=torch.int32), torch.zeros(1)
+    with interpreter.Stream():
+        advance[(1,)](turn, 1)
+        other += 1  # it has nothing to do with that kernel, which would not end yet
+        with interpreter.Stream():
+            advance[(1,)](turn.view(-1), 0)
+        seen = turn.clone()
+        advance[(1,)](turn, 2)
+        turn *= 10
+    assert (other.item(), seen.item(), turn.item()) == (1, 2, 30)
+
+
+@triton.jit
+def hand_over(inbox, flag, peers):
+    tl.store(tw.remote(inbox, 1 - tw.rank(peers), peers), 3)
+    tw.signal(flag, 1, 1 - tw.rank(peers), peers)
+
+
+@triton.jit
+def await_flag(flag, peers):
+    tw.wait(flag, 1, peers)
+
+
+def consume_with_torch(world):
+    inbox, flag = world.zeros(1), world.zeros(1, dtype=torch.int32)
+    with world.stream():
+        hand_over[(1,)](inbox, flag, world.peers)
+        await_flag[(1,)](flag, world.peers)
+        return inbox.sum().item()
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_torch_operation_follows_the_wait_before_it(ranks, check):
+    assert ranks(2, check=check).run(consume_with_torch) == [3, 3]
+
+
 def test_an_event_orders_a_strided_copy(interpreted):
     first, second = interpreter.Stream(), interpreter.Stream()
     turn, gate = torch.zeros(4, 4, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)

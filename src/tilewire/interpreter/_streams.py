@@ -3,10 +3,12 @@
 import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tilewire.interpreter import _memory as memory
+from tilewire.interpreter._dispatch import OperationWatcher, tensors_in
 from tilewire.interpreter._language import interpreting
 from tilewire.interpreter._scheduler import Work, scheduler
 
@@ -43,9 +45,13 @@ class Stream:
 
     def __enter__(self) -> "Stream":
         _entered.set((*_entered.get(), self))
+        if self is not _default:
+            _in_order.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self is not _default:
+            _in_order.__exit__(None, None, None)
         _entered.set(_entered.get()[:-1])
 
     def record_event(self) -> Event:
@@ -72,7 +78,15 @@ class Stream:
                 _finish([work])
 
 
-_default = Stream()
+def _catch_up(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """torch's operations run at once, so one that queued work could bear on first runs its stream so far."""
+    queued = {tensor.untyped_storage().data_ptr() for work in scheduler.queue for _, tensor in work.tensors}
+    used = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(*args, *kwargs.values())}
+    if used & queued or any(heap.holds(address) for heap in scheduler.heaps for address in used):
+        _finish(current_stream()._after)
+
+
+_default, _in_order = Stream(), OperationWatcher(_catch_up)
 _entered: ContextVar[tuple[Stream, ...]] = ContextVar("streams", default=(_default,))
 
 

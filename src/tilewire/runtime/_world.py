@@ -139,7 +139,8 @@ class World(Factories):
     def launch(self, kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`kernel[grid](*args, **kwargs)`, for a kernel that all ranks launch together.
 
-        It advances `tw.epoch`, and makes the loading of the kernel safe in `split` mode.
+        It advances `tw.epoch`, and so follows the world's earlier launches and operations on any stream. It
+        also makes the loading of the kernel safe in `split` mode.
         """
         if not hasattr(kernel, "__getitem__"):
             raise TypeError(f"kernel must be a @triton.jit function, without its grid; got {kernel!r}")
@@ -152,7 +153,7 @@ class World(Factories):
     def stream(self) -> Stream:
         """A new stream of this rank, with `torch.cuda.Stream`'s `with`, `wait_stream` and events.
 
-        In `split` mode it keeps to the rank's SMs. In `cpu` mode it orders kernels, not torch's operations.
+        In `split` mode it keeps to the rank's SMs. In `cpu` mode its kernels run when the host waits.
         """
         self._engine.check_usable()
         return self._device.new_stream()
