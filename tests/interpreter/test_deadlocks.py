@@ -59,6 +59,37 @@ def test_a_slow_rank_is_no_deadlock(ranks):
 
 
 @triton.jit
+def spin_in_vain(flags, limit, peers, FORM: tl.constexpr):
+    done = 0
+    while done == 0:
+        if FORM == "an inner loop":
+            i = 1
+            while i < 3:
+                done |= tl.atomic_add(flags + i, 0)
+                i += 1
+        elif FORM == "a lock":
+            while tl.atomic_cas(flags, 0, 1) == 1:
+                pass
+            done = tl.load(flags + 1)
+            tl.atomic_xchg(flags, 0)
+        else:
+            done = (tl.atomic_add(flags + 1, 0) > tl.load(limit) + tw.rank(peers)).to(tl.int32)
+
+
+def spin(world, form):
+    flags, limit = (torch.zeros(3, dtype=torch.int32) for _ in range(2))
+    spin_in_vain[(2,)](flags, limit, world.peers, form)
+
+
+@pytest.mark.parametrize("form", ["an inner loop", "a lock", "a limit"])
+def test_a_hand_written_spin_is_reported_with_its_flag_and_its_condition(ranks, form):
+    with pytest.raises(tw.RaceError, match="deadlock") as report:
+        ranks(2, check=True).run(spin, form)
+    assert "for byte 4 of argument `flags` of spin_in_vain, which holds 0, to change" in str(report.value)
+    assert ": while done == 0:" in str(report.value) and "`peers`" not in str(report.value)
+
+
+@triton.jit
 def meet_whole_grid(count):
     tl.atomic_add(count, 1)
     while tl.atomic_add(count, 0) < tl.num_programs(0):

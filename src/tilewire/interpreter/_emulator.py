@@ -32,7 +32,9 @@ class Emulator:
         lanes = Lanes(flag.handle, late.handle)
         for loop in scheduler.program.loops:
             loop.paused = True
-        scheduler.pause([Watch(lanes.addresses, lanes.of(seen.handle), lanes.of(wanted.handle))])
+        is_counted = scheduler.program.expected[0] is flag  # and not tagged
+        least = lanes.of(wanted.handle) if is_counted else None
+        scheduler.pause([Watch(lanes.addresses, lanes.of(seen.handle), least)])
 
     def check_remote(self, ptr: tl.tensor, peer: tl.tensor, peers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         known = peers.handle.data.item()  # the table; or a heap's base, which is all that an Iris kernel has

@@ -150,6 +150,9 @@ class Heap:
     def holds(self, address: int) -> bool:
         return any(0 <= address - base < self.nbytes for base in self.bases)
 
+    def in_table(self, address: int) -> bool:
+        return 0 <= address - self.table < self._words.nbytes
+
     def allocation_before(self, offset: int) -> Allocation | None:
         """The last live allocation that starts at or before `offset`."""
         index = bisect.bisect(self._starts, offset)

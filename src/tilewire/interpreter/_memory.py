@@ -32,7 +32,7 @@ def _admit(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) ->
 
 def _note_read(addresses: Array, values: Array, polled: bool) -> None:
     for loop in scheduler.program.loops:
-        loop.read(Watch(addresses, values), polled)
+        loop.read(Watch(addresses, values, polled=polled))
 
 
 def load(addresses: Array, dtype: np.dtype[Any], pointer: tl.dtype, volatile: bool) -> Array:
@@ -68,6 +68,9 @@ def atomic(access: Access, instruction: Callable[[], Array], expected: Array | N
     assert access.found is not None
     if access.mode.kind != "store":
         _note_read(access.addresses, access.found, polled=True)
+    if access.left is not None:
+        for loop in scheduler.program.loops:
+            loop.wrote(access.addresses, access.left)
     return access.found
 
 

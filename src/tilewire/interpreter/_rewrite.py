@@ -33,7 +33,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         name = f"_tw_loop_{node.lineno}"
         end_round = ast.Attribute(ast.Name(name, ast.Load()), "end_round", ast.Load())
-        node.body.append(ast.copy_location(ast.Expr(ast.Call(end_round, [_call("locals")], [])), node))
+        # A spin pauses here, and is reported at its condition.
+        node.body.append(ast.copy_location(ast.Expr(ast.Call(end_round, [_call("locals")], [])), node.test))
         scope = ast.withitem(_call("_tw_while"), ast.Name(name, ast.Store()))
         return ast.copy_location(ast.With([scope], [node]), node)
 

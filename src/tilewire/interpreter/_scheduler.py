@@ -79,10 +79,17 @@ class Watch:
 
     addresses: Array
     seen: Array
-    wanted: Array | None = None
+    wanted: Array | None = None  # by a wait, to which no lesser change matters
+    polled: bool = True  # read by an atomic or a volatile load
+
+    def now(self) -> Array:
+        return raw.load(self.addresses, self.seen.dtype)
 
     def changed(self) -> bool:
-        return raw.load(self.addresses, self.seen.dtype).tobytes() != self.seen.tobytes()
+        now = self.now()
+        if now.tobytes() == self.seen.tobytes():
+            return False
+        return self.wanted is None or bool((now - self.wanted >= 0).all())
 
 
 def _held_lock() -> threading.Lock:

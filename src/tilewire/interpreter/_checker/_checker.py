@@ -46,7 +46,7 @@ class Checker:
     def __init__(self, heap: Heap, check: Check, memory: mmap.mmap, fd: int) -> None:
         self._heap, self._check, self._rank = heap, check, heap.rank
         self._shadow = Shadow(memory, fd, heap.rank, heap.ranks)
-        self._reporter = Reporter(self._shadow, check, heap.rank, heap.name_address)
+        self._reporter = Reporter(self._shadow, check, heap)
         self._accesses = Accesses(heap, self._shadow, self._reporter, check.remote_atomics)
         self._deadlocks = Deadlocks(self._shadow, heap.rank)
         self._wrote_to_heap = False

@@ -1,25 +1,33 @@
 """Puts what the checker finds into words."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tilewire.interpreter import _sites as sites
 from tilewire.interpreter._check import Check
 from tilewire.interpreter._checker._history import Record
 from tilewire.interpreter._checker._shadow import Shadow
 from tilewire.interpreter._modes import MODES
-from tilewire.interpreter._scheduler import Sleeper
+from tilewire.interpreter._scheduler import Sleeper, Watch
 
-_SHOWN_WAITS = 4
+if TYPE_CHECKING:
+    from tilewire.interpreter._heap import Heap
+
+_SHOWN_WAITS, _SHOWN_WATCHES = 4, 3
 
 
 class Reporter:
-    def __init__(self, shadow: Shadow, check: Check, rank: int, name_address: Callable[[int], str]) -> None:
-        self._shadow, self._check, self._rank, self._name_address = shadow, check, rank, name_address
+    def __init__(self, shadow: Shadow, check: Check, heap: Heap) -> None:
+        self._shadow, self._check, self._heap, self._rank = shadow, check, heap, heap.rank
 
     def race(self, address: int, old: Record, new: Record, missed: tuple[Record, Record] | None) -> str:
         """`missed` is a flag's write and a read of it that would have ordered the two, were they stronger."""
-        lines = [f"race on {self._name_address(address)}", self._access(old), self._access(new)]
+        lines = [f"race on {self._heap.name_address(address)}", self._access(old), self._access(new)]
         if MODES[old.mode].sem and MODES[new.mode].sem:
             needed = "gpu" if self._rank_of(old) == self._rank else "sys"
             lines.append(f'They are atomic towards each other only if both have scope="{needed}".')
@@ -31,7 +39,7 @@ class Reporter:
         return self._signed(lines)
 
     def remote_update(self, address: int, access: Record) -> str:
-        headline = f"read-modify-write on {self._name_address(address)}, which some links cannot do"
+        headline = f"read-modify-write on {self._heap.name_address(address)}, which some links cannot do"
         return self._signed([headline, self._access(access)])
 
     def deadlock(self, waits: str) -> str:
@@ -40,13 +48,7 @@ class Reporter:
     def waits(self, paused: Sequence[Sleeper], unstarted: int) -> str:
         lines, frames = [], sys._current_frames()
         for sleeper in paused[:_SHOWN_WAITS]:
-            # Flags come last among what a hand-written loop reads.
-            watch = sleeper.watches[-1] if sleeper.watches else None
-            what = "in a loop that reads nothing"
-            if watch:
-                what = f"for {self._name_address(watch.addresses.item(0))}, which holds {watch.seen.item(0)}"
-                what += f", to reach {watch.wanted.item(0)}" if watch.wanted is not None else ", to change"
-                what += f" (and {watch.seen.size - 1} more)" if watch.seen.size > 1 else ""
+            what = self._awaited(sleeper.watches)
             site = sites.describe(sites.kernel_site(frames[sleeper.thread]))
             lines.append(f"  rank {self._rank}, {sleeper.program}, waits {what}{site}")
         if len(paused) > _SHOWN_WAITS:
@@ -56,6 +58,22 @@ class Reporter:
                 f"  rank {self._rank} has no room for {unstarted} more programs until one of these ends"
             )
         return "\n".join(lines)
+
+    def _awaited(self, watches: Sequence[Watch]) -> str:
+        """A hand-written loop may read more than its flags, which it most likely polls."""
+        outside_table = [watch for watch in watches if not self._heap.in_table(watch.addresses.item(0))]
+        likeliest = sorted(outside_table or watches, key=lambda watch: not watch.polled)
+        shown = list(dict.fromkeys(map(self._watched, likeliest)))[:_SHOWN_WATCHES]
+        return ", or ".join(shown) or "in a loop that reads nothing"
+
+    def _watched(self, watch: Watch) -> str:
+        now = watch.now()
+        late = np.arange(now.size) if watch.wanted is None else (now - watch.wanted < 0).nonzero()[0]
+        lane = late[0] if late.size else 0
+        goal = "change" if watch.wanted is None else f"reach {watch.wanted[lane]}"
+        more = f" (and {late.size - 1} more)" if late.size > 1 else ""
+        flag = self._heap.name_address(watch.addresses.item(lane))
+        return f"for {flag}, which holds {now[lane]}, to {goal}{more}"
 
     def _rank_of(self, access: Record) -> int:
         return access.component % len(self._shadow.seats)
