@@ -46,6 +46,11 @@ def by_rank(tensor: Tensor, dim: int, ranks: int) -> Tensor:
     return torch.unflatten(tensor, dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
 
 
+def _averages_twice(x: Tensor) -> bool:
+    """Within each node and then across them, where a node's sum could overflow."""
+    return x.dtype == torch.float16
+
+
 class Hierarchy:
     """The node's collectives get flat tensors, so that calls of every shape share their kernels."""
 
@@ -117,8 +122,9 @@ class Hierarchy:
         return whole
 
     def _reduce_in_node(self, x: Tensor, op: str) -> Tensor:
-        op = "sum" if op == "avg" else op
-        share: Tensor = reduce_scatter(x, self._node, op=op, algorithm=self._algorithm, config=self._config)
+        op = "sum" if op == "avg" and not _averages_twice(x) else op
+        algorithm = self._algorithm if op == "sum" else "auto"
+        share: Tensor = reduce_scatter(x, self._node, op=op, algorithm=algorithm, config=self._config)
         return share
 
     def _gather_from_nodes(self, x: Tensor) -> Generator[Transfer, None, Tensor]:
@@ -138,7 +144,6 @@ class Hierarchy:
         for part in parts[1:]:
             total = combine(total, part)
         if op == "avg":
-            total = torch.div(
-                total, self._ranks, rounding_mode=None if total.is_floating_point() else "trunc"
-            )
+            count = self._nodes if _averages_twice(parts) else self._ranks
+            total = torch.div(total, count, rounding_mode=None if total.is_floating_point() else "trunc")
         return total.to(parts.dtype)
