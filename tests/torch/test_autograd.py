@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewire as tw
@@ -107,8 +108,7 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def check_gradients(world, case, frozen=(), wrap=lambda fn: fn):
-    inputs, sharded, unsharded, splits = CASES[case]
+def make_inputs(world, inputs, frozen=()):
     wholes = [
         random(world, *shape, seed=i).requires_grad_(i not in frozen) for i, (shape, _) in enumerate(inputs)
     ]
@@ -116,6 +116,12 @@ def check_gradients(world, case, frozen=(), wrap=lambda fn: fn):
         share(world, whole, dim).detach().clone().requires_grad_(whole.requires_grad)
         for whole, (_, dim) in zip(wholes, inputs, strict=True)
     ]
+    return wholes, shards
+
+
+def check_gradients(world, case, frozen=(), wrap=lambda fn: fn):
+    inputs, sharded, unsharded, splits = CASES[case]
+    wholes, shards = make_inputs(world, inputs, frozen)
     wanted, got = as_tuple(unsharded(*wholes)), as_tuple(wrap(sharded)(world, *shards))
     grads = [random(world, *output.shape, seed=("grad", i)) for i, output in enumerate(wanted)]
     torch.autograd.backward(wanted, grads)
@@ -136,6 +142,38 @@ def test_gradients_match_the_unsharded_computation(run, case):
 @pytest.mark.parametrize("case", ["matmul_reduce_scatter", "all_gather_matmul"])
 def test_some_inputs_need_no_gradient(run, case, frozen):
     run(check_gradients, case, frozen)
+
+
+def penalise_gradients(outputs, inputs):
+    loss = sum(output.square().sum() for output in as_tuple(outputs))
+    sum(grad.square().sum() for grad in torch.autograd.grad(loss, inputs, create_graph=True)).backward()
+
+
+def check_second_derivatives(world, case):
+    inputs, sharded, unsharded, _ = CASES[case]
+    wholes, shards = make_inputs(world, inputs)
+    penalise_gradients(unsharded(*wholes), wholes)
+    penalise_gradients(sharded(world, *shards), shards)
+    for i, (shard, whole, (_, dim)) in enumerate(zip(shards, wholes, inputs, strict=True)):
+        assert_close(shard.grad, share(world, whole.grad, dim), f"{case}, input {i}")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("case", CASES)
+def test_second_derivatives_match_too(run, case):
+    run(check_second_derivatives, case)
+
+
+def push_a_tangent(world):
+    x = random(world, TOKENS, WIDTH)
+    with forward_ad.dual_level():
+        assert_close(tw.all_reduce(x, world), 2 * x)
+        with pytest.raises(RuntimeError, match="all_reduce has no forward-mode derivative"):
+            tw.all_reduce(forward_ad.make_dual(x, x), world)
+
+
+def test_a_tangent_is_refused_and_not_dropped(run):
+    run(push_a_tangent)
 
 
 class Operators(TorchDispatchMode):

@@ -126,7 +126,7 @@ def all_gather_matmul(
     return [*result[0], result[1].detach()] if return_gathered else result
 
 
-# The layers need three more, which differ from the above or from torch's own in their gradients.
+# The layers need four more, which differ from the above or from torch's own in their gradients.
 
 
 @_local
@@ -135,6 +135,12 @@ def own_slice(x: Tensor, dim: int, world: str) -> Tensor:
     ranks = world_named(world)
     dim = dimension("taking this rank's slice", dim, x, divisible_by=ranks.size)
     return x.tensor_split(ranks.size, dim)[ranks.rank].clone(memory_format=torch.contiguous_format)
+
+
+@_local
+def for_shards(x: Tensor, world: str) -> Tensor:
+    """A replicated tensor that each rank goes on to use in its own way, so that its gradient is partial."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 @_local
@@ -168,6 +174,7 @@ def _reduced(x: Tensor, op: str, *_: Any) -> Tensor:
 
 @all_to_all.register_fake
 @broadcast.register_fake
+@for_shards.register_fake
 def _same_shape(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling  # unlike `is_compiling`, false while another thread compiles
 
 from tilewire.ops import _gradients  # noqa: F401 (it registers the operators' backward passes)
@@ -60,6 +61,11 @@ def _tensors_in(*values: Any) -> list[Tensor]:
     return [item for group in groups for item in group if isinstance(item, Tensor)]
 
 
+def _refuse_tangents(operation: str, tensors: list[Tensor]) -> None:
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise RuntimeError(f"{operation} has no forward-mode derivative; use backward() or autograd.grad")
+
+
 def _copied_into(operation: str, out: Any, result: Any) -> Any:
     if out is None:
         return result
@@ -103,6 +109,8 @@ def _public(plain: _F) -> Callable[[Callable[..., Any]], _F]:
         @functools.wraps(plain)
         def operation(*args: Any, **kwargs: Any) -> Any:
             out = kwargs.get("out")
+            if forward_ad._current_level >= 0:
+                _refuse_tangents(name, _tensors_in(*args, *kwargs.values()))
             if (
                 is_dynamo_compiling()
                 or _watched((*args, *kwargs.values()))
