@@ -1,3 +1,4 @@
+import copy
 import functools
 from unittest import mock
 
@@ -33,6 +34,19 @@ def train_compiled(world, sequence_parallel, backend):
 @both_ways
 def test_a_sharded_mlp_compiles_once_for_any_token_count(run, sequence_parallel):
     run(train_compiled, sequence_parallel, "inductor")
+
+
+def train_a_compiled_copy(world):
+    torch.compiler.reset()
+    model, sharded = with_twin(world, Mlp(), MLP_PLAN, True)
+    compiled = torch.compile(copy.deepcopy(sharded), backend="aot_eager", fullgraph=True)
+    for _ in range(3):
+        check_model(world, model, compiled, True)
+
+
+@pytest.mark.cpu
+def test_a_copy_that_first_runs_compiled_sums_its_gradients_once(run):
+    run(train_a_compiled_copy)
 
 
 def compile_every_case(world):
@@ -105,6 +119,7 @@ def opcheck(world, name):
         "matmul_all_gather": (x, b, bias, *setting),
         "all_gather_matmul": (x, [b], [bias], -2, True, *setting),
         "own_slice": (x, 1, world._name),
+        "for_shards": (x, world._name),
         "column_linear": (x, b.detach().T.requires_grad_(), bias, world._name),
         "all_gather_for_shards": (x, 1, world._name),
     }

@@ -1,7 +1,15 @@
 """Tensor-parallel layers, and sharding a model that was written for one device."""
 
+from tilewire.nn._clipping import clip_grad_norm_
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, full_state_dict
 from tilewire.nn._parallelize import parallelize
 from tilewire.nn._styles import Packed
 
-__all__ = ["ColumnParallelLinear", "Packed", "RowParallelLinear", "full_state_dict", "parallelize"]
+__all__ = [
+    "ColumnParallelLinear",
+    "Packed",
+    "RowParallelLinear",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "parallelize",
+]

@@ -1,16 +1,39 @@
 """Recognising an attention module by its attributes, so that each rank gets whole heads."""
 
-from collections.abc import Sequence
+import copy
+import re
+from collections.abc import Collection, Sequence
 
 from torch import nn
 
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "key_value_proj_dim")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 _KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
+_QUERIES = re.compile(r"(^|_)(w?q|query|w?qkv)(_|$)|^c_attn$|^in_proj$", re.IGNORECASE)
+_KEYS_OR_VALUES = re.compile(r"(to_|w|linear_)?(k|v|key|value|(?P<both>kv|key_value))(_proj)?", re.IGNORECASE)
 
 
-def _numbers(module: nn.Module, names: Sequence[str]) -> dict[str, int]:
+def _numbers(module: object, names: Sequence[str]) -> dict[str, int]:
     return {name: value for name in names if type(value := getattr(module, name, None)) is int}
+
+
+def _linears(module: nn.Module) -> dict[str, nn.Linear]:
+    return {name: child for name, child in module.named_children() if isinstance(child, nn.Linear)}
+
+
+def keeps_its_queries_whole(module: nn.Module, sharded: Collection[str]) -> bool:
+    """Then the `sharded` children are something else's, such as the MLP's of a whole block."""
+    queries = [name for name in _linears(module) if _QUERIES.search(name)]
+    return bool(queries) and not any(name in sharded for name in queries)
+
+
+def key_and_value_heads(module: nn.Module, width: int) -> dict[str, float]:
+    """The heads that each plain `Linear` for keys or values makes."""
+    return {
+        name: linear.out_features / width / (2 if match["both"] else 1)
+        for name, linear in _linears(module).items()
+        if (match := _KEYS_OR_VALUES.fullmatch(name))
+    }
 
 
 def head_width(module: nn.Module, widest: int) -> int | None:
@@ -26,10 +49,34 @@ def require_whole_heads(name: str, parts: Sequence[int], width: int, ranks: int)
         raise ValueError(
             f"{name} has {' + '.join(map(str, counts))} heads of {width} features, so {ranks} ranks would "
             f"cut a head; for this layer use {' or '.join(map(str, usable))} ranks"
+            + (", or leave the one key and value head out of the plan" if counts == [1] else "")
         )
 
 
-def count_own_heads(module: nn.Module, ranks: int) -> None:
+def require_heads_alike(name: str, module: nn.Module, sharded: Collection[str], width: int) -> None:
+    """What stays whole must serve every head in the same way."""
+    for child, heads in key_and_value_heads(module, width).items():
+        if child not in sharded and heads > 1 and heads.is_integer():
+            raise ValueError(f"{name}.{child} has {heads:.0f} heads, and must be sharded with the queries")
+    for inner, items in module.named_modules(prefix=name):
+        if isinstance(items, nn.ModuleList) and len(items) > 1:
+            shapes = {parameter.shape for parameter in items.parameters()}
+            if shapes == {(width,)}:
+                raise ValueError(f"{inner} has a module for each head; leave {name}'s layers out of the plan")
+
+
+def count_own_heads(module: nn.Module, ranks: int, *, is_packed: bool, is_multi_query: bool) -> None:
     """A module that reshapes by its number of heads now has this rank's."""
-    for name, count in _numbers(module, (*_HEAD_COUNTS, *_KV_HEAD_COUNTS, "all_head_size")).items():
-        setattr(module, name, count // ranks)
+    names = [
+        *_HEAD_COUNTS,
+        "all_head_size",
+        *(["num_key_value_groups"] if is_multi_query else _KV_HEAD_COUNTS),
+    ]
+    holders: list[object] = [module]
+    # In `transformers` it cuts packed outputs by the counts in a config that the whole model shares.
+    if is_packed and hasattr(getattr(module, "config", None), "_attn_implementation"):
+        module.config = copy.copy(module.config)
+        holders.append(module.config)
+    for holder in holders:
+        for name, count in _numbers(holder, names).items():
+            setattr(holder, name, count // ranks)

@@ -48,6 +48,10 @@ class _ParallelLinear(nn.Module, ABC):
     def _multiply(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def _shards(self) -> list[nn.Parameter]:
+        """The parameters that differ between ranks."""
+
+    @abstractmethod
     def _whole_parameters(self) -> dict[str, Tensor]:
         """The sharded parameters by name, gathered from all ranks."""
 
@@ -139,6 +143,9 @@ class ColumnParallelLinear(_ParallelLinear):
             own = nn.functional.linear(x, weight, bias)
         return ops.all_gather(own, world, dim=-1) if self.gather_output else own
 
+    def _shards(self) -> list[nn.Parameter]:
+        return list(self.parameters())
+
     def _whole_parameters(self) -> dict[str, Tensor]:
         widths = [part // self.world.size for part in self.parts]
         return {
@@ -190,6 +197,9 @@ class RowParallelLinear(_ParallelLinear):
             return ops.matmul_reduce_scatter(x, self.weight.T, self.world, dim=SEQUENCE, bias=self.bias)
         return ops.matmul_all_reduce(x, self.weight.T, self.world, bias=self.bias)
 
+    def _shards(self) -> list[nn.Parameter]:
+        return [self.weight]
+
     def _whole_parameters(self) -> dict[str, Tensor]:
         return {"weight": ops.all_gather(self.weight.detach(), self.world, dim=1)}
 
@@ -199,16 +209,19 @@ def require_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module; got {type(model)}")
 
 
+def parallel_layers(model: nn.Module) -> list[_ParallelLinear]:
+    require_model(model)
+    return [layer for layer in model.modules() if isinstance(layer, _ParallelLinear)]
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """`model.state_dict()` with every sharded weight whole again, as the unsharded model would load it.
 
     Collective; every rank gets all of it.
     """
-    require_model(model)
     wholes = {
         id(getattr(layer, name)): whole
-        for layer in model.modules()
-        if isinstance(layer, _ParallelLinear)
+        for layer in parallel_layers(model)
         for name, whole in layer._whole_parameters().items()
     }
     state = model.state_dict()

@@ -1,20 +1,23 @@
 """Sharding a model by a plan."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar, cast
 
 from torch import nn
 
 from tilewire.nn import _attention as attention
+from tilewire.nn import _partial as partial
 from tilewire.nn import _sequence as sequence
-from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, require_model
+from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, parallel_layers, require_model
 from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
 from tilewire.runtime import World
 from tilewire.runtime._world import require_world
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Layer = ColumnParallelLinear | RowParallelLinear
+_ACTIVATION = re.compile(r"(act|activation|prelu)(_fn|_func|_function)?")
 
 
 def parallelize(
@@ -36,9 +39,8 @@ def parallelize(
     styles = resolve(model, plan)
     marked = [name for name, style in styles.items() if style == SEQUENCE_REGION]
     regions = (marked or [_whole(model)]) if sequence_parallel else []
-    for outer in regions:
-        if inner := next((name for name in regions if name.startswith(f"{outer}.")), None):
-            raise ValueError(f"{inner} lies within {outer}; give only one of them the style 'sequence'")
+    for region in filter(None, regions):
+        _require_splittable(model, region, regions)
 
     by_parent: dict[str, dict[str, Style]] = defaultdict(dict)
     for name, style in styles.items():
@@ -54,17 +56,50 @@ def parallelize(
     # Nothing is refused from here on.
     for name, layer in layers.items():
         model.set_submodule(name, layer)
-    partial = [parameter for region in regions for parameter in model.get_submodule(region).parameters()]
+    _turn_off_fast_paths(model)
+    in_slices = {parameter for region in regions for parameter in model.get_submodule(region).parameters()}
+    in_shards = set[nn.Parameter]()
     for parent, width in widths.items():
+        module = model.get_submodule(parent)
+        in_shards.update(_between_shards(module))
         if width:
-            module = model.get_submodule(parent)
-            _adapt_attention(module, [layers[name] for name in by_parent[parent]], world)
-            partial += [p for p in module.parameters() if p.shape == (width,)]  # such as a norm of each head
-    complete = {parameter for layer in layers.values() for parameter in layer.parameters()}
-    sequence.sum_gradients(set(partial) - complete, world)
+            _adapt_attention(module, [layers[name] for name in by_parent[parent]], width, world)
+            in_shards.update(p for p in module.parameters() if p.shape == (width,))  # such as a head's norm
+    complete = {parameter for layer in parallel_layers(model) for parameter in layer.parameters()}
+    partial.sum_gradients(model, (in_slices | in_shards) - complete, world)
     for region in filter(None, regions):
         sequence.split_within(model.get_submodule(region), world)
     return model
+
+
+def _require_splittable(model: nn.Module, region: str, regions: list[str]) -> None:
+    if inner := next((name for name in regions if name.startswith(f"{region}.")), None):
+        raise ValueError(f"{inner} lies within {region}; give only one of them the style 'sequence'")
+    if not sequence.has_distinct_ends(sequence.layers_of(model.get_submodule(region))):
+        raise ValueError(
+            f"{region} is empty, or repeats its first or last layer; give the style 'sequence' to a module "
+            "that is called once"
+        )
+
+
+def _turn_off_fast_paths(model: nn.Module) -> None:
+    """Without gradients, torch's encoder would read its layers' weights in place of calling them."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and parallel_layers(module):
+            module.activation_relu_or_gelu = 0
+        if isinstance(module, nn.TransformerEncoder) and parallel_layers(module):
+            module.use_nested_tensor = False
+
+
+def _between_shards(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Those of the children that act on this rank's features, such as an activation that learns."""
+    inside, is_chain = False, isinstance(module, nn.Sequential)
+    is_mlp = not is_chain and any(isinstance(child, RowParallelLinear) for child in module.children())
+    for name, child in module.named_children():
+        if isinstance(child, _Layer):
+            inside = isinstance(child, ColumnParallelLinear) and not child.gather_output
+        elif (is_chain and inside) or (is_mlp and _ACTIVATION.fullmatch(name)):
+            yield from (parameter for parameter in child.parameters() if parameter.numel() == 1)
 
 
 def _whole(model: nn.Module) -> str:
@@ -91,13 +126,16 @@ def _head_width(model: nn.Module, parent: str, styles: Mapping[str, Style], rank
         for name, style in styles.items()
         if style not in (ROWWISE, COLWISE_GATHER)
     }
-    if not parts:
+    module, children = model.get_submodule(parent), [name.rpartition(".")[2] for name in parts]
+    if not parts or attention.keeps_its_queries_whole(module, children):
         return None
     outputs = [_linear(model, name).in_features for name, style in styles.items() if style == ROWWISE]
-    width = attention.head_width(model.get_submodule(parent), min(outputs or [max(map(max, parts.values()))]))
+    width = attention.head_width(module, min(outputs or [max(map(max, parts.values()))]))
     if width:
         for name, own in sorted(parts.items(), key=lambda item: min(item[1])):
             attention.require_whole_heads(name, own, width, ranks)
+        if ranks > 1:
+            attention.require_heads_alike(parent, module, children, width)
     return width
 
 
@@ -117,11 +155,16 @@ def _shard(model: nn.Module, name: str, style: Style, world: World, sequence_par
         raise ValueError(f"{name}: {error}") from None
 
 
-def _adapt_attention(module: nn.Module, layers: list[_Layer], world: World) -> None:
-    attention.count_own_heads(module, world.size)
+def _adapt_attention(module: nn.Module, layers: list[_Layer], width: int, world: World) -> None:
     projections = [layer for layer in layers if isinstance(layer, ColumnParallelLinear)]
+    unsharded = [name for name, heads in attention.key_and_value_heads(module, width).items() if heads == 1]
+    is_packed = any(len(layer.parts) > 1 for layer in projections)
+    attention.count_own_heads(module, world.size, is_packed=is_packed, is_multi_query=bool(unsharded))
+    if not projections[0].sequence_parallel:
+        for name in unsharded:
+            partial.sum_output_gradient(module.get_submodule(name), world)
     # With two row-parallel layers it is a whole block, whose residual must stay in slices.
-    if projections[0].sequence_parallel and len(layers) - len(projections) <= 1:
+    elif len(layers) - len(projections) <= 1:
         sequence.gather_input(module, world)
         for layer in projections:
             layer._input_is_gathered = True

@@ -1,22 +1,48 @@
-"""The edges of sequence parallelism: where activations are split or gathered, and gradients summed."""
+"""The edges of sequence parallelism: where activations are split or gathered."""
 
 import functools
-from collections.abc import Iterable
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
 
 from tilewire import ops
 from tilewire.nn._linear import SEQUENCE
+from tilewire.nn._partial import for_shards
 from tilewire.ops import _operators as operators
 from tilewire.runtime import World
 
+# What a layer calls the other sequence of its cross-attention, which stays whole.
+_MEMORIES = ("encoder_hidden_states", "key_value_states", "encoder_out", "memory", "context")
+
+
+def layers_of(region: nn.Module) -> list[nn.Module]:
+    """What is called in turn: a container's items, since a model may loop over it, or else the module."""
+    if type(region).forward not in (nn.Module.forward, nn.Sequential.forward):
+        return [region]
+    layers = [layer for item in region._modules.values() if item is not None for layer in layers_of(item)]
+    is_callable = isinstance(region, nn.Sequential)
+    return [region] if is_callable and not has_distinct_ends(layers) else layers
+
+
+def has_distinct_ends(layers: list[nn.Module]) -> bool:
+    return bool(layers) and layers.count(layers[0]) == layers.count(layers[-1]) == 1
+
 
 def split_within(region: nn.Module, world: World) -> None:
-    """`region`, a module or a list of layers, takes and gives whole sequences and works on slices."""
-    first, last = (region[0], region[-1]) if isinstance(region, nn.ModuleList) else (region, region)
-    first.register_forward_pre_hook(functools.partial(_on_input, _split, world), with_kwargs=True)
-    last.register_forward_hook(functools.partial(_gather_output, world))
+    """`region` takes and gives whole sequences and works on slices."""
+    if getattr(region, "_works_on_slices", False):
+        return
+    setattr(region, "_works_on_slices", True)  # noqa: B010 (a Module's attributes are typed as tensors)
+    layers = layers_of(region)
+    layers[0].register_forward_pre_hook(
+        functools.partial(_on_input, _split, world), with_kwargs=True, prepend=True
+    )
+    layers[-1].register_forward_hook(functools.partial(_gather_output, world))
+    for layer in dict.fromkeys(layers):
+        names = list(inspect.signature(layer.forward).parameters)
+        if memories := {name: names.index(name) for name in names[1:] if name in _MEMORIES}:
+            layer.register_forward_pre_hook(functools.partial(_share, memories, world), with_kwargs=True)
 
 
 def gather_input(attention: nn.Module, world: World) -> None:
@@ -24,16 +50,12 @@ def gather_input(attention: nn.Module, world: World) -> None:
     attention.register_forward_pre_hook(functools.partial(_on_input, _gather, world), with_kwargs=True)
 
 
-def sum_gradients(parameters: Iterable[nn.Parameter], world: World) -> None:
-    """For parameters that all ranks hold, and that each applies only to its own tokens or heads."""
-    for parameter in parameters:
-        if parameter.is_floating_point():
-            trains = parameter.requires_grad  # a frozen parameter takes no hook, but may be thawed later
-            parameter.requires_grad_().register_hook(functools.partial(ops.all_reduce, world=world))
-            parameter.requires_grad_(trains)
-
-
 def _split(x: Tensor, world: World) -> Any:
+    if x.shape[SEQUENCE] % world.size:
+        raise ValueError(
+            f"sequence parallelism cannot divide {x.shape[SEQUENCE]} tokens among {world.size} ranks; pad "
+            "the sequence, and to generate token by token shard the model without sequence_parallel"
+        )
     return operators.own_slice(x, SEQUENCE, world._name)
 
 
@@ -50,6 +72,15 @@ def _on_input(
     return (
         tuple(changed if value is x else value for value in args),
         {name: changed if value is x else value for name, value in kwargs.items()},
+    )
+
+
+def _share(
+    positions: dict[str, int], world: World, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return (
+        tuple(for_shards(value, world) if i in positions.values() else value for i, value in enumerate(args)),
+        {name: for_shards(value, world) if name in positions else value for name, value in kwargs.items()},
     )
 
 
