@@ -72,6 +72,16 @@ def test_a_sweep_saves_each_row_and_outlives_failed_ones(command, tmp_path, monk
     assert "floor (perfect overlap)" in (tmp_path / "out.svg").read_text()
 
 
+def test_a_row_too_large_for_memory_fails_alone(command, tmp_path, monkeypatch):
+    heaps, real_ranks = [], _runner.Ranks
+    monkeypatch.setattr(_runner, "Ranks", lambda n, how: heaps.append(how.heap_size) or real_ranks(n, how))
+    (tmp_path / "rows.csv").write_text("size\n64\n1000000GiB\n64\n128\n")
+    command("all-reduce -r 1 --csv rows.csv --input_memory symmetric --no-benchmark --output_file out.json")
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [result["success"] for result in results] == [True, False, True, True]
+    assert [heap > 1 << 40 for heap in heaps] == [True, False, True, False]
+
+
 def test_a_range_of_sizes_gives_a_list_and_a_curve_for_each_algorithm(command, tmp_path):
     status, _, _ = command("all-gather --size 1KiB:4KiB --algorithm all --repeat 1 --output_file out.json")
     results = json.loads((tmp_path / "out.json").read_text())

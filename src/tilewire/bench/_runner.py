@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -23,6 +23,8 @@ from tilewire.runtime._settings import Settings, make_settings, resolve_mode
 from tilewire.runtime._spawn import Ranks
 
 _MIB = 1 << 20
+
+Job = Callable[[World, Options], Any]
 
 
 class _Surveyor:
@@ -87,23 +89,45 @@ def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
     obstacles = {options: _obstacle(options) for options in configurations}
     if all(obstacles.values()):
         raise ValueError(obstacles[configurations[0]])
-    with contextlib.ExitStack() as running:
-        current = None
-        for options in configurations:
+    with _Sweep() as sweep:
+        for index, options in enumerate(configurations):
             if obstacle := obstacles[options]:
                 yield [_failure(options, obstacle)]
-                continue
-            try:
-                if current != _world_of(options):
-                    running.close()
-                    current = _world_of(options)
-                    alike = [o for o in configurations if not obstacles[o] and _world_of(o) == current]
-                    run = running.enter_context(_start(settle_ranks(options).num_ranks, settings_for(alike)))
-                results = run(options)
-            except Exception as error:
-                current, results = None, [_failure(options, error)]  # any failure ends a world
-            yield results
+            else:
+                yield sweep.run(options, (o for o in configurations[index:] if not obstacles[o]))
     _nccl.leave()
+
+
+class _Sweep(contextlib.ExitStack):
+    """Keeps a set of ranks for as long as it serves."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._served: list[Options] = []
+        self._refused: set[Settings] = set()
+
+    def run(self, options: Options, remaining: Iterable[Options]) -> list[Result]:
+        try:
+            if options not in self._served:
+                self._restart(options, remaining)
+            return list(self._run(compare, options))
+        except Exception as error:
+            self._served = []  # any failure ends a world
+            return [_failure(options, error)]
+
+    def _restart(self, options: Options, remaining: Iterable[Options]) -> None:
+        self.close()
+        alike = [o for o in remaining if _world_of(o) == _world_of(options)]
+        size, shared, own = settle_ranks(options).num_ranks, settings_for(alike), settings_for([options])
+        if shared not in self._refused:
+            try:
+                self._run, self._served = self.enter_context(start_ranks(size, shared)), alike
+                return
+            except Exception:
+                if shared == own:
+                    raise
+                self._refused.add(shared)  # a later row asks for too much, and only that one should fail
+        self._run, self._served = self.enter_context(start_ranks(size, own)), [options]
 
 
 def _with_own_trace(options: Options, number: int) -> Options:
@@ -125,17 +149,19 @@ def _world_of(options: Options) -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
-def _start(size: int, settings: Settings) -> Iterator[Callable[[Options], list[Result]]]:
+def start_ranks(size: int, settings: Settings) -> Iterator[Callable[[Job, Options], Any]]:
+    """New ranks, or the launcher's. Gives a function that runs a job on all, and returns one's result."""
     if not under_launcher():
         with Ranks(size, settings) as ranks:
-            yield lambda options: ranks.run(compare, options)[0]
+            ranks.run(World.barrier)  # so that a failure to start is raised here
+            yield lambda job, options: ranks.run(job, options)[0]
         return
     sizes = {"heap_size": settings.heap_size, "workspace_size": settings.workspace_size}
     with init(mode=settings.mode, link=settings.link, **sizes) as world:  # type: ignore[arg-type]
 
-        def run(options: Options) -> list[Result]:
+        def run(job: Job, options: Options) -> Any:
             try:
-                return compare(world, options)
+                return job(world, options)
             except BaseException as error:
                 world._abandon(error)  # now, because peers may be waiting for this rank
                 raise
