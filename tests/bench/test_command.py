@@ -25,6 +25,12 @@ def command(mode, tmp_path, monkeypatch, capsys):
     return run
 
 
+def torchrun(line, folder):
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node 2"
+    words = f"{launcher} -m tilewire {line} --mode cpu".split()
+    return subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)
+
+
 def parse(line):
     bench.configure(parser := argparse.ArgumentParser())
     return vars(parser.parse_args(["latency", *line.split()]))
@@ -96,15 +102,14 @@ def test_a_range_of_sizes_gives_a_list_and_a_curve_for_each_algorithm(command, t
 @pytest.mark.cpu
 def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
     (tmp_path / "rows.csv").write_text("size,algorithm\n1KiB,auto\n1MiB,low_latency\n2KiB,ring\n")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    line = "--nproc-per-node 2 -m tilewire bench all-reduce --mode cpu --csv rows.csv --output_file out.json"
-    done = subprocess.run([*torchrun, *line.split()], cwd=tmp_path, capture_output=True, text=True)
+    done = torchrun("bench all-reduce --csv rows.csv --output_file out.json --plot out.svg", tmp_path)
     results = json.loads((tmp_path / "out.json").read_text())
     assert [(r["success"], r.get("world_size")) for r in results] == [(True, 2), (False, None), (True, 2)], (
         done.stderr
     )
     assert done.stdout.count("validation") == 1
     assert done.returncode != 0
+    assert (tmp_path / "out.svg").read_text().endswith("</svg>\n")  # rank 1's exit did not cut it short
 
 
 @pytest.mark.parametrize(

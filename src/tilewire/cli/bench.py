@@ -2,12 +2,11 @@
 
 import argparse
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tilewire.bench import _plot, _results
+from tilewire.bench import _launcher, _plot, _results
 from tilewire.bench._catalog import WORKLOADS, configurations
 from tilewire.bench._options import OPTIONS, Options
 from tilewire.bench._results import Result
@@ -43,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run every configuration, write what was asked for, and return the exit status."""
-    speaks = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+    speaks = _launcher.speaks()
     given = given_options(args)
     todo, cautions = configurations(args.workload, given), list[str]()
     if args.csv is not None:
@@ -69,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
     finally:  # an interrupted sweep still shows what it has
         if speaks and results:
             _report(results, args)
-    # A launcher ends all ranks once one has failed, which could cut the report short.
-    return int(speaks and any(map(_results.failed, results)))
+    _launcher.wait_for_the_report()
+    return int(any(map(_results.failed, results)))
 
 
 def _check_files(args: argparse.Namespace, todo: list[Options]) -> None:

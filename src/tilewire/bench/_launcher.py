@@ -1,0 +1,33 @@
+"""A command that a launcher runs once for each rank. Importing this does not load torch."""
+
+import contextlib
+import os
+import sys
+from datetime import timedelta
+
+
+def speaks() -> bool:
+    """Whether this is the process that prints, and writes the files."""
+    return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+
+
+def wait_for_the_report() -> None:
+    """A launcher ends all ranks once one has failed, so none may leave while rank 0 still writes.
+
+    They meet in the launcher's store, because a failure has ended their world.
+    """
+    from torch.distributed import DistError
+
+    from tilewire.runtime._init import _connect_to_launcher, under_launcher
+    from tilewire.runtime._settings import DEFAULT_TIMEOUT
+
+    if not under_launcher():
+        return
+    sys.stdout.flush()
+    key = f"tilewire/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/reported"
+    with contextlib.suppress(DistError):  # rank 0 is too late, or has left and taken the store with it
+        store, rank, _ = _connect_to_launcher()
+        if rank == 0:
+            store.set(key, "")
+        else:
+            store.wait([key], timedelta(seconds=DEFAULT_TIMEOUT))
