@@ -153,6 +153,12 @@ def test_a_size_for_a_gpu_gets_a_warning_before_it_is_interpreted(command, monke
     assert ("may take minutes or hours" in command(line)[2]) == warns
 
 
+@pytest.mark.cpu
+def test_tune_joins_the_ranks_of_torchrun(tmp_path):
+    done = torchrun("tune broadcast --size 64", tmp_path)
+    assert (done.returncode, done.stdout.count("(kept)")) == (0, 1), done.stderr
+
+
 def test_tune_suggests_only_flags_that_it_has(capsys):
     assert main(["tune", "all-reduce", "-m", "3"]) == 1
     assert capsys.readouterr().err.endswith("it takes --size, --datatype, --input_memory, --output_memory\n")

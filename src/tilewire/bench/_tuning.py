@@ -6,10 +6,9 @@ from tilewire import ops
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Draw
 from tilewire.bench._options import Options
-from tilewire.bench._runner import settings_for, settle_ranks
+from tilewire.bench._runner import settings_for, settle_ranks, start_ranks
 from tilewire.bench._workload import Operation
 from tilewire.runtime import World
-from tilewire.runtime._spawn import Ranks
 
 Tuned = tuple[str, list[dict[str, Any]]]  # the call in words, and its candidates from the fastest
 
@@ -22,8 +21,8 @@ def tune_all(configurations: list[Options]) -> list[Tuned]:
         raise ValueError(
             f"{first.workload} has no algorithms to choose from; tune one such as gemm-all-reduce"
         )
-    with Ranks(first.num_ranks, settings_for(configurations)) as ranks:
-        return [ranks.run(_tune, options)[0] for options in configurations]
+    with start_ranks(first.num_ranks, settings_for(configurations)) as run:
+        return [run(_tune, options) for options in configurations]
 
 
 def _tune(world: World, options: Options) -> Tuned:

@@ -3,6 +3,7 @@
 import argparse
 
 from tilewire.bench._catalog import WORKLOADS, configurations
+from tilewire.bench._launcher import speaks
 from tilewire.cli.run_options import add_options, given_options
 
 _OPTIONS = ("m", "n", "k", "size", "datatype", "input_memory", "output_memory", "num_ranks", "mode", "link")
@@ -16,7 +17,8 @@ model makes, with its bias or its batch dimensions, use tw.tune."""
 _EXAMPLES = """\
 examples:
   tilewire tune gemm-all-reduce -m 4096 -n 8192 -k 28672 -r 8
-  tilewire tune all-reduce --size 16KiB:16MiB -r 4"""
+  tilewire tune all-reduce --size 16KiB:16MiB -r 4
+  torchrun --nproc-per-node 8 -m tilewire tune all-gather-gemm"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,10 @@ def run(args: argparse.Namespace) -> int:
     from tilewire.bench._tuning import tune_all  # it loads torch, which bad input should not wait for
     from tilewire.runtime._tuning_cache import cache_path
 
-    for call, candidates in tune_all(todo):
+    tuned = tune_all(todo)
+    if not speaks():
+        return 0
+    for call, candidates in tuned:
         print(call)
         for place, candidate in enumerate(candidates):
             config = "".join(f" {name}={value}" for name, value in candidate["config"].items())
