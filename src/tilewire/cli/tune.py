@@ -11,8 +11,9 @@ _OPTIONS = ("m", "n", "k", "size", "datatype", "input_memory", "output_memory", 
 _DESCRIPTION = """\
 Measure an operation's algorithms on this machine, and keep the fastest for algorithm="auto".
 
-A winner serves calls with the same shapes, type and options. To tune exactly the call that a
-model makes, with its bias or its batch dimensions, use tw.tune."""
+A winner serves calls with the same shapes, type and options, in ordinary and symmetric memory
+alike: tuning with another --input_memory or --output_memory replaces it. To tune exactly the
+call that a model makes, with its bias or its batch dimensions, use tw.tune."""
 
 _EXAMPLES = """\
 examples:
