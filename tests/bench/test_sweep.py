@@ -22,6 +22,9 @@ AS_SAVED = {
     "case and padding": CLEAN.upper().replace(",", " , ").replace("BLK_M", "Blk M").encode(),
     "title and blank rows": ("Shapes, second try\n,,,\n" + CLEAN.replace("\n", "\n\n")).encode(),
     "title that names a column": ("Mode,split\n" + CLEAN).encode(),
+    "two lines of title": ("Mode,split\nRanks,8\n" + CLEAN).encode(),
+    "a row that is only a note": CLEAN.replace("blk_m\n", "blk_m,notes\n,,,,big ones\n").encode(),
+    "quotes in notes": b'm,n,datatype,blk_m,notes\n4096,512,fp16,64,"a\nb"\n128,256,bf16,32,"big" 5" card\n',
     "empty columns": CLEAN.replace("\n", ",,\n").encode(),
 }
 
@@ -61,6 +64,10 @@ def test_an_empty_cell_takes_the_flags_value_and_any_option_is_a_column(tmp_path
         ("m,n\n4096,5,512\n", "line 2: '512' is in column 3, which has no heading"),
         ("only_gemm,only_comm\nyes,yes\n", "line 2: --only_gemm and --only_comm exclude each other"),
         ("m,size\n1,2\n", "line 2: .* has no use for --size"),
+        ('m,notes\n1,"open\n2,x\n', "line 2: a quote is left open"),
+        ('m,notes\n1,"open\n2,"closed"\n3,x\n', "line 2: a quote is left open"),
+        ("m,n\n1,2\n\nm,n,k\n3,4,5\n", "line 4: a second table starts here, after that on line 1"),
+        ("m,notes\n,later\n", "no row under the header"),
         ("m,n\n", "no row under the header"),
         ("1,2\n3,4\n", "no line names the columns"),
         ("", "no line names the columns"),

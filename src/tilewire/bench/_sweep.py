@@ -1,5 +1,7 @@
 """A sweep's file: one configuration for each row, saved by a spreadsheet or typed by hand."""
 
+import contextlib
+import csv
 import difflib
 import re
 import unicodedata
@@ -39,22 +41,38 @@ def read_sweep(path: str, workload: str, flags: Mapping[str, Any]) -> tuple[list
 
 
 def _read(path: str, workload: str, flags: Mapping[str, Any], notes: Notes) -> list[Options]:
-    table = _find_table(path, notes)
+    lines = read_lines(path, notes)
+    table = _only_table(lines)
     columns = _columns(table.header, table.header_line)
     rows = list(table.rows)
-    if not rows:
-        raise ValueError(f"there is no row under the header on line {table.header_line}")
     mark = table.decimal_mark((cell for _, cells in rows for cell in cells), notes)
     found = []
     for line, cells in rows:
         try:
-            found += configurations(workload, {**flags, **_values(columns, cells, mark)})
+            _require_closed_quotes(lines[line - 1 :], table.separator)
+            if values := _values(columns, cells, mark):
+                found += configurations(workload, {**flags, **values})
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
+    if not found:
+        raise ValueError(f"there is no row under the header on line {table.header_line}")
     return found
 
 
-def _find_table(path: str, notes: Notes) -> Table:
+def _only_table(lines: list[str]) -> Table:
+    table = _find_table(lines)
+    if not table:
+        raise ValueError("no line names the columns; save it as CSV, under a header such as m,n,k,datatype")
+    above = _find_table(lines[: table.header_line - 1])
+    if above and _sets_an_option(above):
+        raise ValueError(
+            f"line {table.header_line}: a second table starts here, after that on line {above.header_line}; "
+            "put all rows under one header"
+        )
+    return table
+
+
+def _find_table(lines: list[str]) -> Table | None:
     """A title may hold an option's name too, so the header is the line that holds the most."""
 
     def known(cells: list[str]) -> int:
@@ -64,12 +82,30 @@ def _find_table(path: str, notes: Notes) -> Table:
         counts.append(known(cells))
         return False
 
-    lines, counts = read_lines(path, notes), [1]
+    counts = [1]
     find_table(lines, survey)
     most = max(counts)
-    if table := find_table(lines, lambda cells: known(cells) == most):
-        return table
-    raise ValueError("no line names the columns; save it as CSV, under a header such as m,n,k,datatype")
+    return find_table(lines, lambda cells: known(cells) == most)
+
+
+def _sets_an_option(table: Table) -> bool:
+    """What tells a table from a title."""
+    for _, cells in table.rows:
+        for heading, cell in zip(table.header, cells, strict=False):
+            with contextlib.suppress(ValueError):
+                if _values([_COLUMNS.get(_plain(heading))], [cell], "," if "," in cell else "."):
+                    return True
+    return False
+
+
+def _require_closed_quotes(lines: list[str], separator: str) -> None:
+    """A row that runs over several lines must be exact CSV, or it may have swallowed the rows after it."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        next(reader)
+    except csv.Error:
+        if reader.line_num > 1:
+            raise ValueError("a quote is left open; close it or remove it") from None
 
 
 def _columns(header: list[str], line: int) -> list[str | None]:
