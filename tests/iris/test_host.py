@@ -68,6 +68,21 @@ def test_factories_have_iris_defaults_and_errors(ranks):
     ranks(2).run(use_factories)
 
 
+def allocate_in_a_row(world):
+    ctx = iris.iris(world=world)
+    alignment = ctx.heap_size // 16
+    for nbytes in (alignment, 100):
+        blocks = [ctx.heap.allocate(nbytes, torch.uint8, alignment) for _ in range(15)]
+        offsets = {block.data_ptr() - ctx.heap.bases[world.rank] for block in blocks}
+        assert len(offsets) == 15 and not any(offset % alignment for offset in offsets)
+        del blocks
+    assert ctx.heap.allocate(0, torch.float32).shape == (0,)
+
+
+def test_the_heap_pads_only_as_far_as_the_alignment_needs(ranks):
+    ranks(2).run(allocate_in_a_row)
+
+
 def broadcast_and_time(world):
     ctx = iris.iris(world=world)
     assert (ctx.get_rank(), ctx.get_num_ranks(), ctx.get_device()) == (world.rank, 2, world.device)

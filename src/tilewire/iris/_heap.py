@@ -23,9 +23,15 @@ class Heap:
         nbytes = whole_number("num_elements", num_elements, 0) * dtype.itemsize
         if whole_number("alignment", alignment, 1) & (alignment - 1):
             raise ValueError(f"alignment must be a power of two; got {alignment}")
-        block = self._make("empty", nbytes + alignment, dtype=torch.uint8)
-        skipped = (self._start - block.data_ptr()) % alignment
-        return block[skipped : skipped + nbytes].view(dtype)
+        # Only a block shows where it lies. One with too little padding is given back, alike on every rank.
+        padding = 0
+        while True:
+            block = self._make("empty", padding + max(nbytes, 1), dtype=torch.uint8)
+            skipped = (self._start - block.data_ptr()) % alignment
+            if skipped <= padding:
+                return block[skipped : skipped + nbytes].view(dtype)
+            padding = skipped
+            del block
 
     def is_symmetric(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor`, of any shape, lies on this rank's heap. An empty one always does."""
