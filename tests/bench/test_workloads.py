@@ -227,6 +227,11 @@ def test_one_side_alone_has_only_its_own_keys(ranks, only, absent):
     assert [key for key in result if key.startswith("success_")] == [only.replace("only", "success")]
 
 
+@pytest.mark.parametrize("n", [32, 2])
+def test_a_gemm_alone_needs_no_transfer_that_divides_among_the_ranks(ranks, n):
+    assert run(ranks, INDEPENDENT[0], 3, n=n, only_gemm=True, benchmark=False)["success"]
+
+
 def test_a_count_that_could_deadlock_is_clamped_with_a_warning(ranks):
     result = run(ranks, INDEPENDENT[0], comm_sms=1000, gemm_sms=3, BLK_M=16, BLK_N=32, benchmark=False)
     assert (result["success"], result["gemm_sms"], result["comm_sms"]) == (True, 3, result["total_sms"])

@@ -187,7 +187,9 @@ class BesideAllScatter(Independent):
     kernel, vectors_in_flight = tilewire_all_scatter_tiles, 8
 
     def make_exchange(self) -> Exchange:
-        own_columns = self.intermediate(self.options.m_comm, self.share("n_comm"))
+        options = self.options
+        width = options.n_comm // self.world.size if options.only_gemm else self.share("n_comm")
+        own_columns = self.intermediate(options.m_comm, width)
         return Exchange("all_gather", own_columns, self.message, dim=1)
 
     def transferred(self, draw: Draw) -> torch.Tensor:
