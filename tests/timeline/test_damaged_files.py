@@ -173,6 +173,10 @@ REFUSALS = {
     ),
     "XLA on the CPU": (lambda: chrome(named(0, "/host:CPU"), span("dot", 1, 1)), "no GPU kernels"),
     "only copies": (lambda: chrome(kernel("Memcpy HtoD", 1, 1, cat="gpu_memcpy")), "no GPU kernels"),
+    "tile trace of waits": (
+        lambda: chrome(span("wait", 1, 1, "wait"), tilewire={"format": "tile-trace", "version": 1}),
+        "no compute or comm spans: copy engines",
+    ),
     "cut in its header": (lambda: '{"schemaVersion": 1, "deviceProp', "breaks off before any GPU kernels"),
     "cut in its events": (lambda: '{"traceEvents": [{"ph": "X", "na', "breaks off before any GPU kernels"),
     "cut gzip": (lambda: gzip.compress(KINETO.encode())[:5], "breaks off before any GPU kernels"),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from tilewire.timeline._model import Device
+from tilewire.timeline._model import TILE_TRACE, Device
 from tilewire.timeline._problems import NoKernels, Notes, TraceError
 from tilewire.timeline._readers.builder import Builder, ReadOptions
 from tilewire.timeline._readers.csv_trace import is_trace_header, missing_columns, read_csv
@@ -33,6 +33,11 @@ _ADVICE_BY_MAGIC = {
     b"BZh9": _UNPACK_FIRST.format("bzip2 data"),
     GZIP_MAGIC: _UNPACK_FIRST.format("gzipped twice"),
 }
+_NO_KERNELS = "no GPU kernels in this trace; was GPU activity recorded?"
+_NO_TILES = (
+    "this tile trace has no compute or comm spans: copy engines, the vendor's GEMM and kernels that mark "
+    "no spans record none; trace another algorithm, or record this one with a profiler"
+)
 _UNKNOWN = (
     "unknown format: not a Chrome or rocprofv3 JSON trace, an Nsight Systems SQLite export, "
     "a CSV with name, start and end or duration, or a thread log (for other logs, give --pattern)"
@@ -55,7 +60,7 @@ def read_trace(source: Path | IO[bytes], name: str, options: ReadOptions) -> Tra
         else:
             _read(source, None, builder)
         if not (devices := builder.finish()):
-            raise NoKernels("no GPU kernels in this trace; was GPU activity recorded?")
+            raise NoKernels(_NO_TILES if builder.format == TILE_TRACE else _NO_KERNELS)
     except TraceError as error:
         is_cut = isinstance(error, NoKernels) and builder.notes.cut_short
         cause = "the file breaks off before any GPU kernels" if is_cut else error
