@@ -121,6 +121,8 @@ def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
         ("gemm-all-reduce-independent --gemm_only --only-comm", "exclude each other"),
         ("latency -r 1", "at least 2 ranks"),
         ("load --output_file absent/out.json", "a folder that exists"),
+        ("load --output_file absent/", "a folder that exists"),
+        ("load --output_file dangling.json", "a folder that exists"),
         ("load --csv rows.csv --output_file rows.csv", "would overwrite the file of --csv"),
         ("load --csv=", "--csv needs the name of a file"),
         ("load --csv absent.csv", "absent.csv"),
@@ -131,6 +133,7 @@ def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
 def test_bad_input_is_named_before_any_rank_starts(command, tmp_path, monkeypatch, line, message):
     monkeypatch.setattr(_runner, "Ranks", lambda *args: pytest.fail("ranks were started"))
     (tmp_path / "rows.csv").write_text("size\n64\n")
+    (tmp_path / "dangling.json").symlink_to("absent/out.json")
     status, _, err = command(line)
     assert status == 1
     assert message in err
@@ -168,6 +171,25 @@ def test_a_mistyped_command_leaves_earlier_results_alone(command, tmp_path):
     (tmp_path / "out.json").write_text("earlier")
     assert command("all-reduce --algorithm fast --output_file out.json")[0] == 1
     assert (tmp_path / "out.json").read_text() == "earlier"
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
+    (path := tmp_path / "out.json").touch(0o600)
+    (link := tmp_path / "link.json").symlink_to(path)
+    _results.save(str(link), [], as_list=True)
+    assert (path.read_text(), path.stat().st_mode & 0o777, link.is_symlink()) == ("[]\n", 0o600, True)
+
+
+def test_results_on_redirected_output_come_once_and_leave_the_table(monkeypatch, capfd):
+    def run_all(todo):
+        return (
+            [_results.blank_result(options) | {"success": False, "error": "none ran"}] for options in todo
+        )
+
+    monkeypatch.setattr(_runner, "run_all", run_all)
+    main(["bench", "load", "--size", "64:128", "--output_file", "/proc/self/fd/1"])
+    results, end = json.JSONDecoder().raw_decode(out := capfd.readouterr().out)
+    assert ([result["size"] for result in results], out[end:].count("ERROR")) == ([64, 128], 2)
 
 
 def test_flags_have_kebab_case_spellings():

@@ -29,10 +29,10 @@ def failed(result: Result) -> bool:
 
 def require_writable(option: str, path: str) -> None:
     """Found out now, and not after the measurements."""
-    target = Path(path)
-    if target.is_dir() or not target.parent.is_dir():
+    target = Path(os.path.realpath(path))
+    if path.endswith(("/", "/.")) or target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"cannot write --{option} {path!r}: give a file in a folder that exists")
-    if not any(os.access(place, os.W_OK) for place in (target, target.parent)):
+    if not any(os.access(place, os.W_OK) for place in (path, target.parent)):
         raise ValueError(f"cannot write --{option} {path!r}: no permission")
 
 
@@ -42,10 +42,7 @@ def save(path: str, results: Sequence[Result], *, as_list: bool) -> None:
         text = _as_csv(results)
     else:
         text = json.dumps(results if as_list else results[0], indent=2) + "\n"
-    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device, which must stay one
-        Path(path).write_text(text, encoding="utf-8")
-    else:
-        replace_text(Path(path).resolve(), text)
+    replace_text(Path(path), text)
 
 
 def _as_csv(results: Sequence[Result]) -> str:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tilewire._files import is_stream
 from tilewire.bench import _launcher, _plot, _results
 from tilewire.bench._catalog import WORKLOADS, configurations
 from tilewire.bench._options import OPTIONS, Options
@@ -57,16 +58,19 @@ def run(args: argparse.Namespace) -> int:
         _warn(["this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"])
     results: list[Result] = []
     is_sweep = bool(args.csv) or len(todo) > 1
+    as_list = is_sweep or "," in (args.algorithm or "") or args.algorithm == "all"
+    streams = bool(args.output_file) and is_stream(Path(args.output_file))  # then it is written once
     try:
         with _progress_bar(len(todo), shown=speaks and is_sweep) as advance:
             for finished in _runner.run_all(todo):
                 results += finished
-                if speaks and args.output_file:
-                    as_list = is_sweep or "," in (args.algorithm or "") or args.algorithm == "all"
+                if speaks and args.output_file and not streams:
                     _results.save(args.output_file, results, as_list=as_list)
                 advance()
     finally:  # an interrupted sweep still shows what it has
         if speaks and results:
+            if streams:
+                _results.save(args.output_file, results, as_list=as_list)
             _report(results, args)
     _launcher.wait_for_the_report()
     return int(any(map(_results.failed, results)))
