@@ -124,6 +124,9 @@ def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
         ("load --output_file absent/", "a folder that exists"),
         ("load --output_file dangling.json", "a folder that exists"),
         ("load --csv rows.csv --output_file rows.csv", "would overwrite the file of --csv"),
+        ("load -t --output_file tile_trace.json", "'tile_trace.json' would overwrite the file of --output"),
+        ("load --size 64:128 --trace_file t.json --output_file t_2.json", "'t_2.json' would overwrite"),
+        ("all-reduce --algorithm all --trace_file t.json --output_file t_ring.json", "would overwrite"),
         ("load --csv=", "--csv needs the name of a file"),
         ("load --csv absent.csv", "absent.csv"),
         ("load --plot out.txt", "--plot must end in .png"),
@@ -139,11 +142,15 @@ def test_bad_input_is_named_before_any_rank_starts(command, tmp_path, monkeypatc
     assert message in err
 
 
-def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "file"),
+    [("--output_file out.json", "--output_file 'out.json'"), ("-t", "--trace_file 'tile_trace.json'")],
+)
+def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch, flags, file):
     monkeypatch.setattr(_results.os, "access", lambda path, mode: False)  # no permission stops root
-    status, out, err = command("load --output_file out.json")
+    status, out, err = command(f"load {flags}")
     assert (status, out) == (1, "")
-    assert "cannot write --output_file 'out.json': no permission" in err
+    assert f"cannot write {file}: no permission" in err
 
 
 @pytest.mark.cpu

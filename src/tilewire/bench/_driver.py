@@ -5,7 +5,6 @@ import dataclasses
 import secrets
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import triton
@@ -15,6 +14,7 @@ from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Draw
 from tilewire.bench._options import Options
 from tilewire.bench._results import Result, blank_result
+from tilewire.bench._traces import is_traced, trace_path
 from tilewire.bench._workload import Contenders, Figures, Timings, Workload
 from tilewire.runtime import Timing, World
 from tilewire.runtime._timer import Contender, Stopwatch, race, time_once
@@ -134,7 +134,7 @@ class _Trial:
 
     def _trace(self, subject: Contender, label: str) -> Figures:
         world, options = self._world, self._options
-        if not (options.trace_tiles or options.trace_file):
+        if not is_traced(options):
             return {}
         path = trace_path(options, label)
         with world.trace(path):  # kernels that record are other kernels, and this run loads them
@@ -142,11 +142,6 @@ class _Trial:
         with world.trace(path):
             time_once(subject, world)
         return {"trace_tiles": True, "trace_file": path}
-
-
-def trace_path(options: Options, label: object = "") -> str:
-    path = Path(options.trace_file or "tile_trace.json")
-    return str(path.with_stem(f"{path.stem}_{label}") if label else path)
 
 
 def _success(verdicts: list[Verdict]) -> Figures:

@@ -12,9 +12,10 @@ import torch
 
 from tilewire.bench import _nccl
 from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._driver import compare, trace_path
+from tilewire.bench._driver import compare
 from tilewire.bench._options import Options
 from tilewire.bench._results import Result, blank_result
+from tilewire.bench._traces import with_own_traces
 from tilewire.errors import TilewireError
 from tilewire.runtime import World, init
 from tilewire.runtime._allocator import aligned
@@ -82,10 +83,7 @@ def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
 
     If none can start, the first one's reason is raised.
     """
-    if len(configurations) > 1:
-        configurations = [
-            _with_own_trace(options, number) for number, options in enumerate(configurations, 1)
-        ]
+    configurations = with_own_traces(configurations)
     obstacles = {options: _obstacle(options) for options in configurations}
     if all(obstacles.values()):
         raise ValueError(obstacles[configurations[0]])
@@ -128,11 +126,6 @@ class _Sweep(contextlib.ExitStack):
                     raise
                 self._refused.add(shared)  # a later row asks for too much, and only that one should fail
         self._run, self._served = self.enter_context(start_ranks(size, own)), [options]
-
-
-def _with_own_trace(options: Options, number: int) -> Options:
-    traced = options.trace_tiles or options.trace_file
-    return dataclasses.replace(options, trace_file=trace_path(options, number)) if traced else options
 
 
 def _obstacle(options: Options) -> Exception | None:

@@ -12,6 +12,7 @@ from tilewire.bench._catalog import WORKLOADS, configurations
 from tilewire.bench._options import OPTIONS, Options
 from tilewire.bench._results import Result
 from tilewire.bench._sweep import read_sweep
+from tilewire.bench._traces import trace_paths
 from tilewire.cli.run_options import add_options, given_options
 from tilewire.timeline._text import printable
 
@@ -78,7 +79,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_files(args: argparse.Namespace, todo: list[Options]) -> None:
     written = [("output_file", args.output_file), ("plot", args.plot)]
-    written += [("trace_file", path) for path in dict.fromkeys(options.trace_file for options in todo)]
+    for path in dict.fromkeys(options.trace_file for options in todo):
+        if path is not None:  # as it was given, before a number is put in its name
+            _results.require_writable("trace_file", path)
+    written += [("trace_file", path) for path in trace_paths(todo)]
     owners = {Path(args.csv).resolve(): "csv"} if args.csv else {}
     for option, path in written:
         if path is not None:
