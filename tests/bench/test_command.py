@@ -99,6 +99,17 @@ def test_a_range_of_sizes_gives_a_list_and_a_curve_for_each_algorithm(command, t
     }
 
 
+def test_long_labels_leave_room_for_the_bars():
+    columns = ("m", "n", "k", "m_comm", "n_comm", "num_ranks", "graph", "distribution", "only_gemm")
+    timed = {"device": "CPU", "mode": "cpu", "total_ms": 2, "total_min_ms": 1, "total_max_ms": 3}
+    blank = _results.blank_result(Options("load")) | timed
+    figure = _plot.chart([blank | {name: i << row for i, name in enumerate(columns, 1000)} for row in (1, 2)])
+    figure.draw_without_rendering()
+    first, second = (label.get_window_extent() for label in figure.axes[0].get_yticklabels())
+    assert figure.axes[0].get_position().width > 0.5
+    assert not first.overlaps(second)
+
+
 @pytest.mark.cpu
 def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
     (tmp_path / "rows.csv").write_text("size,algorithm\n1KiB,auto\n1MiB,low_latency\n2KiB,ring\n")

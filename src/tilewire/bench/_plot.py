@@ -1,7 +1,9 @@
 """A picture of a sweep or a comparison, with its baseline and floor."""
 
 import importlib.util
-from collections.abc import Sequence
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from tilewire.bench._results import Result, failed
 from tilewire.bench._values import format_bytes
 
 _FORMATS = (".png", ".svg", ".pdf")
+_LABEL_WIDTH = 40  # characters, which leave the bars more than half of the picture
+_LINE_INCHES = 0.2
 _MARKS = {
     "unfused_ms": ("unfused baseline", "tab:red"),
     "nccl_unfused_ms": ("vendor's GEMM and NCCL", "tab:orange"),
@@ -35,12 +39,20 @@ def chart(results: Sequence[Result]) -> Any:
     from matplotlib.figure import Figure
 
     over_sizes = len({result["size"] for result in results}) > 2
-    figure = Figure(figsize=(9, 5 if over_sizes else 2.2 + 0.4 * len(results)), layout="constrained")
+    figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     (_curves if over_sizes else _bars)(axes, results)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("\n".join(filter(None, [heading(results), caveat(results[0])])), fontsize="medium")
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    title = "\n".join(filter(None, [heading(results), caveat(results[0])]))
+    figure.suptitle(title, fontsize="medium", wrap=True)
+    labels = axes.get_legend_handles_labels()[1]
+    columns = 4 if max(map(len, labels)) <= _LABEL_WIDTH * 0.6 else 2
+    figure.legend(loc="outside lower center", ncols=columns, frameon=False)
+    if over_sizes:
+        figure.set_figheight(4.8 + _LINE_INCHES * _most_lines(labels) * math.ceil(len(labels) / columns))
+    else:
+        lines = _most_lines(label.get_text() for label in axes.get_yticklabels())
+        figure.set_figheight(2.2 + _LINE_INCHES * (lines + 1) * len(results))
     return figure
 
 
@@ -48,7 +60,12 @@ def _label(result: Result, keys: Sequence[str]) -> str:
     words = [
         describe(result, key) if key == "algorithm" else f"{key}={describe(result, key)}" for key in keys
     ]
-    return (" ".join(words) or result["algorithm"] or result["workload"]) + " (wrong result)" * failed(result)
+    label = " ".join(words) or result["algorithm"] or result["workload"]
+    return textwrap.fill(label + " (wrong result)" * failed(result), _LABEL_WIDTH)
+
+
+def _most_lines(labels: Iterable[str]) -> int:
+    return max(len(label.splitlines()) for label in labels)
 
 
 def _bars(axes: Any, results: Sequence[Result]) -> None:
