@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, TensorWrapper, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.interpreter._emulator import Emulator
-from tilewire.interpreter._language import as_python, interpreting, semantic
+from tilewire.interpreter._language import as_jit, as_python, interpreting, semantic
 from tilewire.interpreter._numbers import convert
 from tilewire.interpreter._patches import Patches
 from tilewire.interpreter._scheduler import Work
@@ -66,6 +68,7 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
         return
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
+    debug = bool(kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     kwargs = {
         name: value for name, value in kwargs.items() if name in kernel.arg_names or name not in _GPU_OPTIONS
     }
@@ -85,12 +88,15 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
                 tensors += [(name, tensor) for tensor in found]
         width, height, depth = [*grid, 1, 1][:3]
         body = functools.partial(run_program, as_python(kernel), arguments)
-        current_stream().submit(Work(kernel.__name__, body, tensors, (width, height, depth)))
+        work = Work(kernel.__name__, body, tensors, (width, height, depth))
+        work.debug = debug
+        current_stream().submit(work)
 
 
 def _define(patches: Patches) -> None:
     install(Emulator())
     patches.set_attr(JITFunction, "run", _launch)
+    patches.set_attr(InterpretedFunction, "run", lambda fn, *args, **kw: _launch(as_jit(fn), *args, **kw))
     # Times here say nothing about a GPU, and ranks must agree: every configuration ties, so the first wins.
     patches.set_attr(Autotuner, "_bench", lambda *args, **kwargs: [0.0, 0.0, 0.0])
     patches.set_attr(Autotuner, "check_disk_cache", lambda tuner, key, configs, measure: measure())

@@ -17,7 +17,7 @@ from tilewire.interpreter import _raw as raw
 from tilewire.interpreter._access import RemotePointer, retype_pointer
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import LOAD, STORE, Mode
-from tilewire.interpreter._numbers import Array, convert, numpy_type, widen
+from tilewire.interpreter._numbers import Array, convert, numpy_type, saturate, widen
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 _SEMS = {"RELAXED": "relaxed", "ACQUIRE": "acquire", "RELEASE": "release", "ACQUIRE_RELEASE": "acq_rel"}
@@ -49,7 +49,10 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return convert(np.array([value]), tl.bfloat16)
 
     def cast_impl(self, src: Handle, dst_type: tl.dtype) -> Handle:
-        return convert(widen(src).data, dst_type.scalar)
+        values, target = widen(src).data, dst_type.scalar
+        if values.dtype.kind == "f" and target.is_int() and target != tl.int1:
+            return Handle(saturate(values, numpy_type(target)), target)
+        return convert(values, target)
 
     def create_fp_to_fp(self, src: Handle, dst_type: tl.dtype, rounding_mode: Any) -> Handle:
         if "fp8e4b15" in (src.dtype.scalar.name, dst_type.scalar.name):
@@ -101,6 +104,15 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         product = widen(a).data.astype(exact, copy=False) @ widen(b).data.astype(exact, copy=False)
         return convert(product + widen(total).data, total.dtype.scalar)
 
+    def create_print(self, prefix: str, hex: bool, values: list[Handle], *hints: Any) -> None:
+        super().create_print(prefix, hex, values if hex else [*map(widen, values)], *hints)
+
+    def create_inline_asm(self, *_: Any) -> None:
+        raise ValueError("cpu mode cannot run inline assembly")
+
+    def new_block(self) -> None:
+        raise ValueError("cpu mode cannot run tl.map_elementwise; call the function on whole blocks")
+
     def create_barrier(self, *_: Any) -> None:
         """A program is one thread here."""
 
@@ -134,7 +146,10 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_atomic_cas(
         self, pointers: Handle, expected: Handle, value: Handle, sem: Any, scope: Any
     ) -> Handle:
-        return Lanes(pointers, None).compare_and_swap(_mode("update", sem, scope), expected, value)
+        element = pointers.dtype.scalar.element_ty  # Triton converts the operands of every atomic but this
+        operands = (x if x.dtype.scalar == element else self.cast_impl(x, element) for x in (expected, value))
+        found = Lanes(pointers, None).compare_and_swap(_mode("update", sem, scope), *operands)
+        return found if value.dtype.scalar == element else self.cast_impl(found, value.dtype)
 
     def create_atomic_poll(
         self, pointers: Handle, expected: Handle, timeout_ns: Any, sem: Any, scope: Any

@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 import triton.compiler.code_generator  # noqa: F401 (it notes `tl`'s functions on import, so before any patch)
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import TensorHandle as Handle
 from triton.runtime.jit import JITFunction
 
+from tilewire.interpreter import _libdevice as libdevice
 from tilewire.interpreter import _shortcuts as shortcuts
 from tilewire.interpreter._builder import Builder
 from tilewire.interpreter._loops import WhileLoop
 from tilewire.interpreter._numbers import HELD_AS_BITS, convert, shaped_like, widen
 from tilewire.interpreter._patches import Patches
 from tilewire.interpreter._rewrite import rewrite
+from tilewire.interpreter._scheduler import scheduler
 
 semantic = TritonSemantic(Builder())
 semantic.scalar_constant = shortcuts.constants(semantic.scalar_constant)
@@ -53,7 +56,54 @@ def _logical(decisive: bool, *operands: Callable[[], Any]) -> Any:
     return functools.reduce(combine, blocks) if blocks else value
 
 
+def _condition(value: Any) -> Any:
+    if type(value) is tl.tensor and value.handle.data.size > 1:
+        raise ValueError(f"a condition must be a scalar, and this is {value.type}; use tl.where, or a mask")
+    return value
+
+
+def _holds(claim: Any) -> Any:
+    """A GPU checks only a kernel with `debug=True`. Here a scalar is checked in any."""
+    if type(claim) is tl.tensor and claim.handle.data.size > 1:
+        return not scheduler.program.work.debug or widen(claim.handle).data.all()
+    return claim
+
+
+def _device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
+    failed = ~_variable(cond).handle.data.astype(bool) & (mask is None or _variable(mask).handle.data)
+    if scheduler.program.work.debug and failed.any():
+        raise AssertionError(msg)
+
+
+def _extreme(of_constants: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Python's `min` or `max`, which works element by element."""
+
+    def extreme(*values: Any, **options: Any) -> Any:
+        if not any(isinstance(value, tl.tensor) for value in values):
+            return of_constants(*values)
+        return functools.reduce(functools.partial(getattr(tl, name), **options), values)
+
+    return extreme
+
+
+_BUILTINS = {min: _extreme(min, "minimum"), max: _extreme(max, "maximum")}
+
+
+def _callee(function: Any) -> Any:
+    kind = type(function)
+    if kind is tl.constexpr:
+        return _callee(function.value)
+    if kind is types.BuiltinFunctionType:
+        return _BUILTINS.get(function, function)
+    if kind is types.FunctionType and function.__module__.endswith(".libdevice"):
+        return lambda *args: libdevice.function(function.__name__)(*map(_variable, args))
+    return interpreting.in_place_of(function)
+
+
 _HELPERS = {
+    "_tw_callee": _callee,
+    "_tw_condition": _condition,
+    "_tw_holds": _holds,
     "_tw_variable": _variable,
     "_tw_variables": lambda values: map(_variable, values),
     "_tw_range": _counter,
@@ -61,6 +111,12 @@ _HELPERS = {
     "_tw_logical": _logical,
     "_tw_not": lambda value: semantic.not_(value) if isinstance(value, tl.tensor) else not value,
 }
+
+
+@functools.cache
+def as_jit(kernel: stock.InterpretedFunction) -> JITFunction:
+    """What `triton.jit` would have made without TRITON_INTERPRET."""
+    return JITFunction(kernel.fn, **kernel.kwargs)
 
 
 def as_python(kernel: JITFunction) -> Callable[..., Any]:
@@ -113,6 +169,13 @@ def _define(patches: Patches) -> None:
         patches.set_attr(tl.tensor, name, lambda *args, _name=name, **kw: getattr(tl, _name)(*args, **kw))
     patches.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
     patches.set_attr(tl.tensor, "__bool__", _truth)
+    patches.set_attr(tl.tensor, "__str__", lambda value: str(widen(value.handle).data))
+    patches.set_attr(tl, "device_assert", _device_assert)
+    for name in "gdc_launch_dependents", "gdc_wait":  # kernels of a stream never overlap here
+        patches.set_attr(cuda, name, lambda: None)
+    patches.set_attr(
+        stock.InterpretedFunction, "__call__", lambda fn, *args, **kwargs: as_jit(fn)(*args, **kwargs)
+    )
     patches.set_attr(JITFunction, "__call__", lambda fn, *args, **kwargs: as_python(fn)(*args, **kwargs))
     patches.set_attr(
         JITFunction, "__get__", lambda fn, on, _=None: fn if on is None else types.MethodType(fn, on)

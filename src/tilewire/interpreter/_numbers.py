@@ -66,6 +66,13 @@ def convert(values: Array, dtype: tl.dtype) -> Handle:
     return Handle(values.astype(numpy_type(dtype), copy=False), dtype)
 
 
+def saturate(values: Array, integers: np.dtype[Any]) -> Array:
+    """Floats as integers, as a GPU converts them: beyond the range they stop at its ends, and NaN is 0."""
+    limits, values = np.iinfo(integers), np.nan_to_num(values.astype(np.float64))
+    within = values.clip(limits.min, np.nextafter(float(limits.max + 1), 0)).astype(integers)
+    return np.where(values >= float(limits.max), integers.type(limits.max), within)
+
+
 def shaped_like(model: tl.tensor, handle: Handle) -> tl.tensor:
     """`handle` as a tensor: a block if `model` is one, and otherwise a scalar."""
     block = model.type.is_block()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -14,6 +15,7 @@ class Patches:
         self._define = define
         self._new: dict[tuple[Any, str], Any] = {}
         self._old: list[Any] = []
+        self._replacements: dict[int, Any] = {}  # by the id of a module's original
         self._depth = 0
         self._lock = threading.Lock()
 
@@ -23,10 +25,19 @@ class Patches:
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
         self._new[owner, name] = wrapper(self._new[owner, name])
 
+    def in_place_of(self, value: Any) -> Any:
+        """For a module's attribute that someone took before it was replaced."""
+        return self._replacements.get(id(value), value)
+
     def __enter__(self) -> None:
         with self._lock:
             if not self._new:
                 self._define(self)
+                self._replacements = {
+                    id(vars(owner)[name]): new
+                    for (owner, name), new in self._new.items()
+                    if isinstance(owner, ModuleType) and name in vars(owner)
+                }
             if not self._depth:
                 self._old = [vars(owner).get(name, _ABSENT) for owner, name in self._new]
                 self._assign(self._new.values())

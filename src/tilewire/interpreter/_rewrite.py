@@ -24,13 +24,32 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.AST:
         """So does a loop's counter, unless the loop is unrolled."""
-        self.generic_visit(node)
         if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).split(".")[-1] == "range":
             node.iter.func = ast.Name("_tw_range", ast.Load())
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """A function may have been imported or passed before the interpreter replaced it."""
+        self.generic_visit(node)
+        node.func = ast.copy_location(_call("_tw_callee", node.func), node.func)
+        return node
+
+    def visit_If(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
+        """Only a scalar can choose a branch."""
+        self.generic_visit(node)
+        node.test = ast.copy_location(_call("_tw_condition", node.test), node.test)
+        return node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        return self.visit_If(node)
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        self.generic_visit(node)
+        node.test = ast.copy_location(_call("_tw_holds", node.test), node.test)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
-        self.generic_visit(node)
+        self.visit_If(node)
         name = f"_tw_loop_{node.lineno}"
         end_round = ast.Attribute(ast.Name(name, ast.Load()), "end_round", ast.Load())
         # A spin pauses here, and is reported at its condition.

@@ -44,7 +44,7 @@ class Work:
         self.body: Callable[[], object] | None = body
         self.is_kernel, self.grid = grid is not None, grid or (1, 1, 1)
         self.size = self.unfinished = math.prod(self.grid)
-        self.started = 0
+        self.started, self.debug = 0, False
         self.after: list[Work] = []
         # The checker that follows its programs sets the rest.
         self.checker: Checker | None = None

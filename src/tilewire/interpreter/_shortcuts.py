@@ -171,6 +171,8 @@ def _cast(result: tl.tensor, input: Any, dtype: tl.dtype, /) -> Plan | None:
         return lambda handle, _: Handle(handle.data, retype_pointer(handle.dtype, dtype))
     if not {input.dtype.name, dtype.name} <= _NUMBERS | {"int1"}:
         return None
+    if input.dtype.is_floating() and dtype.is_int():  # that saturates
+        return None
     read = _reader(input, dtype)
     return lambda operand, _: Handle(read(operand), dtype)
 

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
+import triton
 
 from tilewire import interpreter
 from tilewire.language import _layout as layout
@@ -49,13 +50,17 @@ def resolve_mode(mode: str) -> str:
     one_of("mode", mode, ("auto", *MODES))
     gpus = torch.cuda.device_count()
     if mode == "auto":
-        return "gpu" if gpus else "cpu"
+        mode = "gpu" if gpus else "cpu"
     if mode != "cpu" and not gpus:
         raise ValueError(
             f"mode={mode!r} needs a GPU, and torch {torch.__version__} sees none; use mode='cpu'"
         )
     if mode == "split" and torch.version.hip:
         raise ValueError("mode='split' needs an NVIDIA GPU; use mode='gpu', where ranks can share a card")
+    if mode != "cpu" and triton.knobs.runtime.interpret:
+        raise ValueError(
+            f"mode={mode!r} compiles kernels, and TRITON_INTERPRET is set; unset it, or use 'cpu'"
+        )
     return mode
 
 
