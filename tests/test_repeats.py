@@ -125,8 +125,9 @@ def bad_after_good(world):
         tw.all_gather(x, world, dim=1)
     with pytest.raises(TypeError, match="dim must be an integer"):
         tw.all_gather(x, world, dim=1.0)
-    with pytest.raises(TypeError, match=r"config must be a tw\.Config"):
-        tw.all_gather(x, world, dim=1, config="fast")
+    for config in ("fast", {"block_m": 16}):
+        with pytest.raises(TypeError, match=r"config must be a tw\.Config"):
+            tw.all_gather(x, world, dim=1, config=config)
     with pytest.raises(ValueError, match="x is on meta"):
         tw.all_gather(x.to("meta"), world, dim=1)
 

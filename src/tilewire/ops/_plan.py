@@ -57,8 +57,6 @@ def _choose(
 
 
 def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config | None) -> Plan:
-    if config is not None and not isinstance(config, Config):
-        raise TypeError(f"{problem.operation}: config must be a tw.Config; got {config!r}")
     if algorithm == "auto":
         algorithm, config = _choose(engine, problem, config)
     require_usable(problem, algorithm, engine)
@@ -92,6 +90,8 @@ def plan_call(
 
     `again(world, x)` must repeat the call with `x` as that input.
     """
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"{problem.operation}: config must be a tw.Config; got {config!r}")
     key = (problem, algorithm, config)
     plan: Plan | None = engine.plans.get(key)
     if plan is None:
