@@ -1,6 +1,7 @@
 """Every fault ends every rank with an error that explains it. The tests' own timeout catches a hang."""
 
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -55,19 +56,32 @@ def stall_and_ignore(world):
         return "fine"
 
 
+def stall_and_exit(world):
+    stall_and_ignore(world)
+    sys.exit(0)
+
+
 def stall_and_never_ask(world):
     stall(world)
     time.sleep(NEVER)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("job", [stall, stall_and_meet, stall_and_ignore, stall_and_never_ask])
+@pytest.mark.parametrize(
+    "job", [stall, stall_and_meet, stall_and_ignore, stall_and_exit, stall_and_never_ask]
+)
 def test_a_signal_that_never_comes(spawn, job):
     where = r"index 3 of allocation 2, full\(\(4,\), dtype=torch.int32\) at test_faults.py:\d+"
     with pytest.raises(
         tw.WaitTimeout, match=rf"rank 1, program 1 gave up after 1.5 s waiting on {where}: wanted 7, saw 5"
     ):
         spawn(job, timeout=1.5)
+
+
+@pytest.mark.cpu
+def test_a_timeout_says_where_the_other_ranks_are(spawn):
+    with pytest.raises(tw.WaitTimeout, match=r"saw 5; rank 0 had gone on to barrier\(\)"):
+        spawn(stall_and_meet, timeout=1.5)
 
 
 def call(world, operation, algorithm, rows=16):
@@ -262,6 +276,27 @@ def test_a_rank_that_fails_ends_the_others_whatever_the_timeout(
     if how == "raise":
         assert "rank 1" in raised.value.__notes__[0]
         assert 'raise Picky("salt", "pepper")' in str(raised.value.__cause__)
+
+
+def end_oddly(world, how):
+    if how == "signal":
+        os.kill(os.getpid(), signal.SIGRTMIN + 1)
+    if how == "error":
+        raise KeyError("no such", world)
+    sys.stdout.close()
+    return (lambda: 0) if how == "result" else how
+
+
+@pytest.mark.cpu
+def test_odd_ends_keep_their_cause(spawn):
+    assert spawn(end_oddly, "quietly", ranks=1) == ["quietly"]
+    for how, kind, message in [
+        ("signal", tw.RankFailure, r"killed by signal \d+"),
+        ("error", KeyError, "no such"),
+        ("result", (AttributeError, pickle.PicklingError), "result must be pickled"),
+    ]:
+        with pytest.raises(kind, match=message):
+            spawn(end_oddly, how, ranks=1)
 
 
 def test_a_new_world_works_after_a_fault(spawn, tmp_path):

@@ -1,6 +1,7 @@
 """`tw.init` under torchrun, on one machine."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import tilewire as tw
 from tests.cluster.launching import die, job_folder, torchrun
 from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, Mlp, assert_close, random
 from tests.torch.test_layers import whole_gradients, with_twin
+from tilewire.runtime._watchdog import _is_running
 
 pytestmark = pytest.mark.kernels
 
@@ -126,6 +128,34 @@ def test_worlds_of_the_callers_groups_run_together_and_leave_them_as_they_were(j
 def test_a_job_that_caught_a_fault_does_not_report_success(job):
     assert job.values(fault_is_caught) == ["carried on"] * 4
     assert job.exit_codes == [1] and "tilewire: MismatchError: ranks allocate differently" in job.output
+
+
+def run_on_alone(init):
+    """Both ranks exit with their world open, and rank 0 first."""
+    world = init()
+    shared = world.full((1,), world.rank + 5.0)
+    if world.rank == 0:
+        (job_folder() / "pid").write_text(str(os.getpid()))
+    world.barrier()
+    while world.rank == 1 and _is_running(int((job_folder() / "pid").read_text())):
+        time.sleep(0.05)
+    time.sleep(world.rank)  # for the watchdog to take it for dead
+    return world._engine.on_peer(shared, 0).item()
+
+
+def all_ask_too_much(init):
+    with pytest.raises(tw.HeapExhausted), init() as world:
+        try:
+            world.empty(1 << 30)
+        finally:
+            time.sleep(0.2 * world.rank)
+
+
+def test_ranks_recover_from_errors_of_their_own_and_exit_without_waiting(mode, tmp_path):
+    """An exit's status may be a failure, which the launcher must see."""
+    job = torchrun([all_ask_too_much, run_on_alone], mode, tmp_path, nodes=1, ranks_per_node=2)
+    assert job.values(all_ask_too_much, range(2)) == [None] * 2
+    assert job.values(run_on_alone, range(2)) == [5, 5] and job.exit_codes == [0]
 
 
 def test_a_rank_that_raises_ends_the_others(doomed_job):

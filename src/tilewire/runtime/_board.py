@@ -34,6 +34,7 @@ _SEAT = np.dtype(
     [
         ("bell", "u1", Semaphore.NBYTES),
         ("pid", "i8"),
+        ("has_left", "i8"),  # from its last meeting, before the others came
         ("meetings", "i8"),  # how many this rank has come to
         ("progress", "i8"),  # launches and calls finished before the meeting that it is at, or -1
         ("topic", "S256"),
@@ -78,8 +79,15 @@ class Board:
         self._seats["pid"][rank] = os.getpid()
 
     def pids(self) -> list[int]:
-        """Zero for a rank that has not started."""
-        return [int(pid) for pid in self._seats["pid"]]
+        """Zero for a rank that has not started, or has taken its leave."""
+        return [
+            0 if gone else int(pid)
+            for pid, gone in zip(self._seats["pid"], self._seats["has_left"], strict=True)
+        ]
+
+    def take_leave(self) -> None:
+        """Stay counted at the meeting that this rank has given up waiting in."""
+        self._seats["has_left"][self.rank] = 1
 
     def exchange(
         self, topic: str, value: Any, *, timeout: float, check: Callable[[], None], progress: int = -1
@@ -113,6 +121,8 @@ class Board:
             while not self._bells[self.rank].take(_POLL_SECONDS):
                 check()
                 missing = np.flatnonzero(self._seats["meetings"] < self._meetings).tolist()
+                if not missing and self._seats["has_left"][0]:  # nobody will ring
+                    return
                 if missing and time.monotonic() > deadline:
                     raise WaitTimeout(
                         f"rank {self.rank} waited {timeout:g} s in {topic}, which "
@@ -122,15 +132,15 @@ class Board:
             for bell in self._bells[1:]:
                 bell.post()
 
-    def waiting_ahead(self) -> list[tuple[int, str, int]]:
-        """The rank, topic and progress of each peer at a meeting that this rank has not come to."""
-        meetings = self._meetings
+    def waiting_ahead(self, of: int) -> list[tuple[int, str, int]]:
+        """The rank, topic and progress of each peer at a meeting that rank `of` has not come to."""
+        meetings = int(self._seats["meetings"][of])
         ahead = [
             (rank, self._seats["topic"][rank].decode(errors="replace"), int(self._seats["progress"][rank]))
             for rank in np.flatnonzero(self._seats["meetings"] > meetings).tolist()
         ]
-        # They can only have moved on, while we read, if this rank has joined them.
-        return ahead if meetings == self._meetings else []
+        # They can only have moved on, while we read, if that rank has joined them.
+        return ahead if meetings == self._seats["meetings"][of] else []
 
     def post_failure(self, error: Exception) -> None:
         """Publish this rank's first failure, and raise the alarm."""

@@ -103,6 +103,10 @@ class Cluster(World):
         self._node._launch_uncounted(kernel, *args)
         self._rail.align()
 
+    def _close_at_exit(self) -> None:
+        """Other nodes would take a rank that left first for dead."""
+        self.close()
+
     def _abandon(self, error: BaseException) -> None:
         self._node._abandon(error)
         self._ledger.finish()

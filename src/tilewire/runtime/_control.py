@@ -13,6 +13,10 @@ _T = TypeVar("_T")
 CLOSE = "close()"
 
 
+class LeftFirst(Exception):
+    """This rank has stopped waiting for the others to close. That is no fault: they go on without it."""
+
+
 def each_side(headline: str, sides: Sequence[str]) -> str:
     ranks_by_side: dict[str, list[int]] = {}
     for rank, side in enumerate(sides):
@@ -42,6 +46,9 @@ class Control:
                 topic, value, timeout=timeout or self.timeout, check=self.raise_if_failed, progress=progress
             )
         except WaitTimeout as error:
+            if topic == CLOSE and not self.failed:
+                self.board.take_leave()
+                raise LeftFirst from None
             raise self.fail(error) from None
         topics = [their_topic for their_topic, _ in met]
         if topics.count(topic) != self.size:
@@ -104,7 +111,9 @@ class Control:
             )
         if fault == layout.GRID_TOO_LARGE.value:
             return TilewireError(f"{who} called tw.barrier, which serves grids of up to {wanted} programs")
+        ahead = self.board.waiting_ahead(rank)
         return WaitTimeout(
             f"{who} gave up after {self.timeout:g} s waiting on {self.locate(flag)}: "
             f"wanted {wanted}, saw {seen}"
+            + "".join(f"; rank {peer} had gone on to {topic}" for peer, topic, _ in ahead)
         )

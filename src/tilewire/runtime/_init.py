@@ -153,13 +153,13 @@ def _join_cluster(
 
 @atexit.register
 def _close_open_worlds() -> None:
-    """A fault may still be on its way from the device, and peers may still read this rank's heap."""
+    """A fault may still be on its way from the device. The heap lasts for as long as a peer maps it."""
     uncaught = getattr(sys, "last_value", None)
     for world in _open_worlds:
         if uncaught is not None:
             world._abandon(uncaught)
             continue
         try:
-            world.close()
+            world._close_at_exit()
         except Exception as error:
             end_process(error)

@@ -45,8 +45,10 @@ class Raised:
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
         pickled = None
-        with contextlib.suppress(Exception):  # then the parent has the summary and traceback
-            pickled = dumps((type(error), error.args, vars(error), _if_it_survives_pickling(error)))
+        # Failing both, the parent has the summary and the traceback.
+        for args, attributes in ((str(error),), {}), (error.args, vars(error)):
+            with contextlib.suppress(Exception):
+                pickled = dumps((type(error), args, attributes, _if_it_survives_pickling(error)))
         summary = traceback.format_exception_only(error)[0].strip()
         return cls(pickled, summary, "".join(traceback.format_exception(error)))
 
@@ -83,12 +85,21 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
+def _pickle_result(result: Any) -> bytes:
+    try:
+        return dumps(result)
+    except Exception as error:
+        error.add_note("The function's result must be pickled, to go back to the parent.")
+        raise
+
+
 def serve(assignment: Assignment, stdout: Any, stderr: Any) -> None:
     for inherited, fd in ((stdout, 1), (stderr, 2)):
         os.dup2(inherited, fd)
     os.environ.clear()
     os.environ.update(assignment.environment)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and ends the ranks
+    # The parent takes Ctrl-C, and ends the ranks. Their own children would inherit SIG_IGN.
+    signal.signal(signal.SIGINT, lambda *_: None)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(
         max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // assignment.size))
@@ -130,7 +141,8 @@ def _serve_rank(assignment: Assignment, rank: int, partition: Partition | None) 
     connection, settings, sending = assignment.connections[rank], assignment.settings, threading.Lock()
 
     def send(message: bytes | Raised) -> None:
-        sys.stdout.flush()
+        with contextlib.suppress(ValueError, OSError):  # it may be closed
+            sys.stdout.flush()
         with sending:
             connection.send(message)
 
@@ -150,9 +162,11 @@ def _serve_rank(assignment: Assignment, rank: int, partition: Partition | None) 
             if not world._engine.closed:
                 world._meet(CLOSE, None, timeout=NO_TIMEOUT)
             world.raise_if_failed()
-            send(dumps(result))
+            send(_pickle_result(result))
         world.close()
     except BaseException as error:
+        if world and world._control.delivered and isinstance(error, SystemExit):
+            error = world._control.fault()  # it was caught, and is still the cause
         send(Raised.of(error))
         if world:
             world._abandon(error)

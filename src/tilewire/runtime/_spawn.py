@@ -145,7 +145,8 @@ class Ranks:
         if self.settings.mode == "split":
             who = f"the process of {who}"
         if process.exitcode is not None and process.exitcode < 0:
-            return RankFailure(f"{who} was killed by {signal.Signals(-process.exitcode).name}")
+            number, names = -process.exitcode, {known.value: known.name for known in signal.Signals}
+            return RankFailure(f"{who} was killed by {names.get(number, f'signal {number}')}")
         exited = f"{who} exited early, with status {process.exitcode}"
         if has_started(self._board, deaths[0]):
             return RankFailure(exited)

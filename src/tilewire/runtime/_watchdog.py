@@ -77,7 +77,7 @@ class Watchdog:
         """A peer waits for us on the host, while our kernel waits in a launch that it never made."""
         control = self._control
         stalled_in = control.board.reports[control.rank, layout.STALLED_IN.value]
-        for rank, topic, progress in control.board.waiting_ahead():
+        for rank, topic, progress in control.board.waiting_ahead(control.rank):
             if 0 <= progress < stalled_in:
                 if topic == CLOSE:
                     return left_early(rank, control.rank, control.activity)

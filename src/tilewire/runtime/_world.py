@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
@@ -15,7 +15,7 @@ from tilewire.errors import RankFailure
 from tilewire.language import _layout as layout
 from tilewire.runtime import _table
 from tilewire.runtime._board import NO_TIMEOUT, Board
-from tilewire.runtime._control import CLOSE, Control
+from tilewire.runtime._control import CLOSE, Control, LeftFirst
 from tilewire.runtime._cpu import CpuDevice
 from tilewire.runtime._device import Device, Stream
 from tilewire.runtime._driver import Partition
@@ -33,6 +33,8 @@ from tilewire.runtime._tuning_cache import load_winners
 from tilewire.runtime._watchdog import Watchdog, never_exit_cleanly
 
 _T = TypeVar("_T")
+
+_PATIENCE_AT_EXIT = 0.5
 
 # Never destroyed: peers may still touch their heaps, and a group's destructor would wait for its transfers.
 abandoned: list["World"] = []
@@ -177,14 +179,7 @@ class World(Factories):
 
     def close(self) -> None:
         """Wait for every rank to finish, and release the world. Raises any fault of any rank."""
-        if self._engine.closed:
-            return
-        try:
-            self._meet(CLOSE, None, timeout=NO_TIMEOUT)
-        except BaseException as error:
-            self._abandon(error)
-            raise
-        self._release()
+        self._close(NO_TIMEOUT)
 
     def __enter__(self) -> Self:
         return self
@@ -196,6 +191,21 @@ class World(Factories):
             self.close()
         else:
             self._abandon(error)
+
+    def _close(self, patience: float) -> None:
+        if self._engine.closed:
+            return
+        try:
+            with suppress(LeftFirst):
+                self._meet(CLOSE, None, timeout=patience)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._release()
+
+    def _close_at_exit(self) -> None:
+        """The exit's status is not known here. If it is a failure, the launcher must not be kept from it."""
+        self._close(_PATIENCE_AT_EXIT)
 
     def _launch_uncounted(self, kernel: Any, *args: Any) -> None:
         """One warp of a kernel of the runtime's own, which must not show in `tw.epoch`."""
@@ -218,7 +228,10 @@ class World(Factories):
         if self._engine.closed:
             return
         if self._control.failed:
-            never_exit_cleanly(self._control.fault())
+            fault = self._control.fault()
+            # Ranks that each leave by an error of their own may all recover, whichever left first.
+            if self._control.delivered or not isinstance(fault, RankFailure):
+                never_exit_cleanly(fault)
         self._control.fail(_failure_of(self.rank, error))
         self._engine.closed = True
         self._watchdog.stop()
