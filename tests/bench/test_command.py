@@ -25,9 +25,9 @@ def command(mode, tmp_path, monkeypatch, capsys):
     return run
 
 
-def torchrun(line, folder):
+def torchrun(line, folder, program="-m tilewire"):
     launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node 2"
-    words = f"{launcher} -m tilewire {line} --mode cpu".split()
+    words = f"{launcher} {program} {line} --mode cpu".split()
     return subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)
 
 
@@ -107,13 +107,16 @@ def test_long_labels_leave_room_for_the_bars():
     figure.draw_without_rendering()
     first, second = (label.get_window_extent() for label in figure.axes[0].get_yticklabels())
     assert figure.axes[0].get_position().width > 0.5
-    assert not first.overlaps(second)
+    assert first.x0 >= 0 and not first.overlaps(second)
 
 
 @pytest.mark.cpu
 def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
     (tmp_path / "rows.csv").write_text("size,algorithm\n1KiB,auto\n1MiB,low_latency\n2KiB,ring\n")
-    done = torchrun("bench all-reduce --csv rows.csv --output_file out.json --plot out.svg", tmp_path)
+    # Python's slow exit would hide a rank that leaves too early.
+    (tmp_path / "hasty.py").write_text("import os, tilewire.cli\nos._exit(tilewire.cli.main())\n")
+    line = "bench all-reduce --csv rows.csv --output_file out.json --plot out.svg"
+    done = torchrun(line, tmp_path, "hasty.py")
     results = json.loads((tmp_path / "out.json").read_text())
     assert [(r["success"], r.get("world_size")) for r in results] == [(True, 2), (False, None), (True, 2)], (
         done.stderr
