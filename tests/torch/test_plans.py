@@ -92,6 +92,52 @@ def test_an_activation_between_shards_gets_its_whole_gradient(run, sequence_para
     run(learn_an_activation, sequence_parallel, is_chain)
 
 
+class Latent(nn.Module):
+    """What looks like a multi-query key and an inner activation is neither. Regions share an end."""
+
+    def __init__(self):
+        super().__init__()
+        self.head_dim, self.act, drop = 8, nn.PReLU(), nn.Dropout(0)
+        self.q_proj, self.kv_proj, self.kv_up = (
+            nn.Linear(WIDTH, WIDTH),
+            nn.Linear(WIDTH, 16),
+            nn.Linear(16, WIDTH),
+        )
+        self.norms = nn.ModuleList([nn.RMSNorm(8), nn.RMSNorm(8)])
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.first, self.second = nn.Sequential(Mlp(), drop), nn.Sequential(Mlp(), drop)
+
+    def forward(self, x):
+        heads = [y.unflatten(-1, (-1, 8)) for y in (self.q_proj(x), self.kv_up(self.kv_proj(x)))]
+        mixed = self.out((self.norms[0](heads[0]) * self.norms[1](heads[1])).flatten(-2))
+        return self.second(self.first(self.act(x + mixed)))
+
+
+def shard_lookalikes(world):
+    plan = {
+        "q_proj": "colwise",
+        "kv_up": "colwise",
+        "out": "rowwise",
+        "first": "sequence",
+        "second": "sequence",
+    }
+    check_model(world, *with_twin(world, Latent(), plan | MLP_PLAN, True), sliced=False)
+
+
+def leave_it_open(world):
+    mlp = nn.ModuleDict({"up": nn.Linear(4, 8), "act": nn.PReLU(), "down": nn.Linear(8, 4)})
+    with pytest.warns(UserWarning, match="if ModuleDict.act acts between the shards"):
+        tw.nn.parallelize(mlp, world, MLP_PLAN)
+
+
+def test_an_activation_whose_width_tells_nothing_is_pointed_out(run):
+    run(leave_it_open)
+
+
+def test_names_alone_decide_nothing(run):
+    run(shard_lookalikes)
+
+
 class Block(Attention, Mlp):
     def forward(self, x):
         return Mlp.forward(self, Attention.forward(self, x))
@@ -144,6 +190,8 @@ def tiny(family, **options):
 
 def compare_language_models(world, model, plan, sequence_parallel):
     model, sharded = with_twin(world, model, plan, sequence_parallel)
+    for either in model, sharded:  # the shards must follow a later change of the config
+        either.set_attn_implementation("sdpa" if either.config.model_type == "phi3" else "eager")
     tokens = torch.arange(3, 11).view(2, 4)
     wanted, got = model(tokens, labels=tokens), sharded(tokens, labels=tokens)
     (wanted.loss + got.loss).backward()
@@ -161,14 +209,17 @@ WITHOUT_KEYS = {
 
 @both_ways
 def test_multi_query_attention_leaves_its_one_key_and_value_whole(run, sequence_parallel):
-    model = tiny("llama", num_key_value_heads=1, attn_implementation="eager")
+    model = tiny("llama", num_key_value_heads=1)
     run(compare_language_models, model, WITHOUT_KEYS | {"layers": "sequence"}, sequence_parallel)
 
 
 def test_packed_weights_that_are_cut_by_the_config(run):
     plan = {"qkv_proj": tw.nn.Packed(4, 2, 2), "gate_up_proj": tw.nn.Packed(1, 1)}
     run(
-        compare_language_models, tiny("phi3"), plan | dict.fromkeys(["o_proj", "down_proj"], "rowwise"), False
+        compare_language_models,
+        tiny("phi3", attn_implementation="eager"),
+        plan | dict.fromkeys(["o_proj", "down_proj"], "rowwise"),
+        False,
     )
 
 

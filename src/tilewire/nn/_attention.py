@@ -1,8 +1,8 @@
 """Recognising an attention module by its attributes, so that each rank gets whole heads."""
 
-import copy
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -28,11 +28,13 @@ def keeps_its_queries_whole(module: nn.Module, sharded: Collection[str]) -> bool
 
 
 def key_and_value_heads(module: nn.Module, width: int) -> dict[str, float]:
-    """The heads that each plain `Linear` for keys or values makes."""
+    """The heads that each plain `Linear` for keys or values makes, unless it makes another layer's input."""
+    inputs = {getattr(child, "in_features", None) for child in module.children()}
     return {
         name: linear.out_features / width / (2 if match["both"] else 1)
         for name, linear in _linears(module).items()
         if (match := _KEYS_OR_VALUES.fullmatch(name))
+        and linear.out_features not in inputs - {linear.in_features}
     }
 
 
@@ -53,13 +55,16 @@ def require_whole_heads(name: str, parts: Sequence[int], width: int, ranks: int)
         )
 
 
-def require_heads_alike(name: str, module: nn.Module, sharded: Collection[str], width: int) -> None:
-    """What stays whole must serve every head in the same way."""
+def require_heads_alike(
+    name: str, module: nn.Module, sharded: Collection[str], width: int, count: int
+) -> None:
+    """What stays whole must serve each of the `count` heads in the same way."""
+    only_queries = all(map(_QUERIES.search, sharded))
     for child, heads in key_and_value_heads(module, width).items():
-        if child not in sharded and heads > 1 and heads.is_integer():
+        if only_queries and child not in sharded and heads > 1 and heads.is_integer():
             raise ValueError(f"{name}.{child} has {heads:.0f} heads, and must be sharded with the queries")
     for inner, items in module.named_modules(prefix=name):
-        if isinstance(items, nn.ModuleList) and len(items) > 1:
+        if isinstance(items, nn.ModuleList) and len(items) == count:
             shapes = {parameter.shape for parameter in items.parameters()}
             if shapes == {(width,)}:
                 raise ValueError(f"{inner} has a module for each head; leave {name}'s layers out of the plan")
@@ -72,11 +77,21 @@ def count_own_heads(module: nn.Module, ranks: int, *, is_packed: bool, is_multi_
         "all_head_size",
         *(["num_key_value_groups"] if is_multi_query else _KV_HEAD_COUNTS),
     ]
-    holders: list[object] = [module]
-    # In `transformers` it cuts packed outputs by the counts in a config that the whole model shares.
-    if is_packed and hasattr(getattr(module, "config", None), "_attn_implementation"):
-        module.config = copy.copy(module.config)
-        holders.append(module.config)
-    for holder in holders:
-        for name, count in _numbers(holder, names).items():
-            setattr(holder, name, count // ranks)
+    for name, count in _numbers(module, names).items():
+        setattr(module, name, count // ranks)
+    # In `transformers` it may cut packed outputs by the counts in a config that the whole model shares.
+    if is_packed and hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+        own = {name: count // ranks for name, count in _numbers(config, names).items()}
+        vars(module)["config"] = _OwnConfig(config, own)
+
+
+class _OwnConfig:
+    """A rank's counts of heads, and whatever else the model's config holds at the time."""
+
+    def __init__(self, shared: Any, counts: dict[str, int]) -> None:
+        vars(self).update(counts, _shared=shared)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_shared":  # as `copy` asks, before it has filled in a copy
+            raise AttributeError(name)
+        return getattr(self._shared, name)

@@ -1,8 +1,10 @@
 """Sharding a model by a plan."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import TypeVar, cast
 
 from torch import nn
@@ -61,21 +63,25 @@ def parallelize(
     in_shards = set[nn.Parameter]()
     for parent, width in widths.items():
         module = model.get_submodule(parent)
-        in_shards.update(_between_shards(module))
+        if isinstance(module, nn.Sequential):
+            in_shards.update(_between_shards(module))
+        else:
+            _adapt_activation(module, [layers[name] for name in by_parent[parent]], world)
         if width:
             _adapt_attention(module, [layers[name] for name in by_parent[parent]], width, world)
             in_shards.update(p for p in module.parameters() if p.shape == (width,))  # such as a head's norm
     complete = {parameter for layer in parallel_layers(model) for parameter in layer.parameters()}
     partial.sum_gradients(model, (in_slices | in_shards) - complete, world)
     for region in filter(None, regions):
-        sequence.split_within(model.get_submodule(region), world)
+        sequence.split_within(model, region, world)
     return model
 
 
 def _require_splittable(model: nn.Module, region: str, regions: list[str]) -> None:
     if inner := next((name for name in regions if name.startswith(f"{region}.")), None):
         raise ValueError(f"{inner} lies within {region}; give only one of them the style 'sequence'")
-    if not sequence.has_distinct_ends(sequence.layers_of(model.get_submodule(region))):
+    layers = sequence.layers_of(model, region)
+    if not sequence.has_distinct_ends(layers, layers):
         raise ValueError(
             f"{region} is empty, or repeats its first or last layer; give the style 'sequence' to a module "
             "that is called once"
@@ -91,15 +97,31 @@ def _turn_off_fast_paths(model: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
-def _between_shards(module: nn.Module) -> Iterator[nn.Parameter]:
-    """Those of the children that act on this rank's features, such as an activation that learns."""
-    inside, is_chain = False, isinstance(module, nn.Sequential)
-    is_mlp = not is_chain and any(isinstance(child, RowParallelLinear) for child in module.children())
-    for name, child in module.named_children():
+def _between_shards(chain: nn.Sequential) -> Iterator[nn.Parameter]:
+    """Those that act on this rank's features, such as an activation's."""
+    inside = False
+    for child in chain:
         if isinstance(child, _Layer):
             inside = isinstance(child, ColumnParallelLinear) and not child.gather_output
-        elif (is_chain and inside) or (is_mlp and _ACTIVATION.fullmatch(name)):
+        elif inside:
             yield from (parameter for parameter in child.parameters() if parameter.numel() == 1)
+
+
+def _adapt_activation(module: nn.Module, layers: list[_Layer], world: World) -> None:
+    """One that learns may come between the shards or outside them. The width of its input tells which."""
+    rows = [layer for layer in layers if isinstance(layer, RowParallelLinear) and not layer.sequence_parallel]
+    for (name, child), row in product(module.named_children(), rows):
+        if not _ACTIVATION.fullmatch(name) or {p.numel() for p in child.parameters(recurse=False)} != {1}:
+            continue
+        width = row.in_features // world.size
+        if width not in (row.out_features, *(layer.in_features for layer in layers)):
+            partial.sum_gradients_at_width(child, width, world)
+        elif world.size > 1 and any(parameter.requires_grad for parameter in child.parameters()):
+            warnings.warn(
+                f"if {type(module).__name__}.{name} acts between the shards, sum its gradients: "
+                "parameter.register_hook(lambda grad: tw.all_reduce(grad, world))",
+                stacklevel=3,
+            )
 
 
 def _whole(model: nn.Module) -> str:
@@ -135,7 +157,9 @@ def _head_width(model: nn.Module, parent: str, styles: Mapping[str, Style], rank
         for name, own in sorted(parts.items(), key=lambda item: min(item[1])):
             attention.require_whole_heads(name, own, width, ranks)
         if ranks > 1:
-            attention.require_heads_alike(parent, module, children, width)
+            attention.require_heads_alike(
+                parent, module, children, width, max(map(max, parts.values())) // width
+            )
     return width
 
 

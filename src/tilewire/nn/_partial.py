@@ -22,6 +22,16 @@ def sum_gradients(model: nn.Module, parameters: Collection[nn.Parameter], world:
             module.register_forward_pre_hook(functools.partial(_hook_parameters, names, world))
 
 
+def sum_gradients_at_width(module: nn.Module, width: int, world: World) -> None:
+    """For a module that may or may not act on this rank's `width` features: its input tells."""
+    module.register_forward_pre_hook(functools.partial(_hook_at_width, width, world))
+
+
+def _hook_at_width(width: int, world: World, module: nn.Module, args: tuple[Any, ...]) -> None:
+    if args and args[0].shape[-1] == width:
+        _hook_parameters(tuple(name for name, _ in module.named_parameters(recurse=False)), world, module)
+
+
 def _hook_parameters(names: tuple[str, ...], world: World, module: nn.Module, *_: Any) -> None:
     for name in names:
         parameter = getattr(module, name)

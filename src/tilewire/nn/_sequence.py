@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -16,32 +16,41 @@ from tilewire.runtime import World
 _MEMORIES = ("encoder_hidden_states", "key_value_states", "encoder_out", "memory", "context")
 
 
-def layers_of(region: nn.Module) -> list[nn.Module]:
+def layers_of(model: nn.Module, name: str) -> list[nn.Module]:
     """What is called in turn: a container's items, since a model may loop over it, or else the module."""
-    if type(region).forward not in (nn.Module.forward, nn.Sequential.forward):
-        return [region]
-    layers = [layer for item in region._modules.values() if item is not None for layer in layers_of(item)]
-    is_callable = isinstance(region, nn.Sequential)
-    return [region] if is_callable and not has_distinct_ends(layers) else layers
+    region = model.get_submodule(name)
+    if type(region).forward is not nn.Sequential.forward:
+        return _callable_within(region)
+    items = [layer for item in cast(nn.Sequential, region) for layer in _callable_within(item)]
+    everything = [module for _, module in model.named_modules(remove_duplicate=False)]
+    return items if has_distinct_ends(items, everything) else [region]
 
 
-def has_distinct_ends(layers: list[nn.Module]) -> bool:
-    return bool(layers) and layers.count(layers[0]) == layers.count(layers[-1]) == 1
+def _callable_within(module: nn.Module) -> list[nn.Module]:
+    if type(module).forward is not nn.Module.forward:
+        return [module]
+    return [
+        layer for item in module._modules.values() if item is not None for layer in _callable_within(item)
+    ]
 
 
-def split_within(region: nn.Module, world: World) -> None:
-    """`region` takes and gives whole sequences and works on slices."""
-    if getattr(region, "_works_on_slices", False):
+def has_distinct_ends(layers: list[nn.Module], among: list[nn.Module]) -> bool:
+    return bool(layers) and among.count(layers[0]) == among.count(layers[-1]) == 1
+
+
+def split_within(model: nn.Module, name: str, world: World) -> None:
+    """The region of that name takes and gives whole sequences, and works on slices."""
+    region, layers = vars(model.get_submodule(name)), layers_of(model, name)
+    if "_works_on_slices" in region:
         return
-    setattr(region, "_works_on_slices", True)  # noqa: B010 (a Module's attributes are typed as tensors)
-    layers = layers_of(region)
+    region["_works_on_slices"] = True
     layers[0].register_forward_pre_hook(
         functools.partial(_on_input, _split, world), with_kwargs=True, prepend=True
     )
     layers[-1].register_forward_hook(functools.partial(_gather_output, world))
     for layer in dict.fromkeys(layers):
         names = list(inspect.signature(layer.forward).parameters)
-        if memories := {name: names.index(name) for name in names[1:] if name in _MEMORIES}:
+        if memories := {memory: names.index(memory) for memory in names[1:] if memory in _MEMORIES}:
             layer.register_forward_pre_hook(functools.partial(_share, memories, world), with_kwargs=True)
 
 
