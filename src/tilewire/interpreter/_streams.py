@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tilewire.errors import TilewireError
 from tilewire.interpreter import _memory as memory
 from tilewire.interpreter._dispatch import OperationWatcher, tensors_in
 from tilewire.interpreter._language import interpreting
@@ -83,7 +84,11 @@ def _catch_up(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     queued = {tensor.untyped_storage().data_ptr() for work in scheduler.queue for _, tensor in work.tensors}
     used = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(*args, *kwargs.values())}
     if used & queued or any(heap.holds(address) for heap in scheduler.heaps for address in used):
-        _finish(current_stream()._after)
+        try:
+            _finish(current_stream()._after)
+        except TilewireError as error:
+            error.add_note(f"In cpu mode, the host had to run this stream before it could run {op}.")
+            raise
 
 
 _default, _in_order = Stream(), OperationWatcher(_catch_up)

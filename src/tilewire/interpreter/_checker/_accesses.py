@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tilewire.interpreter._scheduler import Program
 
 _FLAG_LANES = 64  # an atomic with more lanes is taken to carry data, unless it waits or only releases
+_MOST_COUNTS = 1024
 
 
 @dataclass
@@ -158,7 +159,7 @@ class Accesses:
     def _record(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
         history, mode, footprint = place.history, access.mode, place.footprint
         record = _new_record(thread, mode, site)
-        if _is_signal(access):
+        if _is_signal(access, history):
             for address, change in _changes(access, place.addresses).items():
                 low = address - place.base
                 history.log_signal(record._replace(low=low, high=low + access.size), *change, thread.clock)
@@ -190,10 +191,16 @@ def _is_on_flags(access: Access) -> bool:
     return access.addresses.size <= _FLAG_LANES or access.wanted is not None or access.mode.sem == "release"
 
 
-def _is_signal(access: Access) -> bool:
+def _is_signal(access: Access, history: History) -> bool:
     """Whether a wait can be shown this very write, and what it would then acquire can be told."""
-    mode, is_integer = access.mode, access.left is not None and access.left.dtype.kind == "i"
-    return is_integer and _is_on_flags(access) and (mode.kind == "store" or mode.releases_to_all)
+    mode, lanes = access.mode, access.addresses.size
+    if access.left is None or access.left.dtype.kind != "i" or not _is_on_flags(access):
+        return False
+    if mode.kind == "store":
+        return True
+    # A sum of data looks like a counter, and each of its elements would keep a clock.
+    has_room = history.signals.records.shape[1] + lanes <= _MOST_COUNTS
+    return mode.releases_to_all and (lanes == 1 or mode.sem == "release") and has_room
 
 
 def _changes(access: Access, flags: Array) -> dict[int, tuple[int, int]]:
