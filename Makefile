@@ -24,9 +24,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# What `test` leaves out: compiling for the other GPUs, and the kernels on the oldest supported Triton.
+# What `test` leaves out: compiling for the other GPUs, a short soak, and the oldest supported Triton.
 check: $(VENV)/oldest-triton
 	$(PYTEST) -m other_targets
+	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
 	PYTHONPATH=$(abspath $<) $(PYTEST) -m kernels
 
