@@ -44,11 +44,12 @@ class Raised:
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
-        pickled = None
+        pickled, whole = None, _if_it_survives_pickling(error)
         # Failing both, the parent has the summary and the traceback.
-        for args, attributes in ((str(error),), {}), (error.args, vars(error)):
+        for args, attributes in (error.args, vars(error)), ((str(error),), {}):
             with contextlib.suppress(Exception):
-                pickled = dumps((type(error), args, attributes, _if_it_survives_pickling(error)))
+                pickled = dumps((type(error), args, attributes, whole))
+                break
         summary = traceback.format_exception_only(error)[0].strip()
         return cls(pickled, summary, "".join(traceback.format_exception(error)))
 

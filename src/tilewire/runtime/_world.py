@@ -34,7 +34,7 @@ from tilewire.runtime._watchdog import Watchdog, never_exit_cleanly
 
 _T = TypeVar("_T")
 
-_PATIENCE_AT_EXIT = 0.5
+_PATIENCE_AT_EXIT = 0.5  # seconds, to which the board adds 1.5 as to any timeout
 
 # Never destroyed: peers may still touch their heaps, and a group's destructor would wait for its transfers.
 abandoned: list["World"] = []
