@@ -53,15 +53,16 @@ def store(addresses: Array, values: Array, pointer: tl.dtype) -> None:
 
 def atomic(access: Access, instruction: Callable[[], Array], expected: Array | None = None) -> Array:
     """Carry out an atomic, and return what it found. A compare-and-swap gives what it `expected`."""
+    checker, loops = scheduler.program.work.checker, scheduler.program.loops
 
     def perform() -> None:
         access.found = instruction()
         if expected is not None and (raw.bits(access.found) != raw.bits(expected)).all():
             access.mode = access.mode._replace(kind="load")
-        if access.mode.writes and access.found.dtype.kind in "iu":
+        if (checker or loops) and access.mode.writes and access.found.dtype.kind in "iu":
             access.left = raw.load(access.addresses, access.found.dtype)
 
-    if checker := scheduler.program.work.checker:
+    if checker:
         checker.access(access, perform)
     else:
         perform()
@@ -69,7 +70,7 @@ def atomic(access: Access, instruction: Callable[[], Array], expected: Array | N
     if access.mode.kind != "store":
         _note_read(access.addresses, access.found, polled=True)
     if access.left is not None:
-        for loop in scheduler.program.loops:
+        for loop in loops:
             loop.wrote(access.addresses, access.left)
     return access.found
 
