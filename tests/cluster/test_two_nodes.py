@@ -34,9 +34,7 @@ def check_collectives(world):
     xs, x = inputs(world, (size, 3, 2 * size))
     for op in ("sum", "avg", "max"):
         assert_equal(tw.all_reduce(x, world, op=op), _all_reduce.reference(xs, op), op)
-    large = torch.full(
-        (size,), 40000, dtype=torch.float16, device=world.device
-    )  # a node's sum would overflow
+    large = x.new_full((size,), 40000, dtype=torch.float16)  # a node's sum would overflow
     assert_equal(tw.all_reduce(large, world, op="avg"), large.cpu())
     for dim in (0, -1):
         assert_equal(tw.reduce_scatter(x, world, dim=dim), _reduce_scatter.reference(xs, rank, dim), dim)

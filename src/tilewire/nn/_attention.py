@@ -61,7 +61,7 @@ def require_heads_alike(
     """What stays whole must serve each of the `count` heads in the same way."""
     only_queries = all(map(_QUERIES.search, sharded))
     for child, heads in key_and_value_heads(module, width).items():
-        if only_queries and child not in sharded and heads > 1 and heads.is_integer():
+        if only_queries and heads > 1 and heads.is_integer():
             raise ValueError(f"{name}.{child} has {heads:.0f} heads, and must be sharded with the queries")
     for inner, items in module.named_modules(prefix=name):
         if isinstance(items, nn.ModuleList) and len(items) == count:

@@ -62,13 +62,13 @@ def parallelize(
     in_slices = {parameter for region in regions for parameter in model.get_submodule(region).parameters()}
     in_shards = set[nn.Parameter]()
     for parent, width in widths.items():
-        module = model.get_submodule(parent)
+        module, its_layers = model.get_submodule(parent), [layers[name] for name in by_parent[parent]]
         if isinstance(module, nn.Sequential):
             in_shards.update(_between_shards(module))
         else:
-            _adapt_activation(module, [layers[name] for name in by_parent[parent]], world)
+            _adapt_activation(module, its_layers, world)
         if width:
-            _adapt_attention(module, [layers[name] for name in by_parent[parent]], width, world)
+            _adapt_attention(module, its_layers, width, world)
             in_shards.update(p for p in module.parameters() if p.shape == (width,))  # such as a head's norm
     complete = {parameter for layer in parallel_layers(model) for parameter in layer.parameters()}
     partial.sum_gradients(model, (in_slices | in_shards) - complete, world)
@@ -152,14 +152,13 @@ def _head_width(model: nn.Module, parent: str, styles: Mapping[str, Style], rank
     if not parts or attention.keeps_its_queries_whole(module, children):
         return None
     outputs = [_linear(model, name).in_features for name, style in styles.items() if style == ROWWISE]
-    width = attention.head_width(module, min(outputs or [max(map(max, parts.values()))]))
+    widest = max(map(max, parts.values()))
+    width = attention.head_width(module, min(outputs or [widest]))
     if width:
         for name, own in sorted(parts.items(), key=lambda item: min(item[1])):
             attention.require_whole_heads(name, own, width, ranks)
         if ranks > 1:
-            attention.require_heads_alike(
-                parent, module, children, width, max(map(max, parts.values())) // width
-            )
+            attention.require_heads_alike(parent, module, children, width, widest // width)
     return width
 
 

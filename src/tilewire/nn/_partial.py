@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tilewire import ops
-from tilewire.ops import _operators as operators
+from tilewire.ops._gradients import shared
 from tilewire.runtime import World
 
 _SUMMED = "_summed_by_tilewire"
@@ -47,7 +47,7 @@ def _hook_parameters(names: tuple[str, ...], world: World, module: nn.Module, *_
 
 def for_shards(x: Any, world: World) -> Any:
     """`x`, with its gradient summed over the ranks."""
-    return operators.for_shards(x, world._name) if isinstance(x, Tensor) and x.requires_grad else x
+    return shared(x, world._name) if isinstance(x, Tensor) else x
 
 
 def sum_output_gradient(module: nn.Module, world: World) -> None:

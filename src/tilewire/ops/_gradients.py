@@ -43,8 +43,8 @@ def _backward_of(operator: CustomOpDef, keep: Callable[..., Any] = lambda *_: ()
     return register
 
 
-def _shared(replicated: Tensor, world: str) -> Tensor:
-    """Wraps a replicated tensor that goes into a rank's own gradient, for the sake of a second derivative."""
+def shared(replicated: Tensor, world: str) -> Tensor:
+    """`for_shards`, where autograd records. In a backward pass that is only for a second derivative."""
     is_recorded = replicated.requires_grad and torch.is_grad_enabled()
     return operators.for_shards(replicated, world) if is_recorded else replicated
 
@@ -55,7 +55,7 @@ def _keep_if_chosen(op: str, x: Tensor, result: Tensor) -> tuple[Tensor, ...]:
 
 def _unreduce(grad: Tensor, op: str, world: str, x: Tensor | None = None, result: Any = None) -> Tensor:
     """The gradient of one rank's part in a reduction. Ranks that tie share it, as in `torch.amax`."""
-    grad = _shared(grad, world)
+    grad = shared(grad, world)
     if x is None:
         return grad if op == "sum" else grad.div(world_named(world).size)
     chosen = (x == result).to(grad.dtype)
@@ -107,7 +107,7 @@ def _all_to_all(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 def _broadcast(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     src, world, *_ = ctx.options
     rank = operators.own_slice(torch.arange(world_named(world).size, device=grad.device), 0, world)[0]
-    return (torch.where(rank == src, _shared(grad, world), 0),)
+    return (torch.where(rank == src, shared(grad, world), 0),)
 
 
 @_backward_of(operators.all_reduce_rms_norm, lambda results, x, residual, weight, *_: (results[1], weight))
@@ -117,7 +117,7 @@ def _all_reduce_rms_norm(ctx: Any, grad_normed: Tensor, grad_added: Tensor) -> t
     unit, grad_unit = added * scale, grad_normed * weight.float()
     grad = scale * (grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True)) + grad_added
     grad = grad.to(added.dtype)
-    return _shared(grad, world), grad, (grad_normed * unit).sum_to_size(weight.shape).to(weight.dtype)
+    return shared(grad, world), grad, (grad_normed * unit).sum_to_size(weight.shape).to(weight.dtype)
 
 
 def _weight_grad(a: Tensor, grad: Tensor) -> Tensor:
@@ -136,10 +136,10 @@ def _operands(result: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, *_: Any
 @_backward_of(operators.matmul_all_reduce, _operands)
 def _matmul_all_reduce(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b, _), (for_a, for_b, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-    shared = _shared(grad, ctx.options[0])
+    for_own = shared(grad, ctx.options[0])
     return (
-        shared @ b.T if for_a else None,
-        _weight_grad(a, shared) if for_b else None,
+        for_own @ b.T if for_a else None,
+        _weight_grad(a, for_own) if for_b else None,
         _bias_grad(grad) if for_bias else None,
     )
 
@@ -149,7 +149,7 @@ def _column_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, _), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
     return (
         operators.matmul_all_reduce(grad, weight, None, *ctx.options, *_AUTO) if for_x else None,
-        _weight_grad(_shared(x, *ctx.options), grad).T if for_weight else None,
+        _weight_grad(shared(x, *ctx.options), grad).T if for_weight else None,
         _bias_grad(grad) if for_bias else None,
     )
 
@@ -161,7 +161,7 @@ def _matmul_all_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     own = operators.own_slice(grad, -1, world)
     return (
         operators.matmul_all_reduce(own, b.T, None, world, *_AUTO) if for_a else None,
-        _weight_grad(_shared(a, world), own) if for_b else None,
+        _weight_grad(shared(a, world), own) if for_b else None,
         _bias_grad(own if bias.shape == b.shape[1:] else grad) if for_bias else None,
     )
 
@@ -176,7 +176,7 @@ def _matmul_reduce_scatter(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_a, whole = None, [operators.all_gather(grad, dim, world, *_AUTO)]
     return (
         grad_a,
-        _weight_grad(a, _shared(whole[0], world)) if for_b else None,
+        _weight_grad(a, shared(whole[0], world)) if for_b else None,
         _bias_grad(whole[0]) if for_bias else None,
     )
 
@@ -192,7 +192,7 @@ def _all_gather_matmul(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         grad_a = operators.matmul_reduce_scatter(grad, b.T, None, dim, world, *_AUTO)
         if return_gathered:
             grad_a = grad_a + operators.own_slice(grads[-1], dim, world)
-    whole = _shared(operators.all_gather(a, dim, world, *_AUTO), world) if any(for_bs) else a
+    whole = shared(operators.all_gather(a, dim, world, *_AUTO), world) if any(for_bs) else a
     return (
         grad_a,
         [
