@@ -106,26 +106,30 @@ class Soak:
 
     def memory(self):
         """In MiB."""
-        on_host = {"peak host memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}
+        on_host = {"host peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}
         if not self.on_gpu:
             return on_host
         free, total = torch.cuda.mem_get_info()
-        on_card = {"the card's memory": total - free, "torch's share of it": torch.cuda.memory_reserved()}
+        on_card = {"card": total - free, "torch's cache": torch.cuda.memory_reserved()}
         return {where: nbytes >> 20 for where, nbytes in on_card.items()} | on_host
 
 
 def soak(world, calls):
     state, order, own = Soak(world), random.Random(0), random.Random(world.rank)
     graphs = state.capture() if state.on_gpu else None
-    batches, start, readings = -(-calls // len(CASES)), time.monotonic(), []
+    batches, start = -(-calls // len(CASES)), time.monotonic()
     for index in range(batches):
         state.dawdle(own.choice([1, 500_000]))
         seed = order.randrange(BATCHES)
         graphs[seed].replay() if graphs and index % EAGER_EVERY else state.batch(seed)
         if (index + 1) * READINGS // batches > index * READINGS // batches:
             world.barrier()
-            readings.append(state.memory())
-    return state.checked.item(), state.wrong.item(), readings, time.monotonic() - start
+            if world.rank == 0:
+                memory = ", ".join(f"{where} {mib:,} MiB" for where, mib in state.memory().items())
+                print(
+                    f"{state.checked.item():,} calls, {time.monotonic() - start:.0f} s: {memory}", flush=True
+                )
+    return state.checked.item(), state.wrong.item()
 
 
 def main():
@@ -142,13 +146,9 @@ def main():
     results = tw.spawn(
         soak, args.ranks, args=(args.calls,), mode=args.mode, heap_size=1 << 26, timeout=timeout
     )
-    checked, _, readings, seconds = results[0]
-    wrong = sum(result[1] for result in results)
+    checked, wrong = results[0][0], sum(wrong for _, wrong in results)
     device = "CPU" if args.mode == "cpu" else torch.cuda.get_device_name()
-    print(f"{device}, {args.mode} mode, {args.ranks} ranks, {seconds:.0f} s")
-    print(f"{checked:,} calls checked on each rank, {wrong} wrong")
-    for where in readings[0]:
-        print(f"{where}, in MiB, at even steps:", *(reading[where] for reading in readings))
+    print(f"{device}, {args.mode} mode, {args.ranks} ranks: {checked:,} calls checked on each, {wrong} wrong")
     return 1 if wrong else 0
 
 

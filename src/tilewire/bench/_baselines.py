@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from tilewire import ops
-from tilewire.bench import _nccl
+from tilewire.bench import _cublas, _nccl
 from tilewire.bench._workload import Contenders, Figures, Heat, Timings, usable_algorithms
 from tilewire.ops._gemm import gemm_options, local_matmul
 from tilewire.ops._heuristics import Tuning, tune
 from tilewire.ops._problem import Problem
 from tilewire.runtime import World
-from tilewire.runtime._driver import cublas_planning_for
 from tilewire.runtime._timer import Contender, Stopwatch
 
 
@@ -48,15 +47,16 @@ class Halves:
 
     def contenders(self, world: World, heat: Heat) -> Contenders:
         tuning = gemm_tuning(world, self.a, self.b, ops.Config())
-
-        vendor = self._vendor(world, heat)
+        comm = None
+        if self.exchange.sent is not self.exchange.received:  # one rank has nothing to exchange
+            self.comm_algorithm, comm = self.exchange.fastest(world, heat)
+        vendor = self._vendor(world, heat)  # only now is a gathered `a` filled, and zeros multiply faster
         alone: Contenders = {
             "vendor_gemm": vendor,
             "our_gemm": lambda _: local_matmul(world._engine, tuning, self.a, self.b, self.product),
         }
-        if self.exchange.sent is self.exchange.received:  # one rank has nothing to exchange
+        if comm is None:
             return alone | {"unfused_baseline": vendor}
-        self.comm_algorithm, comm = self.exchange.fastest(world, heat)
         first, second = (comm, vendor) if self.exchange.received is self.a else (vendor, comm)
         alone |= {"comm_alone": comm, "unfused_baseline": lambda watch: (first(watch), second(watch))}
         if _nccl.serves(world):
@@ -66,18 +66,20 @@ class Halves:
         return alone
 
     def _vendor(self, world: World, heat: Heat) -> Contender:
-        """In a partition, cuBLAS is faster on some shapes if it is told its SMs, and on others if not."""
+        """In a partition, torch's choice of kernel races cuBLAS's best few for that many SMs."""
 
-        def as_it_is(_: Stopwatch) -> None:
+        def by_torch(_: Stopwatch) -> None:
             torch.mm(self.a, self.b, out=self.product)
 
-        def told(watch: Stopwatch) -> None:
-            with cublas_planning_for(world._engine.hardware.sms):
-                as_it_is(watch)
+        if world.mode != "split" or world.size == 1 or self.a.dtype not in _cublas.DATA_TYPES:
+            return by_torch
+        candidates = _cublas.Candidates(self.a, self.b.T, self.product, world._engine.hardware.sms)
 
-        if world.mode != "split" or world.size == 1:
-            return as_it_is
-        forms: Contenders = {"as it is": as_it_is, "told": told}
+        def by_cublas(algorithm: object) -> Contender:
+            return lambda _: candidates.run(algorithm)
+
+        forms = {f"cuBLAS {i}": by_cublas(algorithm) for i, algorithm in enumerate(candidates.algorithms)}
+        forms["torch"] = by_torch
         return forms[heat(forms)]
 
     def with_nccl(self, ranks: int) -> Callable[[], torch.Tensor]:

@@ -78,7 +78,9 @@ def _calls(
         engine.size == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined"))
     )
     if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
-        partial = out if engine.size == 1 else rounds.scratch(engine, out, m * n, plan.collective)
+        # Packets have no closing barrier, so they cannot use the workspace; and a new tensor takes time.
+        in_place = engine.size == 1 or (plan.collective == "low_latency" and not engine.in_host_memory(out))
+        partial = out if in_place else rounds.scratch(engine, out, m * n, plan.collective)
         yield from on_its_own(engine, plan, a, b, bias, partial)
         if engine.size > 1:
             yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)

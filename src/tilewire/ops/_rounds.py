@@ -44,11 +44,11 @@ def slot_bytes(engine: Engine) -> int:
 def scratch(engine: Engine, like: torch.Tensor, count: int, collective: str = "one_shot") -> torch.Tensor:
     """Room for a GEMM's product: after the slots, for peers to read, if it fits and the link is fast.
 
-    A pipeline takes the whole workspace. Packets have no closing barrier, and so must leave it alone.
+    A pipeline takes the whole workspace.
     """
     start = slot_bytes(engine) // like.element_size()
     room = engine.workspace(like.dtype)[start : start + count]
-    if engine.link == "device" and room.numel() == count and collective not in ("pipelined", "low_latency"):
+    if engine.link == "device" and room.numel() == count and collective != "pipelined":
         return room
     return engine.empty((count,), like.dtype)
 

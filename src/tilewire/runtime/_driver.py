@@ -1,9 +1,5 @@
 """The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes, strided copies."""
 
-import ctypes
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,23 +53,6 @@ def split_card(ranks: int) -> list[Partition]:
         f"mode='split' gives each rank at least {_SM_GRANULARITY} SMs, and this GPU's {whole.sm.smCount} "
         f"do not serve ranks={ranks}; use fewer ranks, or mode='gpu'"
     )
-
-
-@functools.cache
-def _cublas() -> ctypes.CDLL:
-    return ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")  # torch has loaded it
-
-
-@contextmanager
-def cublas_planning_for(sms: int) -> Iterator[None]:
-    """Within the block, this thread's cuBLAS chooses tiles and grids for `sms`, not for the whole card."""
-    handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
-    if status := _cublas().cublasSetSmCountTarget(handle, sms):
-        raise TilewireError(f"cublasSetSmCountTarget failed with status {status}")
-    try:
-        yield
-    finally:
-        _cublas().cublasSetSmCountTarget(handle, 0)
 
 
 def has_host_atomics(index: int) -> bool:
