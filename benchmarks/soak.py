@@ -64,6 +64,8 @@ class Soak:
                 "all_gather_matmul": lambda: _all_gather_matmul.reference(a, b[rank]),
                 "matmul_all_gather": lambda: _matmul_all_gather.reference(a, b),
             }[operation]()
+            if symmetric and wanted.numel() <= len(self.shared):
+                options["out"] = self.shared[: wanted.numel()].view_as(wanted)
             return getattr(tw, operation)(a[rank], b[rank], world, config=TILES, **options), wanted
         xs = self.fresh(rows, columns)
         x = self.shared[: rows * columns].view(rows, columns).copy_(xs[rank]) if symmetric else xs[rank]

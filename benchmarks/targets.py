@@ -30,13 +30,13 @@ BALANCED = {
     "gemm-all-scatter": ((8192, 4608, 20480), "k"),
     "all-gather-gemm": ((8192, 20480, 4608), "n"),
 }
-# The cost model's constants were not fitted to these.
+# Drawn at random, after the cost model's constants were fitted.
 UNSEEN = [
-    ("gemm-all-reduce", 4, (3072, 7168, 18432)),
-    ("gemm-reduce-scatter", 8, (2048, 6144, 24576)),
-    ("gemm-all-scatter", 2, (5120, 10240, 2560)),
-    ("all-gather-gemm", 4, (12288, 8192, 3072)),
-    ("gemm-all-reduce", 2, (256, 5120, 27648)),
+    ("gemm-all-reduce", 8, (1536, 14336, 18432)),
+    ("gemm-reduce-scatter", 8, (3072, 6144, 4096)),
+    ("gemm-all-scatter", 2, (512, 4096, 7168)),
+    ("all-gather-gemm", 2, (3072, 7168, 7168)),
+    ("all-gather-gemm", 8, (10240, 7168, 11264)),
 ]
 CHUNKS = 32
 _between_threads = {}
@@ -50,7 +50,7 @@ def configurations(ranks, link):
         for name in list(SHAPES)[:-1]:
             yield gemm("gemm", "gemm-all-reduce", SHAPES[name], algorithm="two_shot", repeat=25)
         return
-    repeat = 7 if link == "device" else 3
+    repeat = 7 if link == "device" else 5
     for workload in FUSED:
         for shape in SHAPES.values():
             yield gemm("fused", workload, shape, repeat=repeat)

@@ -132,6 +132,24 @@ def test_warm_calls_with_different_shapes_give_no_plausible_data(ranks, operatio
         assert re.search(rf"rank 0: {operation}\(\(16, 16\).*\n.*rank 1: {operation}\(\(32, 16\)", message)
 
 
+def mismatch_into_the_heap(world):
+    """The collective finds it at once, and the GEMM has long to go."""
+    depth = 64 if world.mode == "cpu" else 1 << 16
+    a = torch.ones(512, depth, dtype=torch.bfloat16, device=world.device)
+    out = world.empty(512, 64, dtype=a.dtype)
+
+    def multiply(rows):
+        return tw.matmul_all_reduce(a[:rows], a[:64].T, world, out=out[:rows], algorithm="two_shot")
+
+    for rows in (256, 512):
+        assert multiply(rows).cpu().eq(2 * depth).all()
+    return is_poisoned(provoke(world, lambda: multiply(256 * (world.rank + 1)))[0])
+
+
+def test_a_gemm_does_not_write_over_the_poison_in_a_symmetric_output(ranks):
+    assert ranks(2, timeout=NEVER).run(mismatch_into_the_heap) == [True] * 2
+
+
 SIDES = {
     "operation": (("all_reduce", {}), ("all_gather", {}), r"all_reduce\(.*\n.*all_gather\("),
     "type": (("all_reduce", {}), ("all_reduce", {"dtype": torch.int32}), r"float32.*\n.*int32"),

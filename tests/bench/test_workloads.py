@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import tilewire as tw
-from tilewire.bench import _driver, _nccl
+from tests.support import assert_equal, exact
+from tilewire.bench import _cublas, _driver, _nccl
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Check, Draw, tolerance
 from tilewire.bench._driver import compare, measure
@@ -283,3 +284,20 @@ def test_nccl_joins_the_baselines():
     for result in tw.spawn(beside_nccl, 2, mode="gpu", heap_size=1 << 24, timeout=60)[0]:
         assert result["success"]
         assert result["nccl_speedup"] == pytest.approx(result["nccl_unfused_ms"] / result["total_ms"])
+
+
+def multiply_with_each_candidate(world, dtype, k):
+    x, weight = (exact(world, (rows, 256), dtype, rows, largest=1)[0] for rows in (136, 72))
+    wanted, product = (x[:, :k].float() @ weight[:, :k].float().T).to(dtype), x.new_empty(136, 72).cuda()
+    candidates = _cublas.Candidates(x.cuda()[:, :k], weight.cuda()[:, :k], product, sms=16)
+    for algorithm in candidates.algorithms:
+        product.fill_(torch.nan)
+        candidates.run(algorithm)
+        assert_equal(product, wanted)
+    return len(candidates.algorithms)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "k"), [(torch.bfloat16, 256), (torch.float16, 47)], ids=str)
+def test_every_kernel_that_may_be_the_vendors_baseline_is_right(ranks, dtype, k):
+    assert min(ranks(2).run(multiply_with_each_candidate, dtype, k)) > 1

@@ -1,12 +1,15 @@
 """Every shipped algorithm runs clean under the checker, with no barrier between its calls."""
 
 import random
+from unittest import mock
 
 import pytest
 
 import tilewire as tw
+from tests import test_matmuls
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
 from tilewire.interpreter._scheduler import scheduler
+from tilewire.ops import _matmul_all_reduce
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -22,6 +25,19 @@ def back_to_back(world, operation, algorithm):
 @pytest.mark.parametrize("operation, algorithm", EVERY_ALGORITHM)
 def test_calls_back_to_back(ranks, operation, algorithm):
     assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(back_to_back, operation, algorithm) == [1] * 3
+
+
+def summing_in_place(world):
+    """As on Hopper. An ordinary output stands for one that peers hold at another offset."""
+    with mock.patch.object(_matmul_all_reduce, "_sums_in_place", return_value=True) as asked:
+        back_to_back(world, "matmul_all_reduce", "two_shot")
+        for symmetric in (False, True):
+            test_matmuls.check(world, "matmul_all_reduce", "two_shot", (222, 32), 64, symmetric_out=symmetric)
+    return asked.call_count
+
+
+def test_a_product_that_is_summed_where_it_lies(ranks):
+    assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [5] * 3
 
 
 def mixed(world, seed):

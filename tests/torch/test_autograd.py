@@ -167,13 +167,13 @@ def test_second_derivatives_match_too(run, case):
 def push_a_tangent(world):
     x = random(world, TOKENS, WIDTH)
     with forward_ad.dual_level():
-        assert_close(tw.all_reduce(x, world), 2 * x)
+        assert_close(tw.all_reduce(x, world), world.size * x)
         with pytest.raises(RuntimeError, match="all_reduce has no forward-mode derivative"):
             tw.all_reduce(forward_ad.make_dual(x, x), world)
 
 
-def test_a_tangent_is_refused_and_not_dropped(run):
-    run(push_a_tangent)
+def test_a_tangent_is_refused_and_not_dropped(ranks, mode):
+    ranks(1 if mode == "split" else 2).run(push_a_tangent)  # a process has one dual level
 
 
 class Operators(TorchDispatchMode):

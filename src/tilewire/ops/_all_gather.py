@@ -93,7 +93,7 @@ def one_shot(
         rows, x, out = x.numel() // run, words(x, run), words(out, run)
         run = x.numel() // rows
     vector = rounds.vector(x, run)
-    programs, span = rounds.deal(engine, x.numel(), x.element_size(), programs, vector, engine.size)
+    programs, span = rounds.deal(engine, x.numel(), x.element_size(), programs, vector, engine.size, gate)
     args = (x, out, engine.workspace(x.dtype), x.numel(), run, span, engine.offset_of(x), *gate)
     constants = {"RANKS": engine.size, **rounds.constants(engine, vector, beside_gemm=beside_gemm)}
     return Launch(tilewire_all_gather, programs, args, constants, follower=beside_gemm)

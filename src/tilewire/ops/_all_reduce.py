@@ -103,7 +103,7 @@ def shots(
     count, one_shot = x.numel(), algorithm == "one_shot"
     vector = rounds.vector(x, count)
     programs, span = rounds.deal(
-        engine, count, x.element_size(), programs, vector * (1 if one_shot else engine.size)
+        engine, count, x.element_size(), programs, vector * (1 if one_shot else engine.size), gate=gate
     )
     # In one shot, peers would still be reading an input that we overwrite.
     x_offset = NOT_SYMMETRIC if one_shot and x.data_ptr() == out.data_ptr() else engine.offset_of(x)

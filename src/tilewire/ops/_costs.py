@@ -2,10 +2,10 @@
 
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER, automatic, link_bytes
 from tilewire.ops._config import Config
-from tilewire.ops._heuristics import Tuning, tune
-from tilewire.ops._pipeline import count_chunks
+from tilewire.ops._heuristics import TALL_TILE_SPEED, Tuning, tune
+from tilewire.ops._pipeline import copy_pause, count_chunks
 from tilewire.ops._problem import Problem
-from tilewire.ops._rounds import SHORTEST_SPAN_BYTES, SPAN_BYTES, cdiv
+from tilewire.ops._rounds import SPAN_BYTES, cdiv
 from tilewire.runtime._engine import Engine
 
 # Dense 16-bit FLOP/s of one SM. Hopper's is measured; the others are three quarters of the data sheet's.
@@ -14,15 +14,16 @@ _OTHER_SM_FLOPS = 1e12
 _FP32_SLOWDOWN = {"tf32": 2, "ieee": 16}
 
 _LAUNCH = 2e-6
-_COPY_START = 8e-6  # of a copy engine, with the kernels that pace it
 _EPILOGUE_STEPS = 3  # storing a tile takes as long as this many steps along K
+_SMALL_TILE_SPEED = 0.5  # it waits for its operands
 _VENDOR_SLOWDOWN = {"whole card": 0.98, "partition": 1.15}  # against our GEMM
 _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been tuned for
 _FOLLOWER_RATE = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
 _STALLED_BY_HOST_LINK = 0.5  # the part of a GEMM's time that is lost to programs that cross PCIe on its SMs
+_HOST_FOLLOWER_SLOWDOWN = 1.1
 _BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 5, "pipelined": 4}
-# Packets cross PCIe one by one, and one shot reads more than it writes.
+# Of a reduction. Packets cross PCIe one by one, and one shot does not keep both directions busy.
 _HOST_LINK_EFFICIENCY = {"low_latency": 0.5, "one_shot": 0.7}
 _HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
@@ -39,7 +40,7 @@ def _memory_passes(operation: str, algorithm: str, ranks: int, staged: bool) -> 
         return 1 + 1 / ranks + 2 * others * staged
     if algorithm == "one_shot":
         return ranks + 1 + 2 * staged
-    return 3 + 2 * others * staged
+    return 2.5 + 2 * others * staged  # 2 with a symmetric output and 3 without, which no plan may depend on
 
 
 def _memory_time(problem: Problem, algorithm: str, engine: Engine, staged: bool) -> float:
@@ -47,25 +48,26 @@ def _memory_time(problem: Problem, algorithm: str, engine: Engine, staged: bool)
     return passes * problem.input_bytes / engine.speeds.memory
 
 
+def _barrier(engine: Engine, programs: int) -> float:
+    queue = programs * engine.hardware.ranks_per_card / _HOST_FLAGS_AT_ONCE if engine.link == "host" else 1
+    return engine.speeds.latency * max(1, queue)
+
+
 def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
     """What a collective spends on flags and on starting copies."""
-    ranks, crowd = engine.size, engine.hardware.ranks_per_card
-    nbytes = problem.input_bytes * (ranks if problem.operation == "all_gather" else 1)
-    barriers = float(_BARRIERS[algorithm])
+    ranks, nbytes, barriers = engine.size, problem.message_bytes(engine.size), _BARRIERS[algorithm]
     if algorithm == "pipelined":
         copies_in_chunk = (ranks - 1) * (2 if problem.operation == "all_reduce" else 1)
         copies = 3 + count_chunks(engine, nbytes, ranks) * copies_in_chunk
-        return barriers * engine.speeds.latency + copies * _COPY_START * max(1, crowd / 2)
-    if engine.link == "host":
-        programs = min(tune(problem, algorithm, Config(), engine).comm_sms, cdiv(nbytes, SHORTEST_SPAN_BYTES))
-        barriers += nbytes // max(1, programs * SPAN_BYTES["host"]) / _ROUNDS_PER_BARRIER
-        barriers *= max(1, programs * crowd / _HOST_FLAGS_AT_ONCE)
-    return barriers * engine.speeds.latency
+        return barriers * engine.speeds.latency + copies * copy_pause(engine)
+    programs = tune(problem, algorithm, Config(), engine).comm_sms
+    rounds = nbytes // (programs * SPAN_BYTES["host"]) if engine.link == "host" else 0
+    return (barriers + rounds / _ROUNDS_PER_BARRIER) * _barrier(engine, programs)
 
 
 def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
     rate = engine.speeds.copies if algorithm == "pipelined" else engine.speeds.link
-    if engine.link == "host" and problem.operation.startswith("all_reduce"):
+    if engine.link == "host" and "reduce" in problem.operation:
         rate *= _HOST_LINK_EFFICIENCY.get(algorithm, 1)
     sending = float(link_bytes(problem, algorithm, engine.size)) / rate
     busy = max(sending, _memory_time(problem, algorithm, engine, staged))
@@ -76,8 +78,10 @@ def _gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
     hardware, rows, n, k = engine.hardware, problem.segments * problem.m, problem.n, problem.k
     sm_flops = _SM_FLOPS.get(hardware.arch, _OTHER_SM_FLOPS)
     sm_flops /= _FP32_SLOWDOWN.get(problem.option("precision"), 1)
-    if tuning.block_m < 128:  # such a tile waits for its operands
-        sm_flops /= 1.5
+    if tuning.block_m < 128:
+        sm_flops *= _SMALL_TILE_SPEED
+    elif tuning.block_m > tuning.block_n:
+        sm_flops *= TALL_TILE_SPEED
     tiles = problem.segments * cdiv(problem.m, tuning.block_m) * cdiv(n, tuning.block_n)
     waves = cdiv(2 * tiles, min(tuning.gemm_sms, hardware.sms)) / 2
     depth = (cdiv(k, tuning.block_k) + _EPILOGUE_STEPS) * tuning.block_k
@@ -126,28 +130,37 @@ def _pull(problem: Problem, tuning: Tuning, engine: Engine) -> float:
     return staging + _overhead(collective, "one_shot", engine) + busy + gathering
 
 
+def _exposed(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+    """The part of the rows that must pass one stage before the other can start on them."""
+    bands = problem.segments * cdiv(problem.m, tuning.block_m)
+    wave = tuning.gemm_sms / max(1, cdiv(problem.n, tuning.block_n))
+    all_shards_at_once = problem.operation == "matmul_reduce_scatter" and algorithm != "pipelined"
+    together = max(tuning.group_m, wave, engine.size if all_shards_at_once else 1)
+    exposed = min(1, 1.5 * together / max(bands, 1))
+    if algorithm == "pipelined" and problem.segments == 1:
+        return max(exposed, 1 / count_chunks(engine, problem.message_bytes(engine.size), engine.size))
+    return exposed
+
+
 def _overlapping(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+    """A pipeline of two stages: the slower, and the exposed part of the other."""
     collective, staged = problem.collective(), _is_staged(problem, engine)
     gathers_first = problem.operation == "all_gather_matmul"
     carrier = algorithm if algorithm in ("two_shot", "pipelined") else "one_shot"
     gemm, memory = _our_gemm(problem, tuning, engine), _memory_time(collective, carrier, engine, staged)
     transfer = alone = _collective(collective, carrier, engine, staged)
-    if algorithm == "epilogue":  # every program stalls while its tile crosses the link
-        return gemm + transfer + memory
+    if algorithm == "epilogue":  # every program stalls while its tile crosses the link, and has its flags
+        return gemm + transfer + memory + _barrier(engine, tuning.gemm_sms)
     if algorithm != "pipelined" and engine.link == "host":
-        transfer += gemm * (1 if gathers_first else _STALLED_BY_HOST_LINK)
-    elif algorithm != "pipelined":
-        sources = engine.size if carrier == "one_shot" and collective.operation != "reduce_scatter" else 1
-        transfer = max(transfer, sources * collective.input_bytes / (tuning.comm_sms * _FOLLOWER_RATE))
+        transfer = transfer * _HOST_FOLLOWER_SLOWDOWN + gemm * (1 if gathers_first else _STALLED_BY_HOST_LINK)
     gemm += memory * (1 if gathers_first else _INTERFERENCE)
-
-    # A two-stage pipeline: either stage, and the other's part of the first rows or the last.
-    bands = problem.segments * cdiv(problem.m, tuning.block_m)
-    wave = tuning.gemm_sms / max(1, cdiv(problem.n, tuning.block_n))
-    shard_by_shard = gathers_first or problem.segments == 1 or algorithm == "pipelined"
-    together = max(tuning.group_m, wave, 1 if shard_by_shard else engine.size)
-    exposed = min(1, 1.5 * together / max(bands, 1))
-    return max(gemm + exposed * alone, transfer + exposed * gemm)
+    exposed = left_over = _exposed(problem, algorithm, tuning, engine)
+    if algorithm != "pipelined" and engine.link == "device" and collective.input_bytes:
+        # Programs that the GEMM has held back regain their speed when it ends.
+        sources = engine.size if carrier == "one_shot" and collective.operation != "reduce_scatter" else 1
+        held_back = sources * collective.input_bytes / (tuning.comm_sms * _FOLLOWER_RATE)
+        left_over = max(exposed, 1 - (1 - exposed) * gemm / held_back)
+    return max(gemm + left_over * alone, transfer + exposed * gemm)
 
 
 def estimate(problem: Problem, algorithm: str, config: Config, engine: Engine) -> float:

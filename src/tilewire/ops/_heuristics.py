@@ -9,12 +9,12 @@ from tilewire.language import _layout as layout
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._config import Config
 from tilewire.ops._problem import Problem
-from tilewire.ops._rounds import cdiv
+from tilewire.ops._rounds import SHORTEST_SPAN_BYTES, cdiv
 from tilewire.runtime._engine import Engine
 
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 
-_TALL_TILE_SPEED = 0.97
+TALL_TILE_SPEED = 0.92
 _MOST_OPERANDS_PER_PROGRAM = 75  # rows and columns; at 124, an H100's memory would be saturated
 _WORTH_A_NEW_GROUP = 0.9
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
@@ -43,11 +43,11 @@ def _tile(problem: Problem, engine: Engine) -> tuple[int, int, int]:
         return 64, 128, 128 if engine.hardware.has_followers else 64
     if not engine.hardware.has_followers:
         return 128, 128, 64
-    # A wide tile is a little faster than a tall one, unless more of it lies past the product's edge.
+    # A wide tile is faster than a tall one, unless more of it lies past the product's edge.
     wide, tall = (
         cdiv(problem.m, rows) * cdiv(problem.n, columns) for rows, columns in [(128, 256), (256, 128)]
     )
-    return (256, 128, 64) if tall < _TALL_TILE_SPEED * wide else (128, 256, 64)
+    return (256, 128, 64) if tall < TALL_TILE_SPEED * wide else (128, 256, 64)
 
 
 def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem, engine: Engine) -> int:
@@ -72,26 +72,36 @@ def _wave_operands(problem: Problem, block_m: int, block_n: int, programs: int, 
 def _group(problem: Problem, programs: int, block_m: int, block_n: int, over_slow_link: bool) -> int:
     """A wave shares the most operands when it is square, unless it would often straddle two groups."""
     square = 16 if programs > 96 else 8 if programs > 48 else 4
-    if over_slow_link:  # which must not wait for a second wave before it can start
-        return min(square, max(square // 2, programs // max(1, cdiv(problem.n, block_n))))
     operands = partial(_wave_operands, problem, block_m, block_n, programs)
+    if over_slow_link:  # which can start once a group is done, and had better not wait for a second wave
+        in_one_wave = min(square, max(1, programs // max(1, cdiv(problem.n, block_n))))
+        affordable = _WORTH_A_NEW_GROUP * operands(in_one_wave) < operands(square // 2)
+        return in_one_wave if affordable else square // 2
     crowded = operands(square) > _MOST_OPERANDS_PER_PROGRAM * programs
     best = min((1, 2, 4, 8), key=operands)
     return best if crowded and operands(best) < _WORTH_A_NEW_GROUP * operands(square) else square
 
 
+def _programs_for_a_slow_link(problem: Problem, engine: Engine) -> int:
+    """Each carries its share of the data, but the flags of all that are on a card are served one by one."""
+    balanced = math.sqrt(problem.message_bytes(engine.size) / SHORTEST_SPAN_BYTES)
+    wanted = math.ceil(balanced / engine.hardware.ranks_per_card)
+    return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, engine.hardware.sms))
+
+
 def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) -> tuple[int, int]:
     """The programs that multiply and that communicate. A side that waits leaves room for the other."""
     hardware, gemm_waits = engine.hardware, problem.operation == "all_gather_matmul"
-    sms, slow_link = hardware.sms, engine.link == "host"
+    sms, slow_link = hardware.sms, engine.link == "host" and hardware.arch != "cpu"
+    for_slow_link = _programs_for_a_slow_link(problem, engine)
     if not problem.is_gemm or algorithm in ONE_AFTER_THE_OTHER:
-        comm = min(sms, _SMS_FOR_A_SLOW_LINK) if slow_link or hardware.arch == "cpu" else 2 * sms
+        comm = for_slow_link if slow_link else sms if hardware.arch == "cpu" else 2 * sms
         return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
     one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue", "pull")
     shares_sms = hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
     if one_kernel or shares_sms or hardware.arch == "cpu":
         # Requests that queue for a slow link hold up the GEMM's, so a card makes no more than it needs.
-        for_slow_link = min(sms, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
+        for_slow_link = min(for_slow_link, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
         comm = config.comm_sms or (for_slow_link if slow_link else sms)
         most = sms if gemm_waits and algorithm == "pipelined" else MAX_PROGRAMS
         return min(config.gemm_sms or sms, most), min(comm, MAX_PROGRAMS)

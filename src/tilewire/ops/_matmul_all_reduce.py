@@ -17,7 +17,7 @@ from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import Calls, run
 from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
+from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
 
 _NAME = "matmul_all_reduce"
 
@@ -69,6 +69,15 @@ def partial_products(
     return [product(a, b, bias if rank == 0 else None) for rank, (a, b) in shards]
 
 
+def _sums_in_place(engine: Engine, algorithm: str, out: torch.Tensor) -> bool:
+    """A sum that replaces its parts in the L2 cache spares them the way to memory.
+
+    Only a follower can wait for the GEMM after a fault, and so poison `out` after the GEMM's last write.
+    """
+    on_heap = engine.link == "device" and engine.offset_of(out) != NOT_SYMMETRIC
+    return algorithm == "two_shot" and on_heap and engine.hardware.has_followers
+
+
 def _calls(
     engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
 ) -> Calls:
@@ -95,6 +104,9 @@ def _calls(
             launch = gemm.launch(partial, PRODUCER)
             yield all_reduce.pipeline(engine, partial, rows, out, launch, gate=gemm.gate)
     else:
-        gemm, partial = Gemm(engine, tuning, a[None], b, bias), rounds.scratch(engine, out, m * n)
+        partial = (
+            out.view(-1) if _sums_in_place(engine, algorithm, out) else rounds.scratch(engine, out, m * n)
+        )
+        gemm = Gemm(engine, tuning, a[None], b, bias)
         reduce = all_reduce.shots(engine, partial, out, "sum", algorithm, tuning.comm_sms, gemm.gate)
         yield [gemm.launch(partial, PRODUCER), reduce]

@@ -4,6 +4,7 @@ Each chunk has a place of its own in the workspace, so nothing is reused within 
 an order that would also work one after another, as they run where all streams share one hardware queue.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -19,8 +20,8 @@ from tilewire.runtime._steps import Copy, Launch, Step, Wait
 
 CURRENT, SEND, RECEIVE, COLLECT = range(4)  # streams
 
-COPY_BYTES = 2 << 20  # a copy's start-up, and the kernels round it, cost about what 0.5 MB does on PCIe
-MOST_CHUNKS = 24
+_PAUSE_SECONDS = 1e-5
+_MOST_COPIES = 24
 _SMALL = {"num_warps": 4, "maxnreg": 48}  # three fit on each SM beside the GEMM
 
 Copies = Iterable[tuple[torch.Tensor, torch.Tensor]]  # each a destination and a source
@@ -33,11 +34,18 @@ class Receipt(NamedTuple):
     step: int
 
 
+def copy_pause(engine: Engine) -> float:
+    """Seconds to start a copy, with the kernels that pace it. Ranks of one card queue for its two engines."""
+    return _PAUSE_SECONDS * max(1, engine.hardware.ranks_per_card / 2)
+
+
 def count_chunks(engine: Engine, nbytes: int, copies: int = 1) -> int:
     """For `nbytes` that travel in `copies` copies a chunk."""
     if engine.hardware.arch == "cpu":
         return max(1, min(3, nbytes // 4096))
-    return max(1, min(MOST_CHUNKS // copies, nbytes // (COPY_BYTES * copies)))
+    # Each chunk adds its pauses, and shortens the time to fill the pipeline. This balances the two.
+    balanced = math.sqrt(nbytes / engine.speeds.copies / (copies * copy_pause(engine)))
+    return max(1, min(_MOST_COPIES // copies, round(balanced)))
 
 
 def ranges(length: int, step: int) -> list[tuple[int, int]]:

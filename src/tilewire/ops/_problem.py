@@ -32,6 +32,11 @@ class Problem(NamedTuple):
     def product_bytes(self) -> int:
         return self.segments * self.m * self.n * self.dtype.itemsize
 
+    def message_bytes(self, ranks: int) -> int:
+        """The larger of a collective's input and output."""
+        collective = self.collective() if self.is_gemm else self
+        return collective.input_bytes * (ranks if collective.operation == "all_gather" else 1)
+
     def option(self, name: str) -> Any:
         return dict(self.options).get(name)
 

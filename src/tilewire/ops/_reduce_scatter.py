@@ -88,7 +88,7 @@ def one_shot(
     engine: Engine, x: torch.Tensor, out: torch.Tensor, run: int, op: str, programs: int, gate: Gate = NO_GATE
 ) -> Launch:
     vector, follower = rounds.vector(x, run), gate.producers > 0
-    programs, span = rounds.deal(engine, out.numel(), x.element_size(), programs, vector, engine.size)
+    programs, span = rounds.deal(engine, out.numel(), x.element_size(), programs, vector, engine.size, gate)
     args = (x, out, engine.workspace(x.dtype), out.numel(), run, span, engine.offset_of(x), *gate)
     constants = {"OP": op, "RANKS": engine.size, **rounds.constants(engine, vector, beside_gemm=follower)}
     return Launch(tilewire_reduce_scatter, programs, args, constants, follower=follower)

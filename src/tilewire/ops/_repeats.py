@@ -90,7 +90,7 @@ class _Recording:
         engine.device.settle()
         engine.control.activity, engine.last_plan = self._plan.description, self._plan
         for shape, dtype, device in self._blanks:
-            tensors.append(torch.empty(shape, dtype=dtype, device=device))
+            tensors.append(torch.empty(size=shape, dtype=dtype, device=device))  # by name parses faster
         for function, fixed, places in self._actions:
             args = fixed.copy()
             for index, place in places:

@@ -17,6 +17,7 @@ _MOST_SLOT_BYTES = 96 << 20
 SPAN_BYTES = {"device": 256 << 10, "host": 64 << 10}
 _INTERPRETED_SPAN_BYTES = 16 << 10
 SHORTEST_SPAN_BYTES = 16 << 10
+_FOLLOWER_ROUND_BYTES = 8 << 20
 
 
 class Gate(NamedTuple):
@@ -59,19 +60,33 @@ def vector(tensor: torch.Tensor, run: int) -> int:
     return full if run % full == 0 else 1
 
 
+def _span_bytes(engine: Engine, programs: int, gate: Gate) -> int:
+    if engine.hardware.arch == "cpu":
+        return _INTERPRETED_SPAN_BYTES
+    usual = SPAN_BYTES[engine.link]
+    if gate.producers and engine.link == "device":  # no GEMM hides the last round, however many share it
+        return min(max(_FOLLOWER_ROUND_BYTES // programs, usual // 2), 2 * usual)
+    return usual
+
+
 def deal(
-    engine: Engine, count: int, itemsize: int, programs: int, multiple: int, width: int = 1
+    engine: Engine,
+    count: int,
+    itemsize: int,
+    programs: int,
+    multiple: int,
+    width: int = 1,
+    gate: Gate = NO_GATE,
 ) -> tuple[int, int]:
     """The programs to use, up to `programs`, and their span: a multiple of `multiple` elements.
 
     A program handles `width` spans at once, one for each rank where that is not 1.
     """
-    wanted = _INTERPRETED_SPAN_BYTES if engine.hardware.arch == "cpu" else SPAN_BYTES[engine.link]
     shortest = 256 if engine.hardware.arch == "cpu" else SHORTEST_SPAN_BYTES
     unit, room = multiple * itemsize * width, slot_bytes(engine) // SLOTS.value
     units = count // multiple + (count % multiple > 0)
     programs = max(1, min(programs, units, cdiv(units * unit, shortest), room // max(unit, shortest)))
-    longest = max(1, min(wanted, room // programs) // unit)
+    longest = max(1, min(_span_bytes(engine, programs, gate), room // programs) // unit)
     rounds = cdiv(units, programs * longest)
     return programs, cdiv(units, programs * rounds) * multiple
 
