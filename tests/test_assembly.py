@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import pkgutil
 import re
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
+import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
 from tests.test_language import pass_right, tell_everyone
 from tilewire.ops import _kernels
@@ -231,3 +233,17 @@ def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
     for tokens in [8, 12, 64, 100, 260, 1000, 5000, 20_000]:
         call(world, operation, algorithm, tokens)
     assert set(world.loaded) == loaded
+
+
+def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
+    """Its steps could be millions: here, several for each row."""
+    world = absent_world("sm_90", 2, link="host", rehearses=True)
+    device, loads = world._engine.device, itertools.count()
+
+    def load(launch, args, real=device.load):
+        assert next(loads) < 2000
+        return real(launch, args)
+
+    device.load = load
+    tw.reduce_scatter(torch.empty(5, 16, device="meta"), world, dim=1, algorithm="pipelined")
+    assert world.loaded

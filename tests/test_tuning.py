@@ -133,3 +133,18 @@ def test_auto_never_chooses_sums_that_depend_on_timing_or_on_the_batch(operation
     for tokens in [8, 64, 1000, 65536]:
         call(world, operation, "auto", tokens)
         assert world._engine.last_plan.algorithm not in ("atomic", "ring")
+
+
+def test_copy_engines_are_not_chosen_for_many_short_runs():
+    world = absent_world("sm_90", 8)
+    world._engine.speeds = Speeds(3e12, link=1e11, copies=4e11, latency=3e-6)
+
+    def choice(operation, *shapes, **options):
+        operands = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+        getattr(tw, operation)(*operands, world, **options)
+        return "pipelined" in (world._engine.last_plan.algorithm, world._engine.last_plan.collective)
+
+    assert choice("reduce_scatter", (8192, 8192), dim=0)
+    assert not choice("reduce_scatter", (8192, 8192), dim=1)
+    assert choice("matmul_reduce_scatter", (1, 8192, 64), (64, 8192))
+    assert not choice("matmul_reduce_scatter", (1024, 8, 64), (64, 8192))

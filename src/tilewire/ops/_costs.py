@@ -1,5 +1,7 @@
 """The cost model behind `algorithm="auto"`: seconds, from FLOPs, bytes and the world's measured speeds."""
 
+import math
+
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER, automatic, link_bytes
 from tilewire.ops._config import Config
 from tilewire.ops._heuristics import TALL_TILE_SPEED, Tuning, tune
@@ -53,12 +55,20 @@ def _barrier(engine: Engine, programs: int) -> float:
     return engine.speeds.latency * max(1, queue)
 
 
+def _copied_apart(problem: Problem, ranks: int) -> int:
+    """The runs of a shard that take a copy each, because other ranks' shards lie between them."""
+    if problem.operation != "reduce_scatter":
+        return 1
+    shape, dim = problem.shapes[0], problem.option("dim")
+    return shape[0] // ranks if dim is None else math.prod(shape[:dim])  # a GEMM's product is in segments
+
+
 def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
     """What a collective spends on flags and on starting copies."""
     ranks, nbytes, barriers = engine.size, problem.message_bytes(engine.size), _BARRIERS[algorithm]
     if algorithm == "pipelined":
         copies_in_chunk = (ranks - 1) * (2 if problem.operation == "all_reduce" else 1)
-        copies = 3 + count_chunks(engine, nbytes, ranks) * copies_in_chunk
+        copies = 3 + max(count_chunks(engine, nbytes, ranks), _copied_apart(problem, ranks)) * copies_in_chunk
         return barriers * engine.speeds.latency + copies * copy_pause(engine)
     programs = tune(problem, algorithm, Config(), engine).comm_sms
     rounds = nbytes // (programs * SPAN_BYTES["host"]) if engine.link == "host" else 0
@@ -153,6 +163,8 @@ def _overlapping(problem: Problem, algorithm: str, tuning: Tuning, engine: Engin
         return gemm + transfer + memory + _barrier(engine, tuning.gemm_sms)
     if algorithm != "pipelined" and engine.link == "host":
         transfer = transfer * _HOST_FOLLOWER_SLOWDOWN + gemm * (1 if gathers_first else _STALLED_BY_HOST_LINK)
+    if algorithm == "pipelined" and gathers_first:  # a copy for each segment
+        transfer += (problem.segments - engine.size) * copy_pause(engine)
     gemm += memory * (1 if gathers_first else _INTERFERENCE)
     exposed = left_over = _exposed(problem, algorithm, tuning, engine)
     if algorithm != "pipelined" and engine.link == "device" and collective.input_bytes:

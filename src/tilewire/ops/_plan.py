@@ -4,7 +4,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -116,7 +116,8 @@ class _NothingNew(Exception):
 
 
 def _skip_repeats(twin: Engine, plan: Plan, count: int) -> None:
-    kernels = (plan.algorithm, plan.collective, plan.tuning, math.gcd(count, 16))
+    compiled_in = replace(plan.tuning, group_m=0, gemm_sms=0, comm_sms=0)
+    kernels = (plan.algorithm, plan.collective, compiled_in, math.gcd(count, 16))
     if kernels in twin.rehearsed:
         raise _NothingNew
     twin.rehearsed.add(kernels)
