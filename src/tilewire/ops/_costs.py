@@ -27,6 +27,7 @@ _HOST_FOLLOWER_SLOWDOWN = 1.1
 _BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 5, "pipelined": 4}
 # Of a reduction. Packets cross PCIe one by one, and one shot does not keep both directions busy.
 _HOST_LINK_EFFICIENCY = {"low_latency": 0.5, "one_shot": 0.7}
+_ONE_WAY_GAIN = 1.25  # of kernels that read far more from host memory than they write there
 _HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
@@ -75,11 +76,18 @@ def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
     return (barriers + rounds / _ROUNDS_PER_BARRIER) * _barrier(engine, programs)
 
 
-def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
-    rate = engine.speeds.copies if algorithm == "pipelined" else engine.speeds.link
+def _link_rate(problem: Problem, algorithm: str, engine: Engine) -> float:
+    if algorithm == "pipelined":
+        return engine.speeds.copies
     if engine.link == "host" and "reduce" in problem.operation:
-        rate *= _HOST_LINK_EFFICIENCY.get(algorithm, 1)
-    sending = float(link_bytes(problem, algorithm, engine.size)) / rate
+        return engine.speeds.link * _HOST_LINK_EFFICIENCY.get(algorithm, 1)
+    if engine.link == "host" and engine.size > 2 and problem.operation == "all_gather":
+        return engine.speeds.link * _ONE_WAY_GAIN
+    return engine.speeds.link
+
+
+def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
+    sending = float(link_bytes(problem, algorithm, engine.size)) / _link_rate(problem, algorithm, engine)
     busy = max(sending, _memory_time(problem, algorithm, engine, staged))
     return _LAUNCH + _overhead(problem, algorithm, engine) + busy
 
