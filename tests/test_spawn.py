@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
+from tilewire import cli
 
 
 def identify(world, tensor):
@@ -129,3 +130,14 @@ def test_a_script_that_ranks_cannot_import_is_told_why(tmp_path, how, advice):
 def test_importing_tilewire_loads_neither_torch_nor_triton():
     program = "import sys, tilewire; tilewire.WaitTimeout; print({'torch', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_info_starts_a_world_in_each_mode_and_says_why_one_cannot(capsys):
+    assert cli.main(["info"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    verdicts = {tuple(line.split()[:2]): line for line in lines if line.startswith("mode=")}
+    assert torch.__version__ in lines[1] and len(verdicts) == 6
+    assert "usable, with atomics; 2 ranks passed the peer test" in verdicts["mode=cpu", "link=device"]
+    assert "usable, without atomics" in verdicts["mode=cpu", "link=host"]
+    on_gpu = "passed the peer test" if torch.cuda.is_available() else "not usable: mode='gpu' needs a GPU"
+    assert on_gpu in verdicts["mode=gpu", "link=device"]
