@@ -20,7 +20,7 @@ def shape_name(result):
     return next((name for name in SHAPES if SHAPES[name] == shape), "x".join(map(str, shape)))
 
 
-def row(what, values, bound, target):
+def row(what, values, bound, target, expected=0):
     """A row for one or several figures. Several are shown one by one, or as a range if they are many."""
     words, holds = bound
     targets = target if isinstance(target, list) else [target] * len(values)
@@ -33,6 +33,8 @@ def row(what, values, bound, target):
         else f"{min(values):.2f} to {max(values):.2f}"
     )
     verdict = "yes" if met == len(values) else "**no**" if not met else f"**{met} of {len(values)}**"
+    if len(values) < expected:
+        verdict = f"**{met} of {len(values)}**; {expected - len(values)} not measured"
     print(f"| {what} | {shown} | {words} {', '.join(map(str, dict.fromkeys(targets)))} | {verdict} |")
 
 
@@ -55,7 +57,8 @@ def print_table(results):
     for link in ("device", "host"):
         for workload in FUSED:
             speedups = [r["speedup"] for r in select("fused", link=link, workload=workload)]
-            row(f"`{workload}`, {link} link: `speedup`, every shape and rank count", speedups, AT_LEAST, 0.98)
+            what = f"`{workload}`, {link} link: `speedup`, every shape and rank count"
+            row(what, speedups, AT_LEAST, 0.98, expected=len(SHAPES) * len(RANKS))
     for workload in FUSED:
         for ranks in RANKS:
             large = [

@@ -8,6 +8,7 @@ Everything is bf16, `split` mode and `algorithm="auto"`, and is checked on fresh
 import argparse
 import dataclasses
 import json
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,7 @@ UNSEEN = [
     ("all-gather-gemm", 8, (10240, 7168, 11264)),
 ]
 CHUNKS = 32
+HOST_TIME_ROUNDS = 5
 _between_threads = {}
 
 
@@ -159,17 +161,16 @@ def host_time(world):
         "matmul_all_reduce, unfused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="unfused"),
         "matmul_all_reduce, fused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="two_shot"),
     }
-    times = {}
-    for name, call in calls.items():
-        call()
-        world.barrier()
-        laps = []
-        for _ in range(51):
-            start = time.perf_counter()
+    laps = {name: [] for name in calls}
+    for _ in range(HOST_TIME_ROUNDS):  # in turns, as a shared host's speed drifts
+        for name, call in calls.items():
             call()
-            laps.append((time.perf_counter() - start) * 1e6)
-        times[name] = sorted(laps)[len(laps) // 2]
-    return {"tag": "host-time", "microseconds": times}
+            world.barrier()
+            for _ in range(51):
+                start = time.perf_counter()
+                call()
+                laps[name].append((time.perf_counter() - start) * 1e6)
+    return {"tag": "host-time", "microseconds": {name: statistics.median(laps[name]) for name in calls}}
 
 
 def started(ranks, link):

@@ -211,7 +211,7 @@ class Engine:
             current.wait_stream(sides[index])
 
     def _keeps_to_one_stream(self) -> bool:
-        """A graph's branches take hardware queues of their own, and ranks that share one can deadlock."""
+        """With branches, replays at 8 ranks can stall: probably ranks then share a hardware queue."""
         return self.mode == "split" and self.size > _MOST_BRANCHING_RANKS and self.device.is_capturing()
 
     def _stream_index(self, step: Step) -> int:
