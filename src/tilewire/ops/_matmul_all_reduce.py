@@ -104,9 +104,7 @@ def _calls(
             launch = gemm.launch(partial, PRODUCER)
             yield all_reduce.pipeline(engine, partial, rows, out, launch, gate=gemm.gate)
     else:
-        partial = (
-            out.view(-1) if _sums_in_place(engine, algorithm, out) else rounds.scratch(engine, out, m * n)
-        )
-        gemm = Gemm(engine, tuning, a[None], b, bias)
+        gemm, in_place = Gemm(engine, tuning, a[None], b, bias), _sums_in_place(engine, algorithm, out)
+        partial = out.view(-1) if in_place else rounds.scratch(engine, out, m * n)
         reduce = all_reduce.shots(engine, partial, out, "sum", algorithm, tuning.comm_sms, gemm.gate)
         yield [gemm.launch(partial, PRODUCER), reduce]
