@@ -71,8 +71,10 @@ def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
         copies_in_chunk = (ranks - 1) * (2 if problem.operation == "all_reduce" else 1)
         copies = 3 + max(count_chunks(engine, nbytes, ranks), _copied_apart(problem, ranks)) * copies_in_chunk
         return barriers * engine.speeds.latency + copies * copy_pause(engine)
+    if engine.link != "host":
+        return barriers * engine.speeds.latency
     programs = tune(problem, algorithm, Config(), engine).comm_sms
-    rounds = nbytes // (programs * SPAN_BYTES["host"]) if engine.link == "host" else 0
+    rounds = nbytes // (programs * SPAN_BYTES["host"])
     return (barriers + rounds / _ROUNDS_PER_BARRIER) * _barrier(engine, programs)
 
 

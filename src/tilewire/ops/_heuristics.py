@@ -94,16 +94,16 @@ def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) 
     hardware, gemm_waits = engine.hardware, problem.operation == "all_gather_matmul"
     sms, interpreted = hardware.sms, hardware.arch == "cpu"
     slow_link = engine.link == "host" and not interpreted
-    for_slow_link = _programs_for_a_slow_link(problem, engine)
+    movers = _programs_for_a_slow_link(problem, engine) if slow_link else sms
     if not problem.is_gemm or algorithm in ONE_AFTER_THE_OTHER:
-        comm = for_slow_link if slow_link else sms * (1 if interpreted else 2)
+        comm = movers if slow_link or interpreted else 2 * sms
         return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
     one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue", "pull")
     shares_sms = hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
     if one_kernel or shares_sms or interpreted:
-        # Requests that queue for a slow link hold up the GEMM's, so a card makes no more than it needs.
-        for_slow_link = min(for_slow_link, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
-        comm = config.comm_sms or (for_slow_link if slow_link else sms)
+        if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
+            movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
+        comm = config.comm_sms or movers
         most = sms if gemm_waits and algorithm == "pipelined" else MAX_PROGRAMS
         return min(config.gemm_sms or sms, most), min(comm, MAX_PROGRAMS)
     comm = min(config.comm_sms or (1 if algorithm == "pipelined" else max(1, sms // 8)), sms // 2)

@@ -35,7 +35,7 @@ class Receipt(NamedTuple):
 
 
 def copy_pause(engine: Engine) -> float:
-    """Seconds to start a copy, with the kernels that pace it. Ranks of one card queue for its two engines."""
+    """Seconds to start a copy, with the kernels that pace it. Ranks that share a card wait longer."""
     return _PAUSE_SECONDS * max(1, engine.hardware.ranks_per_card / 2)
 
 

@@ -28,10 +28,6 @@ class Problem(NamedTuple):
     def input_bytes(self) -> int:
         return math.prod(self.shapes[0]) * self.dtype.itemsize
 
-    @property
-    def product_bytes(self) -> int:
-        return self.segments * self.m * self.n * self.dtype.itemsize
-
     def message_bytes(self, ranks: int) -> int:
         """The larger of a collective's input and output."""
         collective = self.collective() if self.is_gemm else self
