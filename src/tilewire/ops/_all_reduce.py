@@ -10,7 +10,16 @@ from tilewire.ops._arguments import Output, dense, enter, require_reduction
 from tilewire.ops._config import Config
 from tilewire.ops._kernels.all_reduce import tilewire_all_reduce, tilewire_all_reduce_ring
 from tilewire.ops._kernels.packets import tilewire_all_reduce_packets
-from tilewire.ops._pipeline import COLLECT, RECEIVE, SEND, Inbox, Pipeline, count_chunks, ranges, wave_ranges
+from tilewire.ops._pipeline import (
+    COLLECT,
+    RECEIVE,
+    SEND,
+    Inbox,
+    Pipeline,
+    count_all_reduce_chunks,
+    ranges,
+    wave_ranges,
+)
 from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import NO_GATE, Gate, cdiv
@@ -142,7 +151,7 @@ def pipeline(
     """By copy engine, on flat tensors. `out` is this call's piece of `whole_out`."""
     line, count, ranks = Pipeline(engine, x, *gemm, gate=gate), x.numel(), engine.size
     reduce = _swap_chunk if ranks == 2 else _scatter_and_gather_chunk
-    chunks = count_chunks(engine, x.nbytes, 1 if ranks == 2 else ranks)
+    chunks = count_all_reduce_chunks(engine, x.nbytes)
     for start, stop in wave_ranges(count, chunks, 16 // x.element_size() * ranks, gate):
         line.after_tiles(SEND, stop, count)
         reduce(engine, line, x[start:stop], out[start:stop], rounds.vector(x, count))

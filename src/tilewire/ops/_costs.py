@@ -5,7 +5,7 @@ import math
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER, automatic, link_bytes
 from tilewire.ops._config import Config
 from tilewire.ops._heuristics import TALL_TILE_SPEED, Tuning, tune
-from tilewire.ops._pipeline import copy_pause, count_chunks
+from tilewire.ops._pipeline import copy_pause, count_all_reduce_chunks, count_chunks
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import SPAN_BYTES, cdiv
 from tilewire.runtime._engine import Engine
@@ -64,12 +64,19 @@ def _copied_apart(problem: Problem, ranks: int) -> int:
     return shape[0] // ranks if dim is None else math.prod(shape[:dim])  # a GEMM's product is in segments
 
 
+def _chunks(problem: Problem, engine: Engine) -> int:
+    nbytes = problem.message_bytes(engine.size)
+    if problem.operation.endswith("all_reduce"):
+        return count_all_reduce_chunks(engine, nbytes)
+    return count_chunks(engine, nbytes, engine.size)
+
+
 def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
     """What a collective spends on flags and on starting copies."""
     ranks, nbytes, barriers = engine.size, problem.message_bytes(engine.size), _BARRIERS[algorithm]
     if algorithm == "pipelined":
         copies_in_chunk = (ranks - 1) * (2 if problem.operation == "all_reduce" else 1)
-        copies = 3 + max(count_chunks(engine, nbytes, ranks), _copied_apart(problem, ranks)) * copies_in_chunk
+        copies = 3 + max(_chunks(problem, engine), _copied_apart(problem, ranks)) * copies_in_chunk
         return barriers * engine.speeds.latency + copies * copy_pause(engine)
     if engine.link != "host":
         return barriers * engine.speeds.latency
@@ -158,7 +165,7 @@ def _exposed(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -
     together = max(tuning.group_m, wave, engine.size if all_shards_at_once else 1)
     exposed = min(1, 1.5 * together / max(bands, 1))
     if algorithm == "pipelined" and problem.segments == 1:
-        return max(exposed, 1 / count_chunks(engine, problem.message_bytes(engine.size), engine.size))
+        return max(exposed, 1 / _chunks(problem, engine))
     return exposed
 
 

@@ -48,6 +48,11 @@ def count_chunks(engine: Engine, nbytes: int, copies: int = 1) -> int:
     return max(1, min(_MOST_COPIES // copies, round(balanced)))
 
 
+def count_all_reduce_chunks(engine: Engine, nbytes: int) -> int:
+    """Two ranks swap whole chunks, and more send a share of each to every rank."""
+    return count_chunks(engine, nbytes, 1 if engine.size == 2 else engine.size)
+
+
 def ranges(length: int, step: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
