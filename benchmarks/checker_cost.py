@@ -6,12 +6,17 @@ Times each workload in `cpu` mode with and without the checker, in turn, and pri
 import argparse
 import statistics
 import time
+from contextlib import closing
 
 import torch
 import triton
 import triton.language as tl
 
 import tilewire as tw
+from tilewire.runtime._settings import make_settings
+from tilewire.runtime._spawn import Ranks
+
+_calls = {}  # of this rank
 
 
 @triton.jit
@@ -24,24 +29,48 @@ def pass_right(src, inbox, flags, peers, N: tl.constexpr):
 
 
 @triton.jit
-def scatter_right(inbox, places, peers, N: tl.constexpr):
+def scatter_right(inbox, places, peers, N: tl.constexpr, HOW: tl.constexpr):
     right = (tw.rank(peers) + 1) % tw.size(peers)
-    tl.store(tw.remote(inbox, right, peers) + tl.load(places + tl.program_id(0) * N + tl.arange(0, N)), 1)
+    at = tw.remote(inbox, right, peers) + tl.load(places + tl.program_id(0) * N + tl.arange(0, N))
+    if HOW == "store":
+        tl.store(at, 1)
+    elif HOW == "increment":
+        tl.store(at, tl.load(at) + 1)
+    else:
+        tl.atomic_add(at, 1, scope="sys")
+
+
+def scatter(world, programs, how="store", block=1024, bins=None, dtype=torch.float32):
+    """A launch whose lanes each have a random place of their own, or else share `bins` places."""
+    inbox, random = world.zeros(bins or programs * block, dtype=dtype), torch.Generator().manual_seed(0)
+    places = torch.randperm(programs * block, generator=random) % len(inbox)
+
+    def call():
+        scatter_right[(programs,)](inbox, places, world.peers, block, how)
+        world.barrier()
+
+    return call
 
 
 def workloads(world):
     inbox, flags = world.zeros(32 * 1024), world.zeros(32, dtype=torch.int32)
     small, large = torch.ones(1024), torch.ones(64 * 1024)
     a, b = torch.ones(256, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
-    places = torch.randperm(len(inbox), generator=torch.Generator().manual_seed(0))
     return {
         "put and signal, 32 programs": lambda: world.launch(
             pass_right, (32,), large, inbox, flags, world.peers, N=1024
         ),
-        "random scatter, 32 programs": lambda: (
-            scatter_right[(32,)](inbox, places, world.peers, N=1024),
-            world.barrier(),
-        ),
+        "scatter, 32 programs of 1,024": scatter(world, 32),
+        "scatter, 2,048 programs of 1,024": scatter(world, 2048),
+        "scatter, 2,048 programs of 32": scatter(world, 2048, block=32),
+        "scatter, 16,384 programs of 32": scatter(world, 16384, block=32),
+        "scatter, 64 programs of 16,384": scatter(world, 64, block=16384),
+        "gather and scatter, 512 of 1,024": scatter(world, 512, "increment"),
+        "gather and scatter, 32 of 16,384": scatter(world, 32, "increment", block=16384),
+        "atomic histogram, 512 of 1,024": scatter(world, 512, "atomic", bins=65536),
+        "atomic scatter, 512 of 1,024": scatter(world, 512, "atomic"),
+        "atomic int32 scatter, 512 of 1,024": scatter(world, 512, "atomic", dtype=torch.int32),
+        "atomic int32 scatter, 2,048 of 32": scatter(world, 2048, "atomic", block=32, dtype=torch.int32),
         "all_reduce 4 KiB, low_latency": lambda: tw.all_reduce(small, world, algorithm="low_latency"),
         "all_reduce 256 KiB, two_shot": lambda: tw.all_reduce(large, world, algorithm="two_shot"),
         "all_reduce 256 KiB, pipelined": lambda: tw.all_reduce(large, world, algorithm="pipelined"),
@@ -53,23 +82,19 @@ def workloads(world):
     }
 
 
-def time_workloads(world, calls):
-    """For one call of each workload: the seconds that pass, and this rank's seconds on a core."""
-    seconds = {}
-    for name, call in workloads(world).items():
-        call()
-        world.barrier()
-        wall, core = time.perf_counter(), time.process_time()
-        for _ in range(calls):
-            call()
-        world.barrier()
-        seconds[name] = (time.perf_counter() - wall) / calls, (time.process_time() - core) / calls
-    return seconds
+def prepare(world):
+    _calls.update(workloads(world))
+    return list(_calls)
 
 
-def medians(runs, name):
-    wall = statistics.median(max(rank[name][0] for rank in run) for run in runs)
-    return wall, statistics.median(sum(rank[name][1] for rank in run) for run in runs)
+def time_calls(world, name, count):
+    """Seconds for one call, of `count` back to back."""
+    world.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        _calls[name]()
+    world.barrier()
+    return (time.perf_counter() - start) / count
 
 
 def main():
@@ -77,17 +102,19 @@ def main():
     parser.add_argument("-r", "--ranks", type=int, default=4)
     parser.add_argument("--calls", type=int, default=3, help="back to back in one timing")
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--only", default="", help="the workloads whose names contain this")
     options = parser.parse_args()
-    runs = {False: [], True: []}
-    for check in [False, True] * options.repeat:
-        runs[check].append(
-            tw.spawn(time_workloads, options.ranks, args=(options.calls,), mode="cpu", check=check)
-        )
-    print(f"{'workload':38}{'plain ms':>10}{'checked ms':>12}{'ratio':>7}{'ratio of core time':>20}")
-    for name in runs[False][0][0]:
-        (plain, plain_core), (checked, checked_core) = medians(runs[False], name), medians(runs[True], name)
-        times = f"{plain * 1e3:10.0f}{checked * 1e3:12.0f}"
-        print(f"{name:38}{times}{checked / plain:7.2f}{checked_core / plain_core:20.2f}")
+    plain, checked = (Ranks(options.ranks, make_settings("cpu", check=check)) for check in (False, True))
+    with closing(plain), closing(checked):
+        names, _ = plain.run(prepare)[0], checked.run(prepare)
+        print("| Workload | `cpu` mode | With the checker | Ratio |\n| --- | --- | --- | --- |")
+        for name in (name for name in names if options.only in name):
+            laps = [
+                [max(ranks.run(time_calls, name, count)) for ranks in (plain, checked)]
+                for count in [1] + [options.calls] * options.repeat
+            ]
+            without, under = map(statistics.median, zip(*laps[1:], strict=True))
+            print(f"| {name} | {without * 1e3:.0f} | {under * 1e3:.0f} | {under / without:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

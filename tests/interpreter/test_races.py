@@ -223,6 +223,82 @@ def test_scatters_race_only_where_they_collide(checked):
 
 
 @triton.jit
+def increment_on_rank_0(data, places, flag, peers, HOW: tl.constexpr):
+    """Rank 0 increments some places, and rank 1 reads or writes them."""
+    at = tw.remote(data, 0, peers) + tl.load(places + tl.arange(0, 64))
+    if tw.rank(peers) == 0:
+        old = tl.load(at)
+        if HOW == "write in between":
+            tw.signal(flag, 1, 1, peers)
+            while tl.load(flag, volatile=True) == 0:  # which orders nothing
+                pass
+        tl.store(at, old + 1)
+        tw.signal(flag, 1, 1, peers)
+    elif HOW == "read before":
+        tl.store(data, tl.sum(tl.load(at)))
+    else:
+        tw.wait(flag, 1, peers)
+        tl.store(at, 5)
+        tw.signal(flag, 1, 0, peers)
+
+
+def increment(world, how):
+    data, flag = world.zeros(4096), world.zeros(1, dtype=torch.int32)
+    places = torch.randperm(4096, generator=torch.Generator().manual_seed(0))
+    time.sleep(0.2 * (world.rank == 0))
+    increment_on_rank_0[(1,)](data, places, flag, world.peers, how)
+    world.barrier()
+    return data.sum().item()
+
+
+def test_a_store_to_places_just_gathered_is_still_checked(checked):
+    assert checked(increment, "write after") == [320, 0]
+    for how in "read before", "write in between":
+        with pytest.raises(tw.RaceError, match=r"tl.store\(at, old \+ 1\)"):
+            checked(increment, how)
+
+
+@triton.jit
+def publish_by_scatter(data, flags, places, HOW: tl.constexpr):
+    """Programs run in turn: the first writes and releases, the last acquires and reads."""
+    program, last = tl.program_id(0), tl.num_programs(0) - 1
+    at = flags + tl.load(places + 128 * program + tl.arange(0, 128))
+    if program == 0:
+        tl.store(data, 1)
+    if HOW == "overwrite" and program == 1:
+        tl.atomic_store(flags + tl.arange(0, 4096), 0, sem="relaxed")
+    else:
+        tl.atomic_add(at, 1, sem="acq_rel")
+    if program == last:
+        tl.store(data + 1, tl.load(data))
+
+
+def publish(world, programs, shared, how="update"):
+    data, flags = world.zeros(2), world.zeros(4096, dtype=torch.int32)
+    places = torch.randperm(4096, generator=torch.Generator().manual_seed(0))
+    if shared:
+        places[128 * programs - 1] = places[5]
+    publish_by_scatter[(programs,)](data, flags, places, how)
+    return data[1].item()
+
+
+UNPUBLISHED = r"(?s)tl.store\(data, 1\).*tl.load\(data\)"
+
+
+@pytest.mark.parametrize("programs", [3, 32])
+def test_atomic_scatters_order_programs_only_through_a_shared_place(checked, programs):
+    assert checked(publish, programs, True, size=1) == [1]
+    with pytest.raises(tw.RaceError, match=UNPUBLISHED):
+        checked(publish, programs, False, size=1)
+
+
+@pytest.mark.skipif(not hasattr(tl, "atomic_store"), reason="this Triton has no atomic stores")
+def test_an_atomic_store_ends_what_a_scatter_released(checked):
+    with pytest.raises(tw.RaceError, match=UNPUBLISHED):
+        checked(publish, 3, True, "overwrite", size=1)
+
+
+@triton.jit
 def add_to_rank_0(total, peers, SCOPE: tl.constexpr):
     tl.atomic_add(tw.remote(total, 0, peers) + tl.arange(0, 128), 1, sem="relaxed", scope=SCOPE)
 

@@ -13,8 +13,9 @@ import numpy as np
 from tilewire.interpreter import _sites as sites
 from tilewire.interpreter._checker._clocks import Clock, join
 from tilewire.interpreter._checker._footprint import Footprint
-from tilewire.interpreter._checker._history import COMB, COMPONENT, MODE, RELEASED, History, Record
-from tilewire.interpreter._modes import CODES, CONFLICTS, SYNCHRONISES, Mode
+from tilewire.interpreter._checker._history import History
+from tilewire.interpreter._checker._log import Log, Record
+from tilewire.interpreter._modes import CODES, CONFLICTS, LOAD, SYNCHRONISES, Mode
 from tilewire.interpreter._numbers import Array
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Thread:
     clock: Clock
     # By the writer's component: a write of a flag, and a read of it that did not acquire.
     missed: dict[int, tuple[Record, Record]] = field(default_factory=dict)
+    gather: _Gather | None = None  # its last, unless it has made an atomic since
 
 
 class _Place(NamedTuple):
@@ -46,6 +48,16 @@ class _Place(NamedTuple):
     base: int  # the address from which the history's offsets count
     addresses: Array
     footprint: Footprint
+
+
+class _Gather(NamedTuple):
+    """A scattered load. No write has touched its bytes since, or that write would have raced with it."""
+
+    access: Access
+    places: list[_Place]
+
+    def is_repeated_by(self, access: Access) -> bool:
+        return access.size == self.access.size and np.array_equal(access.addresses, self.access.addresses)
 
 
 class Accesses:
@@ -62,29 +74,52 @@ class Accesses:
         owners = [piece.owner for piece in access.pieces if piece.heap is heap]
         if access.mode.kind == "update" and not self._remote_atomics:
             self._refuse_if_remote(thread, access, site)
-        places = [self._place(access, piece) for piece in access.pieces]
+        gather = None if access.mode.sem else thread.gather
+        repeats = gather is not None and gather.is_repeated_by(access)
+        places = (
+            gather.places if gather and repeats else [self._place(access, piece) for piece in access.pieces]
+        )
+        is_gather = access.mode == LOAD and not places[0].footprint.combs
+        thread.gather = _Gather(access, places) if is_gather else gather
         if owners:
             self._shadow.lock(min(owners), max(owners))
         try:
             if perform:
                 perform()
-            if access.mode.sem and access.mode.kind != "store":
-                for place in places:
-                    self._acquire(thread, access, place, site)
+            self._synchronise_and_search(thread, access, places, site, writes_searched=repeats)
             for place in places:
-                self._look_for_race(thread, access.mode, place, site)
                 self._record(thread, access, place, site)
+                if repeats and access.mode.writes:  # whatever would race with the gather races with this
+                    place.history.reads.retire(place.footprint, _new_record(thread, LOAD, site), thread.clock)
         finally:
             if owners:
                 self._shadow.unlock()
+
+    def _synchronise_and_search(
+        self, thread: Thread, access: Access, places: list[_Place], site: int, writes_searched: bool
+    ) -> None:
+        mode, clock = access.mode, thread.clock
+        rival_writes = [place.history.writes.rivals(place.footprint, clock) for place in places]
+        if mode.sem and mode.kind != "store":
+            for place, rivals in zip(places, rival_writes, strict=True):
+                self._acquire(thread, access, place, rivals, site)
+        for place, rivals in zip(places, rival_writes, strict=True):
+            reads, writes = place.history.reads, place.history.writes
+            if not writes_searched:
+                rivals = rivals if thread.clock is clock else writes.unordered(rivals, thread.clock)
+                self._look_for_race(thread, mode, place, writes, rivals, site)
+            if mode.writes:
+                self._look_for_race(
+                    thread, mode, place, reads, reads.rivals(place.footprint, thread.clock), site
+                )
 
     def _place(self, access: Access, piece: Piece) -> _Place:
         history, base = self.private, 0
         if piece.heap is self._heap:
             history, base = self._shadow.histories[piece.owner], self._heap.bases[piece.owner]
         if piece.addresses.size == 1:
-            low, rows = piece.addresses.item() - base, access.rows or (access.size, access.size)
-            footprint = Footprint([(low, low + access.size, *rows)])
+            low = piece.addresses.item() - base
+            footprint = Footprint(low, low + access.size, *access.rows or ())
         else:
             footprint = Footprint.of(piece.addresses.view(np.int64) - base, access.size)
         return _Place(history, base, piece.addresses, footprint)
@@ -95,8 +130,9 @@ class Accesses:
                 update = _new_record(thread, access.mode, site)
                 raise self._heap.fault(self._reporter.remote_update(addresses.item(0), update))
 
-    def _acquire(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
-        history, footprint, is_flag = place.history, place.footprint, _is_on_flags(access)
+    def _acquire(self, thread: Thread, access: Access, place: _Place, rivals: Array, site: int) -> None:
+        history, footprint = place.history, place.footprint
+        is_flag = access.wanted is not None or (bool(footprint.combs) and _is_on_flags(access))
         if not (access.mode.acquires or is_flag):
             return
         if access.wanted is not None:
@@ -109,16 +145,15 @@ class Accesses:
             if not rest:
                 return
             footprint = Footprint.of(np.array(rest) - place.base, access.size)
-        writes = history.unordered(history.writes, footprint, thread.clock)
-        if writes is None:
+            rivals = history.writes.unordered(rivals, thread.clock)
+        if not rivals.size:
             return
-        writes = writes[:, footprint.touches(writes[COMB])]
-        acquired = self._related(SYNCHRONISES, access.mode, writes)
-        for released in set(writes[RELEASED][acquired].tolist()) - {0}:
-            thread.clock = join(thread.clock, history.released(released))
-        if is_flag and not acquired.all():
+        log = history.writes
+        synchronises = log.related(rivals, SYNCHRONISES[CODES[access.mode]], self._heap.rank)
+        thread.clock = history.acquire(rivals[synchronises], footprint, thread.clock)
+        if is_flag and not synchronises.all():
             read = _new_record(thread, access.mode, site)
-            for write in map(Record._make, writes[:, ~acquired][:, -_FLAG_LANES:].T.tolist()):
+            for write in log.read(log.touching(rivals[~synchronises], footprint)[-_FLAG_LANES:]):
                 thread.missed[write.component] = write, read
 
     def _rewind(self, thread: Thread, access: Access, place: _Place, address: int, site: int) -> bool:
@@ -140,21 +175,19 @@ class Accesses:
                 return True
         return False
 
-    def _look_for_race(self, thread: Thread, mode: Mode, place: _Place, site: int) -> None:
-        history, base, _, footprint = place
-        for log in (history.writes, history.reads) if mode.writes else (history.writes,):
-            records = history.unordered(log, footprint, thread.clock)
-            if records is None or not (conflicts := self._related(CONFLICTS, mode, records)).any():
-                continue
-            if self._heap.has_faulted:  # waits fall through now, and a race would only hide the cause
-                return
-            records = records[:, conflicts]
-            for racing in records[:, footprint.touches(records[COMB])].T:
-                old, new = Record._make(racing.tolist()), _new_record(thread, mode, site)
-                missed = thread.missed.get(old.component)
-                missed = missed if missed and missed[0].tick >= old.tick else None
-                address = base + footprint.first_shared(racing[COMB])
-                raise self._heap.fault(self._reporter.race(address, old, new, missed))
+    def _look_for_race(
+        self, thread: Thread, mode: Mode, place: _Place, log: Log, rivals: Array, site: int
+    ) -> None:
+        footprint = place.footprint
+        if rivals.size and mode.sem:  # a plain access conflicts with them all
+            rivals = rivals[log.related(rivals, CONFLICTS[CODES[mode]], self._heap.rank)]
+        # After a fault waits fall through, and a race would hide the cause.
+        if rivals.size and not self._heap.has_faulted and (racing := log.touching(rivals, footprint)).size:
+            old, new = log.read(racing)[0], _new_record(thread, mode, site)
+            missed = thread.missed.get(old.component)
+            missed = missed if missed and missed[0].tick >= old.tick else None
+            address = place.base + log.first_shared(racing[0], footprint)
+            raise self._heap.fault(self._reporter.race(address, old, new, missed))
 
     def _record(self, thread: Thread, access: Access, place: _Place, site: int) -> None:
         history, mode, footprint = place.history, access.mode, place.footprint
@@ -165,16 +198,12 @@ class Accesses:
                 history.log_signal(record._replace(low=low, high=low + access.size), *change, thread.clock)
         elif mode.writes:
             history.signals.forget_bytes(footprint.low, footprint.high)
-        if mode.kind == "store":
+        # Whoever reads a plain store follows it, and so all that it overwrote, or else races with it.
+        if mode.kind == "store" and mode.sem:
             history.overwrite(footprint)
         if mode.releases:
             record = record._replace(released=history.release(thread.clock))
-        history.add(history.writes if mode.writes else history.reads, footprint, record, thread.clock)
-
-    def _related(self, relation: Array, mode: Mode, records: Array) -> Array:
-        same_rank = (records[COMPONENT] % self._heap.ranks == self._heap.rank).view(np.uint8)
-        related: Array = relation[CODES[mode]][records[MODE], same_rank]
-        return related
+        (history.writes if mode.writes else history.reads).add(footprint, record, thread.clock)
 
     def _site_number(self, thread: Thread) -> int:
         # Code objects are slow to hash, and line numbers slow to find.

@@ -1,6 +1,7 @@
 """The exact bytes of an access, kept small: a tile is four numbers."""
 
 import functools
+import zlib
 
 import numpy as np
 
@@ -8,61 +9,103 @@ from tilewire.interpreter._numbers import Array
 
 Comb = tuple[int, int, int, int]
 
-_CELLS_PER_RUN = 32
+
+_FEW_RUNS = 4
+_YES = np.ones(1, bool)
+
+
+def ragged_range(firsts: Array, counts: Array) -> Array:
+    """The `counts[i]` integers from `firsts[i]` on, for each i in turn."""
+    ends = counts.cumsum()
+    joined: Array = np.arange(ends.item(-1)) + (firsts - ends + counts).repeat(counts)
+    return joined
+
+
+def _cut(starts: Array, stops: Array, cell_bits: int) -> tuple[Array, Array]:
+    """The first piece of every run, and then the rest of those few that have more."""
+    cell = 1 << cell_bits
+    edges = (starts & -cell) + cell
+    long = (stops > edges).nonzero()[0]
+    if not long.size:
+        return starts, stops
+    more = (stops[long] - edges[long] + (cell - 1)) >> cell_bits
+    later = ragged_range(edges[long] >> cell_bits, more) << cell_bits
+    later_stops = np.minimum(later + cell, stops[long].repeat(more))
+    return np.concatenate((starts, later)), np.concatenate((np.minimum(stops, edges), later_stops))
 
 
 class Footprint:
     """Bytes as combs: (low, high, length, stride) is `length` bytes every `stride`, from `low` to `high`.
 
-    The combs are in order and do not touch, and if there are several, each is one run.
+    It is one comb, or several runs, which are in order and do not touch. A scatter has too many for combs.
     """
 
-    def __init__(self, combs: list[Comb] | Array) -> None:
-        self.combs = combs
-        self.low, self.high = int(combs[0][0]), int(combs[-1][1])
+    def __init__(self, low: int, high: int, length: int = 0, stride: int = 0) -> None:
+        self.low, self.high = low, high
+        self.combs: list[Comb] = [(low, high, length or high - low, stride or high - low)]
+        self._pieces: dict[int, tuple[Array, Array]] = {}
 
     @classmethod
     def of(cls, offsets: Array, size: int) -> "Footprint":
         """The `size` bytes at each of the int64 `offsets`, which may repeat and come in any order."""
         if offsets.size == 1:
-            return cls([(offsets.item(), offsets.item() + size, size, size)])
-        steps = offsets[1:] - offsets[:-1]
-        if steps.min() < 0:
+            return cls(offsets.item(), offsets.item() + size)
+        if np.count_nonzero(offsets[1:] < offsets[:-1]):
             offsets = np.sort(offsets)
-            steps = offsets[1:] - offsets[:-1]
         low, high = offsets.item(0), offsets.item(-1) + size
-        gaps = (steps > size).nonzero()[0]
-        if not gaps.size:
-            return cls([(low, high, high - low, high - low)])
-        starts, stops = np.append(low, offsets[gaps + 1]), np.append(offsets[gaps] + size, high)
-        lengths, strides = stops - starts, starts[1:] - starts[:-1]
-        if (lengths == lengths[0]).all() and (strides == strides[0]).all():
-            return cls([(low, high, lengths.item(0), strides.item(0))])
-        return cls(np.array([starts, stops, lengths, lengths]).T)
+        gaps = offsets[1:] - offsets[:-1] > size
+        if not np.count_nonzero(gaps):
+            return cls(low, high)
+        edges = np.concatenate((_YES, gaps, _YES))
+        starts, stops = offsets[edges[:-1]], offsets[edges[1:]] + size
+        length, stride = stops.item(0) - low, starts.item(1) - low
+        if high == low + (starts.size - 1) * stride + length:
+            teeth = np.arange(low, high, stride)
+            if np.array_equal(starts, teeth) and np.array_equal(stops, teeth + length):
+                return cls(low, high, length, stride)
+        footprint = cls(low, high)
+        runs = zip(starts.tolist(), stops.tolist(), strict=True) if starts.size <= _FEW_RUNS else ()
+        footprint.combs = [(start, stop, stop - start, stop - start) for start, stop in runs]
+        footprint.runs = starts, stops
+        return footprint
 
     @functools.cached_property
     def runs(self) -> tuple[Array, Array]:
         """Where each unbroken run starts and stops."""
-        if len(self.combs) > 1:
-            starts, stops, _, _ = np.asarray(self.combs).T
-            return starts, stops
         low, high, length, stride = self.combs[0]
         starts = np.arange(low, high, stride)
         return starts, starts + length
 
-    def may_meet(self, lows: Array, highs: Array) -> Array:
-        """False for most ranges that lie in a gap, and for no others. A table is faster than a search."""
+    @functools.cached_property
+    def nbytes(self) -> int:
         starts, stops = self.runs
-        shift = ((self.high - self.low) // (_CELLS_PER_RUN * starts.size)).bit_length()
-        last_cells = (stops - 1 - self.low) >> shift
-        next_start = starts.repeat(last_cells - np.append(-1, last_cells[:-1]))  # for each cell
-        meeting: Array = next_start.take((lows - self.low) >> shift, mode="clip") < highs
+        return int((stops - starts).sum())
+
+    @property
+    def cell_bits(self) -> int:
+        """Cells of this size cut the runs into fewer than four times as many pieces."""
+        return (self.nbytes // len(self.runs[0])).bit_length() - 1
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self.runs[0].data)
+
+    def pieces(self, cell_bits: int) -> tuple[Array, Array]:
+        """The runs, cut at each multiple of `2 ** cell_bits`."""
+        if cell_bits not in self._pieces:
+            self._pieces[cell_bits] = _cut(*self.runs, cell_bits)
+        return self._pieces[cell_bits]
+
+    def meets(self, lows: Array, highs: Array) -> Array:
+        """For each range of bytes, whether it shares one with this."""
+        starts, stops = self.runs
+        meeting: Array = starts.searchsorted(highs, "left") > stops.searchsorted(lows, "right")
         return meeting
 
     def touches(self, combs: Array) -> Array:
         """For each column of `combs`, whether it shares a byte with this."""
-        (low, high, length, stride), (starts, stops) = combs, self.runs
-        touching: Array = starts.searchsorted(high, "left") > stops.searchsorted(low, "right")
+        low, high, length, stride = combs
+        touching = self.meets(low, high)
         toothed = (touching & (length != stride)).nonzero()[0]
         if toothed.size:
             touching[toothed] = (self._shared(combs[:, toothed, None]) >= 0).any(axis=1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewire.interpreter import _sites as sites
 from tilewire.interpreter._check import Check
-from tilewire.interpreter._checker._history import Record
+from tilewire.interpreter._checker._log import Record
 from tilewire.interpreter._checker._shadow import Shadow
 from tilewire.interpreter._modes import MODES
 from tilewire.interpreter._scheduler import Sleeper, Watch
