@@ -27,7 +27,7 @@ _HOST_FOLLOWER_SLOWDOWN = 1.1
 _BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 5, "pipelined": 4}
 # Of a reduction. Packets cross PCIe one by one, and one shot does not keep both directions busy.
 _HOST_LINK_EFFICIENCY = {"low_latency": 0.5, "one_shot": 0.7}
-_ONE_WAY_GAIN = 1.25  # of kernels that read far more from host memory than they write there
+_ONE_WAY_GAIN = 1.3  # of kernels that read far more from host memory than they write there
 _HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
@@ -71,6 +71,11 @@ def _chunks(problem: Problem, engine: Engine) -> int:
     return count_chunks(engine, nbytes, engine.size)
 
 
+def _mostly_reads(problem: Problem, engine: Engine) -> bool:
+    """Then one direction of PCIe is the limit, and stays busy while a program waits for its next round."""
+    return engine.link == "host" and engine.size > 2 and problem.operation == "all_gather"
+
+
 def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
     """What a collective spends on flags and on starting copies."""
     ranks, nbytes, barriers = engine.size, problem.message_bytes(engine.size), _BARRIERS[algorithm]
@@ -81,7 +86,7 @@ def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
     if engine.link != "host":
         return barriers * engine.speeds.latency
     programs = tune(problem, algorithm, Config(), engine).comm_sms
-    rounds = nbytes // (programs * SPAN_BYTES["host"])
+    rounds = 0 if _mostly_reads(problem, engine) else nbytes // (programs * SPAN_BYTES["host"])
     return (barriers + rounds / _ROUNDS_PER_BARRIER) * _barrier(engine, programs)
 
 
@@ -90,9 +95,7 @@ def _link_rate(problem: Problem, algorithm: str, engine: Engine) -> float:
         return engine.speeds.copies
     if engine.link == "host" and "reduce" in problem.operation:
         return engine.speeds.link * _HOST_LINK_EFFICIENCY.get(algorithm, 1)
-    if engine.link == "host" and engine.size > 2 and problem.operation == "all_gather":
-        return engine.speeds.link * _ONE_WAY_GAIN
-    return engine.speeds.link
+    return engine.speeds.link * (_ONE_WAY_GAIN if _mostly_reads(problem, engine) else 1)
 
 
 def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
