@@ -135,6 +135,14 @@ def test_auto_never_chooses_sums_that_depend_on_timing_or_on_the_batch(operation
         assert world._engine.last_plan.algorithm not in ("atomic", "ring")
 
 
+@pytest.mark.parametrize(("kernels", "copies", "wanted"), [(1.4, 1.0, "one_shot"), (1.0, 1.4, "pipelined")])
+def test_a_gather_over_pcie_goes_by_what_reads_faster_one_way(kernels, copies, wanted):
+    world = absent_world("sm_90", 8, link="host")
+    world._engine.speeds = Speeds(3e12, 4e10, 4e10, 4e-6, link_one_way=kernels, copies_one_way=copies)
+    call(world, "all_gather_matmul", "sequential")
+    assert world._engine.last_plan.collective == wanted
+
+
 def test_copy_engines_are_not_chosen_for_many_short_runs():
     world = absent_world("sm_90", 8)
     world._engine.speeds = Speeds(3e12, link=1e11, copies=4e11, latency=3e-6)

@@ -27,7 +27,6 @@ _HOST_FOLLOWER_SLOWDOWN = 1.1
 _BARRIERS = {"low_latency": 1, "one_shot": 3, "two_shot": 5, "pipelined": 4}
 # Of a reduction. Packets cross PCIe one by one, and one shot does not keep both directions busy.
 _HOST_LINK_EFFICIENCY = {"low_latency": 0.5, "one_shot": 0.7}
-_ONE_WAY_GAIN = 1.3  # of kernels that read far more from host memory than they write there
 _HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
@@ -91,11 +90,13 @@ def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
 
 
 def _link_rate(problem: Problem, algorithm: str, engine: Engine) -> float:
-    if algorithm == "pipelined":
-        return engine.speeds.copies
+    speeds, reads = engine.speeds, _mostly_reads(problem, engine)
+    if algorithm == "pipelined":  # it sends its shard at full speed, during the first of the turns
+        one_way = (engine.size - 2) / (engine.size - 1) if reads else 0
+        return speeds.copies / (1 - one_way + one_way / speeds.copies_one_way)
     if engine.link == "host" and "reduce" in problem.operation:
-        return engine.speeds.link * _HOST_LINK_EFFICIENCY.get(algorithm, 1)
-    return engine.speeds.link * (_ONE_WAY_GAIN if _mostly_reads(problem, engine) else 1)
+        return speeds.link * _HOST_LINK_EFFICIENCY.get(algorithm, 1)
+    return speeds.link * (speeds.link_one_way if reads else 1)
 
 
 def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:

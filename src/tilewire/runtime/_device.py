@@ -37,6 +37,9 @@ class Speeds:
     link: float  # bytes a second that kernels pass to a peer, while as many come back
     copies: float  # the same, by copy engines
     latency: float  # seconds for a barrier on the device
+    # How many times faster kernels, and copy engines, read host memory while nothing is written there.
+    link_one_way: float = 1
+    copies_one_way: float = 1
 
     @classmethod
     def nominal(cls, hardware: Hardware, link: str) -> "Speeds":

@@ -36,24 +36,32 @@ def measure_speeds(world: "World") -> Speeds:
     # Host memory is no rank's own, so whatever is read from there must also be written there.
     through_host, moved = world.link == "host", min(len(remote), _KERNEL_BYTES[world.link] // 4)
 
-    def copies(_: object) -> None:
+    def fetch(_: object) -> None:
+        engine.device.copy(target[: len(remote)], remote, engine.device.current_stream())
+
+    def fetch_and_send(_: object) -> None:
         current = engine.device.current_stream()
         side.wait_stream(current)
-        engine.device.copy(target[: len(remote)], remote, current)
-        if through_host:
-            engine.device.copy(outbox, source[: len(outbox)], side)
+        fetch(_)
+        engine.device.copy(outbox, source[: len(outbox)], side)
         current.wait_stream(side)
 
     contenders = {  # additions, so that kernels move the data and not copy engines
         "memory": lambda _: torch.add(source, 1, out=target),
-        "link": lambda _: torch.add(remote[:moved], 1, out=(outbox if through_host else target)[:moved]),
-        "copies": copies,
+        "read": lambda _: torch.add(remote[:moved], 1, out=target[:moved]),
+        "fetch": fetch,
         "latency": lambda _: world._launch_uncounted(tilewire_barriers, world._table),
     }
+    if through_host:
+        contenders["link"] = lambda _: torch.add(remote[:moved], 1, out=outbox[:moved])
+        contenders["copies"] = fetch_and_send
     seconds = {name: timing.ms / 1e3 for name, timing in race(contenders, world, warmup=1, repeat=3).items()}
+    by_kernel, by_copy = seconds.get("link", seconds["read"]), seconds.get("copies", seconds["fetch"])
     return Speeds(
         memory=2 * source.nbytes / seconds["memory"],
-        link=4 * moved / seconds["link"],
-        copies=remote.nbytes / seconds["copies"],
+        link=4 * moved / by_kernel,
+        copies=remote.nbytes / by_copy,
         latency=seconds["latency"] / _BARRIERS.value,
+        link_one_way=by_kernel / seconds["read"],
+        copies_one_way=by_copy / seconds["fetch"],
     )
