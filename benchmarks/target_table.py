@@ -20,7 +20,7 @@ def shape_name(result):
     return next((name for name in SHAPES if SHAPES[name] == shape), "x".join(map(str, shape)))
 
 
-def row(what, values, bound, target, expected=0):
+def row(what, values, bound, target, expected=0, void=""):
     """A row for one or several figures. Several are shown one by one, or as a range if they are many."""
     words, holds = bound
     targets = target if isinstance(target, list) else [target] * len(values)
@@ -35,7 +35,8 @@ def row(what, values, bound, target, expected=0):
     verdict = "yes" if met == len(values) else "**no**" if not met else f"**{met} of {len(values)}**"
     if len(values) < expected:
         verdict = f"**{met} of {len(values)}**; {expected - len(values)} not measured"
-    print(f"| {what} | {shown} | {words} {', '.join(map(str, dict.fromkeys(targets)))} | {verdict} |")
+    limits = ", ".join(map(str, dict.fromkeys(targets)))
+    print(f"| {what} | {shown} | {words} {limits} | {void or verdict} |")
 
 
 def print_table(results):
@@ -80,12 +81,9 @@ def print_table(results):
     row("`gemm-all-reduce`, small, 4 and 8 ranks: `speedup`", [r["speedup"] for r in small], AT_LEAST, 1.15)
 
     long = select("long")
-    row(
-        "Host link, 2 ranks, 8192x4608x32768: total over floor",
-        ratios(long, "total_ms", "floor_ms"),
-        AT_MOST,
-        1.10,
-    )
+    for r in long:
+        what = f"Host link, 2 ranks, {shape_name(r)} (`speedup` {r['speedup']:.2f}): total over floor"
+        row(what, [r["total_ms"] / r["floor_ms"]], AT_MOST, 1.10)
     row(
         "The same, over cuBLAS in chunks with copy engines",
         ratios(long, "beside_chunks_ms", "chunks_ms"),
@@ -95,7 +93,8 @@ def print_table(results):
     for r in select("balanced"):
         balance = r["gemm_alone_ms"] / r["comm_alone_ms"]
         what = f"Host link, 2 ranks, `{r['workload']}` {shape_name(r)} (GEMM {balance:.2f} of transfer)"
-        row(f"{what}: `overlap_efficiency`", [r["overlap_efficiency"] or 0], AT_LEAST, 0.85)
+        void = "**not within 10%**" if max(balance, 1 / balance) > 1.1 else ""
+        row(f"{what}: `overlap_efficiency`", [r["overlap_efficiency"] or 0], AT_LEAST, 0.85, void=void)
 
     row(
         "`all_reduce`, 16 KiB, 2, 4 and 8 ranks: us a call",
