@@ -86,7 +86,11 @@ class Accesses:
         try:
             if perform:
                 perform()
-            self._synchronise_and_search(thread, access, places, site, writes_searched=repeats)
+            if repeats:
+                for place in places:
+                    self._search_reads(thread, access.mode, place, site)
+            else:
+                self._synchronise_and_search(thread, access, places, site)
             for place in places:
                 self._record(thread, access, place, site)
                 if repeats and access.mode.writes:  # whatever would race with the gather races with this
@@ -96,7 +100,7 @@ class Accesses:
                 self._shadow.unlock()
 
     def _synchronise_and_search(
-        self, thread: Thread, access: Access, places: list[_Place], site: int, writes_searched: bool
+        self, thread: Thread, access: Access, places: list[_Place], site: int
     ) -> None:
         mode, clock = access.mode, thread.clock
         rival_writes = [place.history.writes.rivals(place.footprint, clock) for place in places]
@@ -104,14 +108,15 @@ class Accesses:
             for place, rivals in zip(places, rival_writes, strict=True):
                 self._acquire(thread, access, place, rivals, site)
         for place, rivals in zip(places, rival_writes, strict=True):
-            reads, writes = place.history.reads, place.history.writes
-            if not writes_searched:
-                rivals = rivals if thread.clock is clock else writes.unordered(rivals, thread.clock)
-                self._look_for_race(thread, mode, place, writes, rivals, site)
-            if mode.writes:
-                self._look_for_race(
-                    thread, mode, place, reads, reads.rivals(place.footprint, thread.clock), site
-                )
+            writes = place.history.writes
+            rivals = rivals if thread.clock is clock else writes.unordered(rivals, thread.clock)
+            self._look_for_race(thread, mode, place, writes, rivals, site)
+            self._search_reads(thread, mode, place, site)
+
+    def _search_reads(self, thread: Thread, mode: Mode, place: _Place, site: int) -> None:
+        if mode.writes:
+            reads = place.history.reads
+            self._look_for_race(thread, mode, place, reads, reads.rivals(place.footprint, thread.clock), site)
 
     def _place(self, access: Access, piece: Piece) -> _Place:
         history, base = self.private, 0

@@ -75,7 +75,7 @@ class History:
         return self.signals.read(signals[known[-1] if known.size else 0 :])
 
     def overwrite(self, footprint: Footprint) -> None:
-        """After a store, reading these bytes no longer acquires what was released through them before."""
+        """After an atomic store, reading these bytes no longer acquires what was released through them."""
         if not (near := self._releases_near(footprint)).size:
             return
         if self.writes.unpack(near):
