@@ -26,9 +26,9 @@ from tilewire.bench._data import Draw
 from tilewire.bench._driver import measure
 from tilewire.bench._options import Options
 from tilewire.bench._runner import settings_for
-from tilewire.language import _layout as layout
-from tilewire.runtime._spawn import Ranks
-from tilewire.runtime._timer import race
+from tilewire.language import layout
+from tilewire.runtime.bootstrap.spawn import Ranks
+from tilewire.runtime.measure.timer import compare_times
 
 RANK_COUNTS = (2, 8)
 INDEPENDENT = ("gemm-all-scatter-independent", "gemm-all-reduce-independent")
@@ -109,9 +109,9 @@ def fairness(world):
             with watch.phase(name):
                 world.launch(chase, (1,), links, HOPS=HOPS, num_warps=1)
 
-    timing = race({"follow": follow, "rest": lambda _: order.append("rest")}, world, warmup=1, repeat=5)[
-        "follow"
-    ]
+    timing = compare_times(
+        {"follow": follow, "rest": lambda _: order.append("rest")}, world, warmup=1, repeat=5
+    )["follow"]
     first, second = (
         statistics.median(p[name][1] - p[name][0] for p in timing._phases) for name in ("first", "second")
     )
@@ -167,21 +167,21 @@ def slowest_gemm_ms(profiler, ranks, repeat):
 def cost_of_tracing(world, folder):
     world._device.compiles = False  # no other number of tokens will come, so none is compiled for
     options = Options("gemm-all-reduce", algorithm="two_shot", num_ranks=world.size, **PROBLEM)
-    workload, engine = WORKLOADS[options.workload].load()(options, world), world._engine
+    workload, launcher = WORKLOADS[options.workload].load()(options, world), world._launcher
     workload.fill(Draw(0, world.device))
     (call,) = workload.subjects().values()
     path = Path(folder, f"tiles_{world.size}.json")
 
     def untraced(watch):
-        traced_peers, engine.peers = engine.peers, world._table
+        traced_peers, launcher.peers = launcher.peers, world._table
         call(watch)
-        engine.peers = traced_peers
+        launcher.peers = traced_peers
 
     def empty_the_buffer():
         world._table[layout.SPANS.value].fill_(-SPANS)
 
     with world.trace(path, capacity=SPANS):
-        timings = race(
+        timings = compare_times(
             {"off": untraced, "on": call}, world, setup=empty_the_buffer, warmup=2, repeat=options.repeat
         )
     on, off, trace = timings["on"].ms, timings["off"].ms, json.loads(path.read_text())
@@ -202,7 +202,7 @@ def compile_the_line(world, options):
 
 
 def card(world):
-    return world._engine.hardware.name
+    return world._launcher.hardware.name
 
 
 def the_line_runs(folder):

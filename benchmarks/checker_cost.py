@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
-from tilewire.runtime._settings import make_settings
-from tilewire.runtime._spawn import Ranks
+from tilewire.runtime.bootstrap.spawn import Ranks
+from tilewire.runtime.settings import make_settings
 
 _calls = {}  # of this rank
 

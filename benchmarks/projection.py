@@ -15,7 +15,7 @@ from target_table import FUSED, RANKS, SHAPES, shape_name
 from tilewire.ops import Config
 from tilewire.ops._costs import cheapest, estimate
 from tilewire.ops._problem import Problem
-from tilewire.runtime._device import Hardware, Speeds
+from tilewire.runtime.device.base import Hardware, Speeds
 
 SHARED_MEMORY = 232448
 # Assumed, not measured: an H100 SXM's copy rate, and four fifths of NVLink 4's 450 GB/s each way.
@@ -34,7 +34,7 @@ def problem_of(workload, m, n, k, ranks):
 
 
 def machine(ranks, mode, link, sms, speeds):
-    """As much of an engine as the cost model looks at."""
+    """As much of a launcher as the cost model looks at."""
     hardware = Hardware("Hopper", "sm_90", sms, SHARED_MEMORY, ranks if mode == "split" else 1)
     return SimpleNamespace(
         size=ranks, mode=mode, link=link, hardware=hardware, speeds=speeds, has_atomics=True
@@ -43,9 +43,9 @@ def machine(ranks, mode, link, sms, speeds):
 
 def predicted_ms(result, algorithm):
     ranks = result["world_size"]
-    engine = machine(ranks, "split", result["link"], result["total_sms"], Speeds(**result["speeds"]))
+    launcher = machine(ranks, "split", result["link"], result["total_sms"], Speeds(**result["speeds"]))
     problem = problem_of(result["workload"], result["m"], result["n"], result["k"], ranks)
-    return 1e3 * estimate(problem, algorithm, Config(), engine)
+    return 1e3 * estimate(problem, algorithm, Config(), launcher)
 
 
 def print_errors(fused):
@@ -58,7 +58,7 @@ def print_errors(fused):
 
 
 def print_projection():
-    engine = machine(8, "gpu", "device", 132, NVLINK)
+    launcher = machine(8, "gpu", "device", 132, NVLINK)
     print(
         "\n| projected `speedup` |", " | ".join(SHAPES), "|\n|", " | ".join(["---"] * (len(SHAPES) + 1)), "|"
     )
@@ -67,8 +67,8 @@ def print_projection():
         for shape in SHAPES.values():
             problem = problem_of(workload, *shape, 8)
             best, unfused = (
-                estimate(problem, name, Config(), engine)
-                for name in (cheapest(problem, Config(), engine), "unfused")
+                estimate(problem, name, Config(), launcher)
+                for name in (cheapest(problem, Config(), launcher), "unfused")
             )
             cells.append(f"{unfused / best:.2f}")
         print(f"| `{workload}` | {' | '.join(cells)} |")

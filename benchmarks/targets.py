@@ -20,9 +20,9 @@ from target_table import FUSED, SHAPES, print_table
 import tilewire as tw
 from tilewire.bench._driver import compare
 from tilewire.bench._options import Options
-from tilewire.runtime._settings import make_settings
-from tilewire.runtime._spawn import Ranks
-from tilewire.runtime._timer import race
+from tilewire.runtime.bootstrap.spawn import Ranks
+from tilewire.runtime.measure.timer import compare_times
+from tilewire.runtime.settings import make_settings
 
 LONG_K = (8192, 4608, 32768)
 # PCIe varies by host, so the named side is rescaled until GEMM and transfer take about as long as each other.
@@ -83,7 +83,7 @@ def run_one(world, tag, options):
     world._device.compiles = False  # no other number of tokens will come, so none is compiled for
     options = options.with_defaults(warmup=1)
     results = compare(world, balanced(world, options) if tag == "balanced" else options)
-    extra = {"tag": tag, "speeds": vars(world._engine.speeds)}
+    extra = {"tag": tag, "speeds": vars(world._launcher.speeds)}
     if tag == "bandwidth":
         extra["copy_ms"] = time_raw_copies(world, options.size)
     if tag == "long":
@@ -131,7 +131,7 @@ def time_against_chunks(world):
             with up:
                 outbox.copy_(product, non_blocking=True)
                 event.record()
-        world._engine.meet_threads()
+        world._launcher.thread_barrier()
         their_link, their_events = _between_threads[1 - world.rank]
         with down:
             for inbox, outbox, event in zip(
@@ -141,13 +141,13 @@ def time_against_chunks(world):
                 inbox.copy_(outbox, non_blocking=True)
         main.wait_stream(down)
         torch.add(own, theirs, out=out)
-        world._engine.meet_threads()
+        world._launcher.thread_barrier()
 
     contenders = {
         "chunks_ms": in_chunks,
         "beside_chunks_ms": lambda _: tw.matmul_all_reduce(a, b, world, out=out),
     }
-    return {name: timing.ms for name, timing in race(contenders, world, warmup=1, repeat=7).items()}
+    return {name: timing.ms for name, timing in compare_times(contenders, world, warmup=1, repeat=7).items()}
 
 
 def host_time(world):

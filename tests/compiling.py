@@ -9,11 +9,11 @@ from triton.backends.compiler import GPUTarget
 
 import tilewire as tw
 from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.runtime._device import Hardware
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._gpu import compile_options, kernel_key, prepare_compiler
-from tilewire.runtime._regions import Regions
-from tilewire.runtime._settings import make_settings
+from tilewire.runtime.device.base import Hardware
+from tilewire.runtime.device.gpu import compile_options, kernel_key, prepare_compiler
+from tilewire.runtime.launch.launcher import Launcher
+from tilewire.runtime.regions import Regions
+from tilewire.runtime.settings import make_settings
 
 TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), Hardware("H100", "sm_90", 132, 232448)),
@@ -48,9 +48,11 @@ def absent_world(arch, size=4, *, link="device", traced=False, rehearses=False):
     regions = Regions.plan(settings, size)
     device = AbsentGpu(TARGETS[arch][1], regions.end, rehearses)
     board = SimpleNamespace(remember_call=lambda *call: None)
-    control = SimpleNamespace(rank=0, size=size, board=board, raise_if_failed=lambda: None)
+    control = SimpleNamespace(rank=0, size=size, shm=board, raise_if_failed=lambda: None)
     peers = torch.empty(1, dtype=torch.uint64 if traced else torch.int64, device="meta")
-    return SimpleNamespace(_engine=Engine(settings, control, device, regions, peers), loaded=device.loaded)
+    return SimpleNamespace(
+        _launcher=Launcher(settings, control, device, regions, peers), loaded=device.loaded
+    )
 
 
 def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **options):
@@ -78,7 +80,7 @@ def compiling_for(arch):
 
 
 def compile_loaded(world):
-    hardware = world._engine.hardware
+    hardware = world._launcher.hardware
     with compiling_for(hardware.arch):
         return [
             launch.kernel.run(*args, grid=(1,), warmup=True, **compile_options(launch, hardware))

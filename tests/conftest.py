@@ -2,8 +2,8 @@
 
 import pytest
 
-from tilewire.runtime._settings import make_settings
-from tilewire.runtime._spawn import Ranks
+from tilewire.runtime.bootstrap.spawn import Ranks
+from tilewire.runtime.settings import make_settings
 
 # Small enough that the tests' larger tensors go through in pieces.
 TEST_WORLD = {"heap_size": 16 << 20, "workspace_size": 1 << 20, "timeout": 60}

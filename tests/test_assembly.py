@@ -14,9 +14,10 @@ from triton.backends.nvidia.compiler import get_ptxas
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
 from tests.test_language import pass_right, tell_everyone
-from tilewire.ops import _kernels
+from tilewire import kernels as _kernels
 from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.runtime import _speeds, _timer, _trace, _world
+from tilewire.runtime import world as _world
+from tilewire.runtime.measure import link_probe, timer, trace
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -70,8 +71,7 @@ def instructions(kernel):
 @pytest.mark.parametrize("arch", ARCHES)
 def test_every_kernel_compiles(arch):
     modules = [
-        importlib.import_module(f"{_kernels.__name__}.{m.name}")
-        for m in pkgutil.iter_modules(_kernels.__path__)
+        importlib.import_module(m.name) for m in pkgutil.walk_packages(_kernels.__path__, "tilewire.kernels.")
     ]
     written = {name for module in modules for name in vars(module) if name.startswith("tilewire_")}
     assert {kernel.name for kernel in shipped(arch)} == written
@@ -80,9 +80,9 @@ def test_every_kernel_compiles(arch):
     with compiling_for(arch):
         runtime = [
             _world.tilewire_local_advance_epoch.warmup(peers, grid=(1,)),
-            _timer.tilewire_local_hold.warmup(peers, 1, grid=(1,)),
-            _trace.tilewire_local_read_clock.warmup(peers, peers, grid=(1,)),
-            _speeds.tilewire_barriers.warmup(peers, grid=(1,)),
+            timer.tilewire_local_hold.warmup(peers, 1, grid=(1,)),
+            trace.tilewire_local_read_clock.warmup(peers, peers, grid=(1,)),
+            link_probe.tilewire_barriers.warmup(peers, grid=(1,)),
         ]
     assert all(kernel.kernel for kernel in [*runtime, *users(arch)])
 
@@ -238,7 +238,7 @@ def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
 def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
     """Its steps could be millions: here, several for each row."""
     world = absent_world("sm_90", 2, link="host", rehearses=True)
-    device, loads = world._engine.device, itertools.count()
+    device, loads = world._launcher.device, itertools.count()
 
     def load(launch, args, real=device.load):
         assert next(loads) < 2000

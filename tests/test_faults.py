@@ -17,9 +17,9 @@ import triton.language as tl
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM
 from tests.test_language import pass_right_in_a_loop, passed_right
-from tilewire.language import _layout as layout
-from tilewire.runtime import _table
-from tilewire.runtime._watchdog import _is_running
+from tilewire.language import layout
+from tilewire.runtime.control.watchdog import _is_running
+from tilewire.runtime.memory import peer_table
 
 NEVER = 10_000  # seconds: a test that relied on this timeout would hang
 
@@ -109,7 +109,7 @@ def provoke(world, mismatched_call):
     fault = control.fault()
     control.delivered = True
     control.exchange("a fault", None)
-    control.board.alarm[0] = control.board.reports[world.rank, layout.FAULT.value] = 0
+    control.shm.abort_flag[0] = control.shm.reports[world.rank, layout.FAULT.value] = 0
     world._table[layout.FAULTED.value] = 0
     control.exchange("a fault", None)
     del control.raise_if_failed
@@ -194,8 +194,8 @@ def rank_one_is_too_late(world, folder):
     world.barrier()
     if world.rank == 1:
         if world.mode == "split":  # its thread must still come to the launch's meetings
-            world._engine.meet_threads()
-            world._engine.meet_threads()
+            world._launcher.thread_barrier()
+            world._launcher.thread_barrier()
         time.sleep(NEVER)
     (folder / "poisoned").write_text(str(is_poisoned(call(world, "all_reduce", "two_shot"))))
     call(world, "all_reduce", "two_shot")
@@ -373,7 +373,7 @@ def without_peer_access(world):
     device.heaps = [
         heap if peer == world.rank else torch.zeros_like(heap) for peer, heap in enumerate(device.heaps)
     ]
-    _table.prove_peer_access(device, world._control, world._heap._regions)
+    peer_table.prove_peer_access(device, world._control, world._heap._regions)
 
 
 def test_the_peer_test_points_to_the_host_link(spawn):

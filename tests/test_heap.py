@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewire as tw
-from tilewire.runtime._allocator import ALIGNMENT, Allocator, aligned
+from tilewire.runtime.memory.allocator import Allocator
+from tilewire.runtime.regions import ALIGNMENT, aligned
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -54,7 +55,7 @@ def factories(world):
         got, wanted = getattr(world, name)(*args, **options), getattr(torch, name)(*args, **options)
         torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, check_stride=True)
         assert (got.device, got.requires_grad, got.is_leaf) == (world.device, wanted.requires_grad, True)
-        assert got.numel() == 0 or world._engine.offset_of(got) >= 0
+        assert got.numel() == 0 or world._launcher.offset_of(got) >= 0
 
     assert (world.empty(2, 3).shape, world.empty_like(like).stride()) == ((2, 3), like.stride())
     for name, args in [
@@ -83,7 +84,7 @@ def churn(world):
     delays, kept, offsets = random.Random(world.rank), [], []
     for turn in range(10_000):
         block = world.empty(100_000 + turn % 7 * 50_000, dtype=torch.uint8)
-        offsets.append(world._engine.offset_of(block))
+        offsets.append(world._launcher.offset_of(block))
         kept = [(until, view) for until, view in kept if until > turn] + [
             (turn + delays.randrange(9), block[1:])
         ]
@@ -113,7 +114,7 @@ def test_memory_returns_only_when_every_rank_has_dropped_every_view(ranks):
 
 def filled_everywhere(world):
     tensor = world.full((1 << 20,), world.rank + 1, dtype=torch.uint8)
-    seen = [world._engine.on_peer(tensor, peer)[-1].item() for peer in range(world.size)]
+    seen = [world._launcher.on_peer(tensor, peer)[-1].item() for peer in range(world.size)]
     world.barrier()
     return seen
 

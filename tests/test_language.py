@@ -5,7 +5,7 @@ import triton.language as tl
 
 import tilewire as tw
 from tests.support import assert_equal, exact
-from tilewire.language import _layout as layout
+from tilewire.language import layout
 
 pytestmark = pytest.mark.kernels
 
@@ -46,7 +46,7 @@ def test_the_designs_example_in_a_loop(ranks, size, link):
 
 
 def operations_from_call(world, number):
-    world._table[layout.TICKETS.value] = number << layout.TICKET_BITS.value
+    world._table[layout.SEQUENCE.value] = number << layout.SEQUENCE_BITS.value
     world.barrier()
     for seed, algorithm in enumerate(["low_latency", "two_shot"] * 3 + ["low_latency"] * 2):
         xs = exact(world, (64 * seed + 64,), torch.float32, number, seed)  # growing, to reach unwritten flags

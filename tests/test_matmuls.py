@@ -150,13 +150,13 @@ def test_the_heap_never_limits_a_product(ranks, operation, algorithm):
 
 def with_its_collective_on_copy_engines(world, operation):
     check(world, operation, "unfused", (32, 16), 64)
-    engine = world._engine
-    engine.tuned = {str(engine.last_plan.problem.collective()): {"algorithm": "pipelined", "config": {}}}
-    engine.plans, engine.recordings = {}, {}
+    launcher = world._launcher
+    launcher.tuned = {str(launcher.last_plan.problem.collective()): {"algorithm": "pipelined", "config": {}}}
+    launcher.plans, launcher.recordings = {}, {}
     with mock.patch.object(_gemm, "vendor", wraps=_gemm.vendor) as vendor:
         check(world, operation, "unfused", (32, 16), 64, seed=1)
-    engine.tuned, engine.plans, engine.recordings = {}, {}, {}
-    return engine.last_plan.collective, engine.owns(vendor.call_args.args[3])
+    launcher.tuned, launcher.plans, launcher.recordings = {}, {}, {}
+    return launcher.last_plan.collective, launcher.owns(vendor.call_args.args[3])
 
 
 @pytest.mark.parametrize("operation", ["matmul_all_reduce", "matmul_reduce_scatter", "matmul_all_gather"])

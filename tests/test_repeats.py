@@ -49,14 +49,14 @@ def repeats(world, operation, algorithm):
         assert type(result) is type(wanted)
         for ours, theirs in zip(flat(result), flat(wanted), strict=True):
             assert_same_bits(ours, theirs)
-    return worked_out[1:], world._engine.hardware.has_followers
+    return worked_out[1:], world._launcher.hardware.supports_pdl
 
 
 @pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
 def test_a_repeated_call_gives_what_a_worked_out_one_does(ranks, operation, algorithm):
-    for worked_out, has_followers in ranks(2).run(repeats, operation, algorithm):
+    for worked_out, supports_pdl in ranks(2).run(repeats, operation, algorithm):
         two_kernels = "matmul" in operation and algorithm in ("one_shot", "two_shot", "overlapped")
-        on_side_streams = algorithm in ON_SIDE_STREAMS or (two_kernels and not has_followers)
+        on_side_streams = algorithm in ON_SIDE_STREAMS or (two_kernels and not supports_pdl)
         assert worked_out == [on_side_streams] * 2
 
 

@@ -64,7 +64,7 @@ def test_calls_from_two_streams_are_ordered(ranks):
 
 
 def on_one_stream(world):
-    with mock.patch.object(type(world._engine), "_keeps_to_one_stream", return_value=True):
+    with mock.patch.object(type(world._launcher), "_keeps_to_one_stream", return_value=True):
         for operation, algorithm in EVERY_ALGORITHM:
             if "matmul" in operation and algorithm in ("pipelined", "producer_consumer"):
                 test_matmuls.check(world, operation, algorithm, (70, 40), 72)

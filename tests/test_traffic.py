@@ -28,7 +28,7 @@ def count(world, operation, algorithm, symmetric):
     regions = world._heap._regions
     with world._device.memory.traffic(regions.packets, regions.end) as traffic:  # all but the flags
         getattr(tw, operation)(*operands, world, out=out, **how)
-    plan = world._engine.last_plan
+    plan = world._launcher.last_plan
     if algorithm in ONE_AFTER_THE_OTHER:
         operation, algorithm = operation.replace("matmul", "").strip("_"), plan.collective
     problem = Problem(operation, x.dtype, (x.shape,), (), 1, ROWS, COLUMNS, COLUMNS)

@@ -9,8 +9,8 @@ import tilewire as tw
 from tests.compiling import absent_world, call
 from tilewire import cli
 from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.runtime import _tuning_cache
-from tilewire.runtime._device import Speeds
+from tilewire.runtime.device.base import Speeds
+from tilewire.runtime.measure import tuning_cache
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def chosen(world, tune=False):
     x = torch.ones(8, 64, device=world.device)
     results = tw.tune(tw.all_reduce, x, world) if tune else None
     assert tw.all_reduce(x, world)[0, 0] == world.size
-    return world._engine.last_plan.algorithm, results
+    return world._launcher.last_plan.algorithm, results
 
 
 def test_a_winner_serves_this_job_and_later_ones_on_the_same_link(mode, cache):
@@ -53,11 +53,11 @@ def test_the_command_tunes_a_workload(mode, cache, capsys):
 def test_a_cache_of_version_1_opens(cache, monkeypatch):
     shutil.copy(Path(__file__).parent / "fixtures" / "tuning-v1.json", cache)
     (machine,) = json.loads(cache.read_text())["machines"]
-    monkeypatch.setattr(_tuning_cache, "_machine", lambda engine: machine)
+    monkeypatch.setattr(tuning_cache, "_machine", lambda launcher: machine)
     world = absent_world("sm_90")
-    world._engine.tuned = _tuning_cache.load_winners(world._engine)
+    world._launcher.tuned = tuning_cache.load_winners(world._launcher)
     call(world, "matmul_all_reduce", "auto")
-    assert (world._engine.last_plan.algorithm, world._engine.last_plan.tuning.group_m) == ("one_shot", 3)
+    assert (world._launcher.last_plan.algorithm, world._launcher.last_plan.tuning.group_m) == ("one_shot", 3)
 
 
 @pytest.mark.parametrize(
@@ -72,12 +72,12 @@ def test_a_cache_of_version_1_opens(cache, monkeypatch):
 )
 def test_a_damaged_cache_is_ignored_with_a_warning_and_never_overwritten(cache, content):
     cache.write_bytes(content)
-    engine = absent_world("sm_90")._engine
+    launcher = absent_world("sm_90")._launcher
     with pytest.warns(UserWarning, match="ignoring the damaged tuning cache"):
-        assert _tuning_cache.load_winners(engine) == {}
-        _tuning_cache.save_winner(engine, "call", {"algorithm": "one_shot"})
+        assert tuning_cache.load_winners(launcher) == {}
+        tuning_cache.save_winner(launcher, "call", {"algorithm": "one_shot"})
     assert cache.with_suffix(".damaged").read_bytes() == content
-    assert _tuning_cache.load_winners(engine) == {"call": {"algorithm": "one_shot"}}
+    assert tuning_cache.load_winners(launcher) == {"call": {"algorithm": "one_shot"}}
 
 
 @pytest.mark.parametrize(
@@ -86,11 +86,11 @@ def test_a_damaged_cache_is_ignored_with_a_warning_and_never_overwritten(cache, 
 def test_a_damaged_entry_leaves_the_choice_to_the_cost_model(winner):
     world = absent_world("sm_90")
     call(world, "matmul_all_reduce", "auto")
-    plan, world._engine.plans = world._engine.last_plan, {}
-    world._engine.tuned = {str(plan.problem): winner}
+    plan, world._launcher.plans = world._launcher.last_plan, {}
+    world._launcher.tuned = {str(plan.problem): winner}
     with pytest.warns(UserWarning, match="damaged entry"):
         call(world, "matmul_all_reduce", "auto")
-    assert world._engine.last_plan == plan
+    assert world._launcher.last_plan == plan
 
 
 @pytest.mark.parametrize(("algorithm", "serves"), [("pipelined", True), ("pull", False)])
@@ -98,9 +98,9 @@ def test_a_winner_serves_the_same_call_with_return_gathered(algorithm, serves):
     world = absent_world("sm_90")
     call(world, "all_gather_matmul", "auto")
     winner = {"algorithm": algorithm, "config": {"group_m": 3}}
-    world._engine.tuned = {str(world._engine.last_plan.problem): winner}
+    world._launcher.tuned = {str(world._launcher.last_plan.problem): winner}
     call(world, "all_gather_matmul", "auto", return_gathered=True)
-    plan = world._engine.last_plan
+    plan = world._launcher.last_plan
     assert ((plan.algorithm, plan.tuning.group_m) == (algorithm, 3)) == serves
 
 
@@ -122,9 +122,9 @@ NVLINK, PCIE = Speeds(3e12, 3.7e11, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e10, 4e-6
 )
 def test_the_choice_follows_the_size_and_the_link(operation, tokens, size, link, wanted):
     world = absent_world("sm_90", size, link=link)
-    world._engine.speeds = NVLINK if link == "device" else PCIE
+    world._launcher.speeds = NVLINK if link == "device" else PCIE
     call(world, operation, "auto", tokens)
-    assert world._engine.last_plan.algorithm == wanted
+    assert world._launcher.last_plan.algorithm == wanted
 
 
 @pytest.mark.parametrize("operation", ALGORITHMS)
@@ -132,25 +132,25 @@ def test_auto_never_chooses_sums_that_depend_on_timing_or_on_the_batch(operation
     world = absent_world("sm_90", 8)
     for tokens in [8, 64, 1000, 65536]:
         call(world, operation, "auto", tokens)
-        assert world._engine.last_plan.algorithm not in ("atomic", "ring")
+        assert world._launcher.last_plan.algorithm not in ("atomic", "ring")
 
 
 @pytest.mark.parametrize(("kernels", "copies", "wanted"), [(1.4, 1.0, "one_shot"), (1.0, 1.4, "pipelined")])
 def test_a_gather_over_pcie_goes_by_what_reads_faster_one_way(kernels, copies, wanted):
     world = absent_world("sm_90", 8, link="host")
-    world._engine.speeds = Speeds(3e12, 4e10, 4e10, 4e-6, link_one_way=kernels, copies_one_way=copies)
+    world._launcher.speeds = Speeds(3e12, 4e10, 4e10, 4e-6, link_one_way=kernels, copies_one_way=copies)
     call(world, "all_gather_matmul", "sequential")
-    assert world._engine.last_plan.collective == wanted
+    assert world._launcher.last_plan.collective == wanted
 
 
 def test_copy_engines_are_not_chosen_for_many_short_runs():
     world = absent_world("sm_90", 8)
-    world._engine.speeds = Speeds(3e12, link=1e11, copies=4e11, latency=3e-6)
+    world._launcher.speeds = Speeds(3e12, link=1e11, copies=4e11, latency=3e-6)
 
     def choice(operation, *shapes, **options):
         operands = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
         getattr(tw, operation)(*operands, world, **options)
-        return "pipelined" in (world._engine.last_plan.algorithm, world._engine.last_plan.collective)
+        return "pipelined" in (world._launcher.last_plan.algorithm, world._launcher.last_plan.collective)
 
     assert choice("reduce_scatter", (8192, 8192), dim=0)
     assert not choice("reduce_scatter", (8192, 8192), dim=1)

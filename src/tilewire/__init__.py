@@ -26,7 +26,12 @@ if TYPE_CHECKING:
     from tilewire.interpreter import Check as Check
     from tilewire.language import *  # noqa: F403
     from tilewire.ops import *  # noqa: F403
-    from tilewire.runtime import *  # noqa: F403
+    from tilewire.runtime import Graph as Graph
+    from tilewire.runtime import Timing as Timing
+    from tilewire.runtime import World as World
+    from tilewire.runtime import do_bench as do_bench
+    from tilewire.runtime import init as init
+    from tilewire.runtime import spawn as spawn
 else:
     __all__ = sorted(_MODULE_BY_NAME)
 

@@ -8,7 +8,7 @@ import torch
 from tests.compiling import TARGETS, absent_world, compile_loaded
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._options import Options
-from tilewire.runtime._timer import Stopwatch
+from tilewire.runtime.measure.timer import Stopwatch
 
 pytestmark = [pytest.mark.kernels, pytest.mark.cpu]
 
@@ -21,7 +21,7 @@ def compiled(workload, arch, *, traced=False, **options):
     world = absent_world(arch, 8, traced=traced)
     vars(world).update(rank=0, size=8, mode="cpu", link="device", has_atomics=True, device="meta")
     vars(world).update(
-        _device=world._engine.device,
+        _device=world._launcher.device,
         empty=lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"),
     )
     options = Options(workload, num_ranks=8, mode="gpu", only_comm=workload in TRANSFERS, **options)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewire as tw
-from tilewire.runtime._timer import race
+from tilewire.runtime.measure.timer import compare_times
 
 DELAY_MS = 300
 
@@ -18,7 +18,7 @@ def delay(world, rank=1):
 
 def with_a_delay_in(world, place):
     """The work is a meeting, so a rank that started late would hold up the other."""
-    meet = world._meet
+    meet = world._sync_and_gather
 
     def slow_meeting(*args, **kwargs):
         delay(world)
@@ -35,7 +35,7 @@ def with_a_delay_in(world, place):
     if place == "arrival":
         delay(world)
     if place == "barrier":
-        world._meet = slow_meeting
+        world._sync_and_gather = slow_meeting
     try:
         setup = (lambda: delay(world)) if place == "setup" else None
         return tw.do_bench(work, world, setup=setup, warmup=int(place == "warm-up"), repeat=1)
@@ -73,7 +73,7 @@ def phase_between_delays(world):
             time.sleep(0.01)
         delay(world)
 
-    return race({"work": work}, world, warmup=0, repeat=1)["work"]
+    return compare_times({"work": work}, world, warmup=0, repeat=1)["work"]
 
 
 @pytest.mark.cpu
@@ -88,7 +88,7 @@ def test_the_total_has_its_own_timestamps_and_phases_are_the_slowest_ranks(ranks
 def order_of_calls(world):
     order = []
     contenders = {name: lambda _, name=name: order.append(name) for name in "ab"}
-    timings = race(contenders, world, setup=lambda: order.append("-"), warmup=1, repeat=2)
+    timings = compare_times(contenders, world, setup=lambda: order.append("-"), warmup=1, repeat=2)
     return "".join(order), [len(timing.samples) for timing in timings.values()]
 
 

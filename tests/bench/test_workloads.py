@@ -12,12 +12,12 @@ from tests.support import assert_equal, exact
 from tilewire.bench import _cublas, _driver, _nccl
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Check, Draw, tolerance
-from tilewire.bench._driver import compare, measure
+from tilewire.bench._driver import compare_times, measure
 from tilewire.bench._options import Options
 from tilewire.bench._workloads.independent import account
 from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime import Timing
-from tilewire.runtime._table import progress
+from tilewire.runtime.memory.peer_table import progress
 
 pytestmark = pytest.mark.kernels
 
@@ -54,8 +54,8 @@ def with_no_kernels_on_the_last_call(world, options):
 
     def race_then_fail(trial, *args):
         timings = real_race(trial, *args)
-        trial._world._engine.run = lambda *args, **kwargs: None
-        trial._world._engine.recordings.clear()  # a repeated call would launch without `run`
+        trial._world._launcher.run = lambda *args, **kwargs: None
+        trial._world._launcher.recordings.clear()  # a repeated call would launch without `run`
         return timings
 
     world.barrier()
@@ -66,8 +66,8 @@ def with_no_kernels_on_the_last_call(world, options):
     try:
         return measure(world, options)
     finally:
-        del world._engine.run
-        world._engine.recordings.clear()
+        del world._launcher.run
+        world._launcher.recordings.clear()
         if patches:
             patch.stop()
 
@@ -80,7 +80,7 @@ def test_validation_fails_if_nothing_is_transferred_after_the_timing(ranks, work
 
 
 def with_one_wrong_value_on_rank_1(world, options):
-    real_run = world._engine.run
+    real_run = world._launcher.run
 
     def run_then_spoil(steps, signature):
         real_run(steps, signature)
@@ -88,7 +88,7 @@ def with_one_wrong_value_on_rank_1(world, options):
         if world.rank == 1 and "all_reduce" in steps[0].kernel.__name__:
             steps[0].args[1][-1, -1] += 1
 
-    with mock.patch.object(world._engine, "run", run_then_spoil):
+    with mock.patch.object(world._launcher, "run", run_then_spoil):
         return measure(world, options)
 
 
@@ -133,7 +133,7 @@ def test_the_norm_is_compared_with_its_three_steps(ranks):
 
 
 def test_all_algorithms_share_one_set_of_baselines(ranks):
-    results = ranks(2).run(compare, small("gemm-reduce-scatter", algorithm="auto,all"))[0]
+    results = ranks(2).run(compare_times, small("gemm-reduce-scatter", algorithm="auto,all"))[0]
     every = list(ALGORITHMS["matmul_reduce_scatter"])
     assert [result["requested_algorithm"] for result in results] == ["auto", *every]
     assert [result["algorithm"] for result in results[1:]] == every

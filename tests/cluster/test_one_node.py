@@ -11,7 +11,7 @@ import tilewire as tw
 from tests.cluster.launching import die, job_folder, torchrun
 from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, Mlp, assert_close, random
 from tests.torch.test_layers import whole_gradients, with_twin
-from tilewire.runtime._watchdog import _is_running
+from tilewire.runtime.control.watchdog import _is_running
 
 pytestmark = pytest.mark.kernels
 
@@ -140,7 +140,7 @@ def run_on_alone(init):
     while world.rank == 1 and _is_running(int((job_folder() / "pid").read_text())):
         time.sleep(0.05)
     time.sleep(world.rank)  # for the watchdog to take it for dead
-    return world._engine.on_peer(shared, 0).item()
+    return world._launcher.on_peer(shared, 0).item()
 
 
 def all_ask_too_much(init):

@@ -99,7 +99,7 @@ def uneven_nodes(init):
 @contextmanager
 def logging_rounds(world):
     """For each round of the pipeline: the bytes sent between nodes, and the GEMMs beside them."""
-    rounds, carrying = [], world._rail.carrying
+    rounds, carrying = [], world._network.carrying
 
     @contextmanager
     def logged(transfers):
@@ -110,7 +110,7 @@ def logging_rounds(world):
             yield
         rounds.append((sum(transfer.sent.nbytes for transfer in transfers), gemms.call_count))
 
-    with mock.patch.object(world._rail, "carrying", logged):
+    with mock.patch.object(world._network, "carrying", logged):
         yield rounds
 
 

@@ -16,12 +16,12 @@ import torch
 import tilewire as tw
 from examples.find_a_race import pass_right
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
+from tilewire import kernels as _kernels
 from tilewire.interpreter import _sites
 from tilewire.interpreter._checker._accesses import Accesses
 from tilewire.interpreter._emulator import Emulator
 from tilewire.interpreter._scheduler import scheduler
-from tilewire.language._target import install
-from tilewire.ops import _kernels
+from tilewire.language.target import install
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -72,7 +72,7 @@ class Mutator(Emulator):
     def _is_target(self, kind, mask, sem):
         frames = reversed(_sites.kernel_frames())
         calls = tuple((frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-        if not mask.handle.data.any() or any(file.endswith("_faults.py") for _, file, _ in calls):
+        if not mask.handle.data.any() or any(file.endswith("faults.py") for _, file, _ in calls):
             return False
         self.steps.add(step := Step(kind, sem, calls))
         return step == self.target
@@ -104,7 +104,7 @@ def races_noted(mutator):
 
 
 def everyones(world, items):
-    return [item for theirs in world._meet("comparing notes", items) for item in theirs]
+    return [item for theirs in world._sync_and_gather("comparing notes", items) for item in theirs]
 
 
 def scenarios(world):
@@ -178,7 +178,7 @@ def calls_that_signal_or_wait():
     """The file and line of each call, in the operations' kernels, that leads to a signal or a wait."""
     calls = [
         (function.name, ast.unparse(call.func), str(path), call.lineno)
-        for path in KERNELS.glob("*.py")
+        for path in KERNELS.rglob("*.py")
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef)
         for call in ast.walk(function)

@@ -400,7 +400,7 @@ def test_a_new_tensor_at_an_old_address_is_no_race(checked):
 def copy_then_read(world, barrier):
     data = world.full((4, 4), float(world.rank))
     if world.rank == 0:
-        interpreter.copy(world._engine.on_peer(data, 1)[:, 1], data[0])
+        interpreter.copy(world._launcher.on_peer(data, 1)[:, 1], data[0])
     if barrier:
         world.barrier()
     return data[:, 2:].sum().item(), data.sum().item()

@@ -191,7 +191,7 @@ def move(x, theirs, peers):
 def count_bytes(world):
     x = world.zeros(8, 16)
     (heap,) = scheduler.heaps
-    start, on_rank_1 = x.data_ptr() - heap.bases[world.rank], world._engine.on_peer(x, 1)
+    start, on_rank_1 = x.data_ptr() - heap.bases[world.rank], world._launcher.on_peer(x, 1)
     with heap.traffic() as everything, heap.traffic(start, start + 64) as first_row:
         if world.rank == 0:
             move[(1,)](x, TensorDescriptor.from_tensor(on_rank_1[:3], [4, 8]), world.peers)

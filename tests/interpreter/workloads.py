@@ -54,6 +54,6 @@ class Workload:
 
     def take_over_the_workspace(self):
         """As the next call may: a finished call leaves every rank's workspace free."""
-        engine = self._world._engine
-        for peer in range(engine.size if engine.rank == 0 else 0):
-            engine.on_peer(engine.workspace(torch.uint8), peer).zero_()
+        launcher = self._world._launcher
+        for peer in range(launcher.size if launcher.rank == 0 else 0):
+            launcher.on_peer(launcher.workspace(torch.uint8), peer).zero_()

@@ -89,7 +89,7 @@ def broadcast_and_time(world):
     assert ctx.get_device_context().tolist() == [world.rank, 2, *ctx.get_heap_bases().tolist(), *[0] * 17]
     assert ctx.get_device_id() == iris.hip.get_device_id() < iris.hip.count_devices()
     assert 0 < ctx.get_cu_count() <= iris.hip.get_cu_count()
-    assert iris.hip.get_arch_string() == world._engine.hardware.arch
+    assert iris.hip.get_arch_string() == world._launcher.hardware.arch
     for value in [torch.ones(2, 2, dtype=torch.bfloat16, device=world.device), np.ones(3), [1, 1], 1.0]:
         got = ctx.broadcast(value if world.rank == 1 else None, 1)
         assert isinstance(got, np.ndarray) and (got == 1).all()
@@ -126,8 +126,8 @@ def read_after_barrier(world, kind):
     ctx = iris.iris(world=world)
     x = ctx.zeros(4)
     x.fill_(world.rank + 1)
-    ctx.device_barrier() if kind == "device" else ctx.barrier(world._engine.device.current_stream())
-    return world._engine.on_peer(x, 1 - world.rank).clone().tolist()
+    ctx.device_barrier() if kind == "device" else ctx.barrier(world._launcher.device.current_stream())
+    return world._launcher.on_peer(x, 1 - world.rank).clone().tolist()
 
 
 @pytest.mark.parametrize("kind", ["device", "stream"])

@@ -12,8 +12,7 @@ from tilewire.bench._workload import Contenders, Figures, Heat, Timings, usable_
 from tilewire.ops._gemm import gemm_options, local_matmul
 from tilewire.ops._heuristics import Tuning, tune
 from tilewire.ops._problem import Problem
-from tilewire.runtime import World
-from tilewire.runtime._timer import Contender, Stopwatch
+from tilewire.runtime import Contender, Stopwatch, World
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Halves:
         vendor = self._vendor(world, heat)  # only now is a gathered `a` filled, and zeros multiply faster
         alone: Contenders = {
             "vendor_gemm": vendor,
-            "our_gemm": lambda _: local_matmul(world._engine, tuning, self.a, self.b, self.product),
+            "our_gemm": lambda _: local_matmul(world._launcher, tuning, self.a, self.b, self.product),
         }
         if comm is None:
             return alone | {"unfused_baseline": vendor}
@@ -73,7 +72,7 @@ class Halves:
 
         if world.mode != "split" or world.size == 1 or self.a.dtype not in _cublas.DATA_TYPES:
             return by_torch
-        candidates = _cublas.Candidates(self.a, self.b.T, self.product, world._engine.hardware.sms)
+        candidates = _cublas.Candidates(self.a, self.b.T, self.product, world._launcher.hardware.sms)
 
         def by_cublas(algorithm: object) -> Contender:
             return lambda _: candidates.run(algorithm)
@@ -127,7 +126,7 @@ class Halves:
 
 def gemm_tuning(world: World, a: torch.Tensor, b: torch.Tensor, config: ops.Config) -> Tuning:
     """For our GEMM on its own. It waits for nothing, so any number of programs is safe."""
-    (m, k), n, engine = a.shape, b.shape[1], world._engine
+    (m, k), n, launcher = a.shape, b.shape[1], world._launcher
     problem = Problem("matmul_all_reduce", a.dtype, (a.shape, b.shape), gemm_options(a, None), 1, m, n, k)
-    tuning = tune(problem, "sequential", dataclasses.replace(config, gemm_sms=None, comm_sms=None), engine)
-    return dataclasses.replace(tuning, gemm_sms=config.gemm_sms or engine.hardware.sms)
+    tuning = tune(problem, "sequential", dataclasses.replace(config, gemm_sms=None, comm_sms=None), launcher)
+    return dataclasses.replace(tuning, gemm_sms=config.gemm_sms or launcher.hardware.sms)

@@ -16,8 +16,7 @@ from tilewire.bench._options import Options
 from tilewire.bench._results import Result, blank_result
 from tilewire.bench._traces import is_traced, trace_path
 from tilewire.bench._workload import Contenders, Figures, Timings, Workload
-from tilewire.runtime import Timing, World
-from tilewire.runtime._timer import Contender, Stopwatch, race, time_once
+from tilewire.runtime import Contender, Stopwatch, Timing, World, compare_times, time_once
 
 _HEAT_REPETITIONS = 5
 
@@ -75,7 +74,7 @@ class _Trial:
 
     def _fill(self) -> Draw:
         # A new seed each time, so that nothing left over from an earlier run can pass for a result.
-        draw = Draw(self._world._meet("a seed", secrets.randbits(32))[0], self._world.device)
+        draw = Draw(self._world._sync_and_gather("a seed", secrets.randbits(32))[0], self._world.device)
         self._workload.fill(draw)
         self._world.barrier()
         return draw
@@ -97,7 +96,7 @@ class _Trial:
                     warnings.warn(
                         f"{where} has {wrong:,} wrong values of {check.got.numel():,}", stacklevel=1
                     )
-                verdicts[name][check.name] = not any(world._meet("a verdict", wrong))
+                verdicts[name][check.name] = not any(world._sync_and_gather("a verdict", wrong))
         return verdicts
 
     def _in_graphs(self, contenders: Contenders) -> Contenders:
@@ -118,7 +117,7 @@ class _Trial:
         return lambda _: graph.replay()
 
     def _race(self, contenders: Contenders, warmup: int, repeat: int) -> Timings:
-        timings = race(contenders, self._world, warmup=warmup, repeat=repeat)
+        timings = compare_times(contenders, self._world, warmup=warmup, repeat=repeat)
         for name in (name for name, timing in timings.items() if timing._escaped):
             warnings.warn(
                 f"{name} could not be queued ahead, so its time includes launch delays", stacklevel=1
@@ -165,11 +164,13 @@ def _collecting_warnings(world: World) -> Iterator[list[str]]:
         yield messages
         world.barrier()
         own = [str(warning.message) for warning in caught if warning.category is UserWarning]
-    messages += dict.fromkeys(message for theirs in world._meet("the warnings", own) for message in theirs)
+    messages += dict.fromkeys(
+        message for theirs in world._sync_and_gather("the warnings", own) for message in theirs
+    )
 
 
 def _surroundings(world: World) -> Figures:
-    hardware, regions = world._engine.hardware, world.node._heap._regions
+    hardware, regions = world._launcher.hardware, world.node._heap._regions
     return {
         "world_size": world.size,
         "device": hardware.name,

@@ -18,15 +18,14 @@ def wait_for_the_report() -> None:
     """
     from torch.distributed import DistError
 
-    from tilewire.runtime._init import _connect_to_launcher, under_launcher
-    from tilewire.runtime._settings import DEFAULT_TIMEOUT
+    from tilewire.runtime import DEFAULT_TIMEOUT, connect_to_launcher, under_launcher
 
     if not under_launcher():
         return
     sys.stdout.flush()
     key = f"tilewire/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/reported"
     with contextlib.suppress(DistError):  # rank 0 is too late, or has left and taken the store with it
-        store, rank, _ = _connect_to_launcher()
+        store, rank, _ = connect_to_launcher()
         if rank == 0:
             store.set(key, "")
         else:

@@ -8,15 +8,14 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 
-from tilewire.runtime import World
-from tilewire.runtime._init import under_launcher
+from tilewire.runtime import World, under_launcher
 
 _until_leaving = ExitStack()
 
 
 def serves(world: World) -> bool:
     """NCCL needs a GPU for each rank."""
-    own_cards = world.mode == "gpu" and world._engine.hardware.ranks_per_card == 1
+    own_cards = world.mode == "gpu" and world._launcher.hardware.ranks_per_card == 1
     return own_cards and world.size > 1 and dist.is_nccl_available()
 
 
@@ -29,7 +28,7 @@ def join(world: World, backend: str = "nccl") -> None:
         return
     os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # spawned ranks share one machine
     own = _until_leaving.enter_context(tempfile.TemporaryDirectory(prefix="tilewire-"))
-    folder, *_ = world._meet("a process group", own)
+    folder, *_ = world._sync_and_gather("a process group", own)
     dist.init_process_group(backend, f"file://{folder}/store", rank=world.rank, world_size=world.size)
 
 

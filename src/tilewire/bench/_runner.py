@@ -17,11 +17,16 @@ from tilewire.bench._options import Options
 from tilewire.bench._results import Result, blank_result
 from tilewire.bench._traces import with_own_traces
 from tilewire.errors import TilewireError
-from tilewire.runtime import World, init
-from tilewire.runtime._allocator import aligned
-from tilewire.runtime._init import under_launcher
-from tilewire.runtime._settings import Settings, make_settings, resolve_mode
-from tilewire.runtime._spawn import Ranks
+from tilewire.runtime import (
+    Ranks,
+    Settings,
+    World,
+    aligned,
+    init,
+    make_settings,
+    resolve_mode,
+    under_launcher,
+)
 
 _MIB = 1 << 20
 

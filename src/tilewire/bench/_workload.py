@@ -12,8 +12,7 @@ from tilewire.ops import Config
 from tilewire.ops._algorithms import ALGORITHMS, usable
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import cdiv
-from tilewire.runtime import Timing, World
-from tilewire.runtime._timer import Contender
+from tilewire.runtime import Contender, Timing, World
 
 Figures = dict[str, Any]
 Contenders = dict[str, Contender]
@@ -142,7 +141,7 @@ class Operation(Workload):
         return {name: subject(name) for names in asked for name in names}
 
     def used(self, subject: str) -> Figures:
-        plan = self.world._engine.last_plan
+        plan = self.world._launcher.last_plan
         has_tiles = "matmul" in self.operation and plan.algorithm not in _WITH_THE_VENDORS_GEMM
         settled = {option: getattr(plan.tuning, field) for option, field in CONFIG_FIELDS.items()}
         unused = {} if has_tiles else dict.fromkeys(settled.keys() - {"comm_sms"})
@@ -150,7 +149,7 @@ class Operation(Workload):
 
 
 def usable_algorithms(world: World, operation: str, x: torch.Tensor) -> list[str]:
-    return usable(Problem(operation, x.dtype, (x.shape,), (("op", "sum"),)), world._engine)
+    return usable(Problem(operation, x.dtype, (x.shape,), (("op", "sum"),)), world._launcher)
 
 
 def round_up(length: int, multiple: int) -> int:

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     todo = configurations(args.workload, given_options(args), _OPTIONS)
 
     from tilewire.bench._tuning import tune_all  # it loads torch, which bad input should not wait for
-    from tilewire.runtime._tuning_cache import cache_path
+    from tilewire.runtime import cache_path
 
     tuned = tune_all(todo)
     if not speaks():

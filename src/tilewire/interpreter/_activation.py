@@ -23,7 +23,7 @@ from tilewire.interpreter._patches import Patches
 from tilewire.interpreter._scheduler import Work
 from tilewire.interpreter._sites import run_program
 from tilewire.interpreter._streams import current_stream
-from tilewire.language._target import install
+from tilewire.language.target import install
 
 _GPU_OPTIONS = {field.name for options in (CUDAOptions, HIPOptions) for field in dataclasses.fields(options)}
 

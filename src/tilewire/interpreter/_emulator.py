@@ -1,4 +1,4 @@
-"""The interpreter's side of `tilewire.language._target.Emulator`."""
+"""The interpreter's side of `tilewire.language.target.Emulator`."""
 
 import time
 

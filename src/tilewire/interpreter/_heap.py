@@ -18,7 +18,7 @@ from tilewire.interpreter._modes import Mode
 from tilewire.interpreter._numbers import Array
 from tilewire.interpreter._scheduler import Work, scheduler
 from tilewire.interpreter._torch_ops import follow_torch
-from tilewire.language import _layout as layout
+from tilewire.language import layout
 
 
 class Allocation(NamedTuple):

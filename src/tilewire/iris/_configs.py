@@ -8,7 +8,7 @@ import torch
 
 from tilewire.iris import hip
 from tilewire.iris._left_out import refuse
-from tilewire.runtime._settings import one_of, whole_number
+from tilewire.runtime import one_of, whole_number
 
 # Each of Iris's variants, and the algorithm of ours that is nearest to it.
 ALL_REDUCE_ALGORITHMS = {

@@ -19,9 +19,7 @@ from tilewire.iris._left_out import Tracing
 from tilewire.iris._lifetime import Lease, open_world
 from tilewire.iris._logging import logger
 from tilewire.iris._namespaces import Collectives, FusedGemms
-from tilewire.runtime import World
-from tilewire.runtime._settings import DEFAULT_HEAP_SIZE, one_of, whole_number
-from tilewire.runtime._world import require_world
+from tilewire.runtime import DEFAULT_HEAP_SIZE, World, one_of, require_world, whole_number
 
 
 class Iris(Factories):
@@ -89,7 +87,7 @@ class Iris(Factories):
 
     def get_cu_count(self) -> int:
         """The compute units, or SMs, that this rank has."""
-        return self.world._engine.hardware.sms
+        return self.world._launcher.hardware.sms
 
     def get_heap_bases(self) -> torch.Tensor:
         """The (W,) int64 tensor that the device functions take: each rank's heap, as mapped here."""
@@ -106,8 +104,8 @@ class Iris(Factories):
             world.barrier()
             return
         stream.synchronize()
-        world._engine.check_usable()
-        device = world._engine.device
+        world._launcher.check_usable()
+        device = world._launcher.device
         device.arrive(world._exchange("barrier(stream)", device.depart()))
 
     def device_barrier(self, group: Any = None) -> None:
@@ -123,7 +121,7 @@ class Iris(Factories):
         """
         src = whole_number("src", src, 0, self.num_ranks - 1)
         sent = _as_sent(value) if self.cur_rank == src else None
-        value = self.world._meet(f"broadcast(src={src})", sent)[src]
+        value = self.world._sync_and_gather(f"broadcast(src={src})", sent)[src]
         if value is None:
             raise ValueError(f"broadcast: rank {src} is the source, and must give a value; got None")
         return value

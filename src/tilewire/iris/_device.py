@@ -8,9 +8,9 @@ In every function but `copy` the first rank is the caller and the second is the 
 import triton
 import triton.language as tl
 
-from tilewire.language import _layout as layout
-from tilewire.language._memory import displaced
-from tilewire.language._target import backend, emulate
+from tilewire.language import layout
+from tilewire.language.memory import displaced
+from tilewire.language.target import backend, emulate
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewire.iris import _device as device
 from tilewire.iris._left_out import explain
-from tilewire.language._target import python_builtin
+from tilewire.language.target import python_builtin
 
 # The tensor that `get_device_context` gives: the rank, the rank count, each heap's base, then zeros.
 BASES_AT = tl.constexpr(2)

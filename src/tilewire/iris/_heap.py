@@ -6,7 +6,7 @@ import torch
 
 from tilewire.errors import HeapExhausted
 from tilewire.iris._lifetime import Lease
-from tilewire.runtime._settings import whole_number
+from tilewire.runtime import whole_number
 
 
 class Heap:
@@ -14,7 +14,7 @@ class Heap:
 
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
-        heaps = lease.world._engine.device.heaps
+        heaps = lease.world._launcher.device.heaps
         self.bases = [heap.data_ptr() for heap in heaps]
         self._start, self._nbytes = self.bases[lease.world.rank], heaps[lease.world.rank].nbytes
 

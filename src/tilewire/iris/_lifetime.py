@@ -42,7 +42,7 @@ class Lease:
                 mode=world.mode,
                 link=world.link,
                 heap_size=_GROUP_HEAP_SIZE,
-                workspace_size=world._engine.workspace_bytes,
+                workspace_size=world._launcher.workspace_bytes,
                 timeout=world._control.timeout,
             )
         return self.worlds[group]
@@ -70,7 +70,7 @@ def _ended(unused: bool, worlds: dict[Any, World]) -> bool:
     world = worlds[None]
     if world._control.failed:
         return True  # its ranks can no longer meet, and the runtime reports the fault at exit
-    if not world._engine.closed and not all(world._meet("iris.iris()", unused)):
+    if not world._launcher.closed and not all(world._sync_and_gather("iris.iris()", unused)):
         return False
     for each in worlds.values():
         each.close()

@@ -10,7 +10,7 @@ import torch
 
 from tilewire import interpreter
 from tilewire.iris._environment import on_gpu
-from tilewire.runtime._settings import one_of, whole_number
+from tilewire.runtime import one_of, whole_number
 
 _FLUSH_BYTES = 256 << 20
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 
 from tilewire.iris._environment import on_gpu as _on_gpu
-from tilewire.runtime._cpu import INTERPRETER as _INTERPRETER
+from tilewire.runtime import INTERPRETER as _INTERPRETER
 
 __all__ = [
     "count_devices",

@@ -1,9 +1,9 @@
 """What a kernel calls: remote memory, signals, tiles and spans."""
 
-from tilewire.language._memory import epoch, get, put, rank, remote, size
-from tilewire.language._signals import barrier, signal, wait
-from tilewire.language._spans import span_begin, span_end
-from tilewire.language._tiles import gemm_tile, tile_coords
+from tilewire.language.memory import epoch, get, put, rank, remote, size
+from tilewire.language.signals import barrier, signal, wait
+from tilewire.language.spans import span_begin, span_end
+from tilewire.language.tiles import gemm_tile, tile_coords
 
 __all__ = [
     "barrier",

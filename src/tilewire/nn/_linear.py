@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from tilewire import ops
 from tilewire.ops import _operators as operators
 from tilewire.ops._public import autocast
-from tilewire.runtime import World
-from tilewire.runtime._world import require_world
+from tilewire.runtime import World, require_world
 
 SEQUENCE = -2  # the dimension of an activation that sequence parallelism splits
 

@@ -14,8 +14,7 @@ from tilewire.nn import _partial as partial
 from tilewire.nn import _sequence as sequence
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, parallel_layers, require_model
 from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
-from tilewire.runtime import World
-from tilewire.runtime._world import require_world
+from tilewire.runtime import World, require_world
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Layer = ColumnParallelLinear | RowParallelLinear

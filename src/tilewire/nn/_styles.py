@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from tilewire.runtime._settings import whole_number
+from tilewire.runtime import whole_number
 
 COLWISE_GATHER, ROWWISE, SEQUENCE_REGION = "colwise_gather", "rowwise", "sequence"
 NAMED_STYLES = ("colwise", COLWISE_GATHER, ROWWISE, SEQUENCE_REGION)

@@ -20,8 +20,7 @@ from tilewire.ops._hierarchy import Hierarchy, Legs, by_rank, interleave
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import cdiv
 from tilewire.ops._work import Work
-from tilewire.runtime._cluster import Cluster
-from tilewire.runtime._settings import one_of, whole_number
+from tilewire.runtime import Cluster, one_of, whole_number
 
 HIERARCHICAL = "hierarchical"
 
@@ -42,7 +41,7 @@ class _Call:
         config: Config | None = None,
         async_op: bool = False,
     ) -> None:
-        self._engine = enter(operation, world, **inputs)
+        self._launcher = enter(operation, world, **inputs)
         one_of(f"{operation}: algorithm", algorithm, ("auto", HIERARCHICAL, *ALGORITHMS[operation]))
         if config is not None and not isinstance(config, Config):
             raise TypeError(f"{operation}: config must be a tw.Config; got {config!r}")
@@ -55,7 +54,7 @@ class _Call:
     def output(self, out: Any, shape: Any, *, in_place: Tensor | None = None) -> Output:
         others = [x for x in self._inputs if x is not in_place]
         return Output(
-            self._engine, self._operation, out, tuple(shape), self._inputs[0], *others, in_place=in_place
+            self._launcher, self._operation, out, tuple(shape), self._inputs[0], *others, in_place=in_place
         )
 
     def chunks(self, rows: int, message: Tensor) -> list[slice]:
@@ -70,18 +69,18 @@ class _Call:
         return [slice(start, start + length) for start in range(0, rows, length)]
 
     def run(self, chunks: Iterable[Legs], *outputs: Output, **options: Any) -> Any:
-        engine, inputs = self._engine, self._inputs
+        launcher, inputs = self._launcher, self._inputs
         options |= given(config=self._config) | {"algorithm": self._algorithm}
         problem = Problem(
             self._operation, inputs[0].dtype, tuple(x.shape for x in inputs), (*options.items(),)
         )
         self._world._announce(str(problem))
-        with engine.aside() if self._async_op else nullcontext() as stream:
-            interleave(self._world._rail, chunks)
+        with launcher.aside() if self._async_op else nullcontext() as stream:
+            interleave(self._world._network, chunks)
         algorithm = "unfused" if self._algorithm in ONE_AFTER_THE_OTHER else HIERARCHICAL
-        engine.last_plan = dataclasses.replace(engine.last_plan, problem=problem, algorithm=algorithm)
+        launcher.last_plan = dataclasses.replace(launcher.last_plan, problem=problem, algorithm=algorithm)
         if stream is not None:
-            return Work(engine, stream.record_event(), outputs, inputs)
+            return Work(launcher, stream.record_event(), outputs, inputs)
         results = tuple(output.result() for output in outputs)
         return results if len(results) > 1 else results[0]
 
@@ -137,7 +136,7 @@ def all_reduce_rms_norm(
     **how: Any,
 ) -> Any:
     call = _Call("all_reduce_rms_norm", world, {"x": x, "residual": residual, "weight": weight}, **how)
-    rms_norm.check(world._engine, x, residual, weight, out)
+    rms_norm.check(world._launcher, x, residual, weight, out)
     outputs = [call.output(given_out, x.shape) for given_out in out or (None, None)]
 
     def legs() -> Legs:

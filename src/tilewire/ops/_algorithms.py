@@ -5,21 +5,20 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from tilewire.ops._problem import Problem
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._regions import PACKETS_PER_PEER
+from tilewire.runtime import PACKETS_PER_PEER, Launcher
 
 LARGEST_PACKET_MESSAGE = 4 * PACKETS_PER_PEER
 # A whole GEMM and a whole collective, one after the other: the vendor's GEMM, or ours.
 ONE_AFTER_THE_OTHER = ("unfused", "sequential")
 
-Obstacle = Callable[[Problem, Engine], str | None]
+Obstacle = Callable[[Problem, Launcher], str | None]
 
 
 @dataclass(frozen=True)
 class Algorithm:
     # The mean, over ranks, of the bytes sent to other ranks, for each byte that one rank contributes.
     traffic: Callable[[int], Fraction]
-    obstacle: Obstacle = lambda problem, engine: None
+    obstacle: Obstacle = lambda problem, launcher: None
     # `auto` takes only those that add in fp32 in rank order, so that its choice never shows in a sum.
     automatic: bool = True
 
@@ -36,13 +35,13 @@ def _scattered_and_gathered(ranks: int) -> Fraction:
     return 2 * _scattered(ranks)
 
 
-def _needs_atomics(problem: Problem, engine: Engine) -> str | None:
-    if engine.has_atomics:
+def _needs_atomics(problem: Problem, launcher: Launcher) -> str | None:
+    if launcher.has_atomics:
         return None
-    return f"needs world.has_atomics, which is False with link={engine.link!r}"
+    return f"needs world.has_atomics, which is False with link={launcher.link!r}"
 
 
-def _needs_small_words(problem: Problem, engine: Engine) -> str | None:
+def _needs_small_words(problem: Problem, launcher: Launcher) -> str | None:
     if problem.dtype.itemsize > 4:
         return f"takes types of up to 4 bytes, and this is {problem.dtype}"
     if problem.input_bytes > LARGEST_PACKET_MESSAGE:
@@ -50,7 +49,7 @@ def _needs_small_words(problem: Problem, engine: Engine) -> str | None:
     return None
 
 
-def _needs_sum(problem: Problem, engine: Engine) -> str | None:
+def _needs_sum(problem: Problem, launcher: Launcher) -> str | None:
     return None if problem.option("op") == "sum" else f"takes op='sum', and this is {problem.option('op')!r}"
 
 
@@ -92,20 +91,20 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
 }
 
 
-def usable(problem: Problem, engine: Engine) -> list[str]:
+def usable(problem: Problem, launcher: Launcher) -> list[str]:
     algorithms = ALGORITHMS[problem.operation].items()
-    return [name for name, algorithm in algorithms if not algorithm.obstacle(problem, engine)]
+    return [name for name, algorithm in algorithms if not algorithm.obstacle(problem, launcher)]
 
 
-def automatic(problem: Problem, engine: Engine) -> list[str]:
-    return [name for name in usable(problem, engine) if ALGORITHMS[problem.operation][name].automatic]
+def automatic(problem: Problem, launcher: Launcher) -> list[str]:
+    return [name for name in usable(problem, launcher) if ALGORITHMS[problem.operation][name].automatic]
 
 
-def require_usable(problem: Problem, name: str, engine: Engine) -> None:
+def require_usable(problem: Problem, name: str, launcher: Launcher) -> None:
     algorithm = ALGORITHMS[problem.operation].get(name)
-    obstacle = algorithm.obstacle(problem, engine) if algorithm else "does not exist"
+    obstacle = algorithm.obstacle(problem, launcher) if algorithm else "does not exist"
     if obstacle:
-        choices = ", ".join(map(repr, ["auto", *usable(problem, engine)]))
+        choices = ", ".join(map(repr, ["auto", *usable(problem, launcher)]))
         raise ValueError(f"{problem.operation}: algorithm={name!r} {obstacle}; use one of {choices}")
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewire.kernels.all_gather import tilewire_all_gather_in_turn
 from tilewire.ops import _all_gather as all_gather
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
@@ -23,7 +24,6 @@ from tilewire.ops._gemm import (
     product,
     row_dimension,
 )
-from tilewire.ops._kernels.move import tilewire_all_gather_in_turn
 from tilewire.ops._pipeline import (
     CURRENT,
     RECEIVE,
@@ -37,9 +37,7 @@ from tilewire.ops._pipeline import (
 from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import Calls, run
-from tilewire.runtime import World
-from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
-from tilewire.runtime._steps import Launch, Step
+from tilewire.runtime import NOT_SYMMETRIC, Launch, Launcher, Step, World
 
 _NAME = "all_gather_matmul"
 
@@ -75,11 +73,11 @@ def all_gather_matmul(
         one_for_each(b, name, value) for name, value in (("b", b), ("bias", bias), ("out", out))
     )
     for weight, offset in zip(weights, biases, strict=True):
-        engine = enter(_NAME, world, a=a, b=weight, **given(bias=offset))
+        launcher = enter(_NAME, world, a=a, b=weight, **given(bias=offset))
         check_operands(_NAME, a, weight, offset)
     dim = row_dimension(_NAME, dim, a)
     batches, m, k = math.prod(a.shape[:dim]), math.prod(a.shape[dim:-1]), a.shape[-1]
-    shapes, segments = (a.shape, *(weight.shape for weight in weights)), batches * engine.size
+    shapes, segments = (a.shape, *(weight.shape for weight in weights)), batches * launcher.size
     options = (
         ("dim", dim),
         *gemm_options(a, bias),
@@ -87,7 +85,7 @@ def all_gather_matmul(
     )
     problem = Problem(_NAME, a.dtype, shapes, options, segments, m, sum(w.shape[1] for w in weights), k)
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
@@ -96,16 +94,16 @@ def all_gather_matmul(
             y, b, w, dim=dim, return_gathered=return_gathered, bias=bias, algorithm=algorithm, config=config
         ),
     )
-    whole = resized(a.shape, dim, a.shape[dim] * engine.size)
+    whole = resized(a.shape, dim, a.shape[dim] * launcher.size)
     outputs = [
-        Output(engine, _NAME, given_out, (*whole[:-1], weight.shape[1]), a, a, *weights, *biases)
+        Output(launcher, _NAME, given_out, (*whole[:-1], weight.shape[1]), a, a, *weights, *biases)
         for weight, given_out in zip(weights, outs, strict=True)
     ]
     layers = [
         _Layer(weight, offset, output.target.detach().view(segments, m, weight.shape[1]))
         for weight, offset, output in zip(weights, biases, outputs, strict=True)
     ]
-    gathered = _multiply(engine, plan, a.detach().reshape(batches, m, k), layers, return_gathered)
+    gathered = _multiply(launcher, plan, a.detach().reshape(batches, m, k), layers, return_gathered)
     results = [output.result() for output in outputs]
     result = results if several else results[0]
     return (result, gathered.contiguous().view(whole)) if return_gathered else result
@@ -130,16 +128,18 @@ def one_for_each(b: Any, name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer], keep: bool) -> torch.Tensor:
+def _multiply(
+    launcher: Launcher, plan: Plan, a: torch.Tensor, layers: list[_Layer], keep: bool
+) -> torch.Tensor:
     """`a` is [batches, m, k]. Returns it gathered, as [batches * ranks, m, k], if it is to be kept."""
-    (batches, m, k), ranks = a.shape, engine.size
+    (batches, m, k), ranks = a.shape, launcher.size
     padded_k = aligned_length(k, a)
-    piece = Pipeline.capacity(engine, a) // max(batches * padded_k, 1)  # rows of each segment
+    piece = Pipeline.capacity(launcher, a) // max(batches * padded_k, 1)  # rows of each segment
     cannot_fuse = ranks == 1 or piece == 0 or any(0 in (*a.shape, layer.b.shape[1]) for layer in layers)
     if plan.algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
-        gathered = _gather(engine, plan, a) if ranks > 1 else a
+        gathered = _gather(launcher, plan, a) if ranks > 1 else a
         for layer in layers:
-            run(engine, plan, on_its_own(engine, plan, gathered, *layer))
+            run(launcher, plan, on_its_own(launcher, plan, gathered, *layer))
         return gathered.clone() if keep and ranks == 1 else gathered
 
     def aligned(top: int, bottom: int) -> torch.Tensor:
@@ -147,82 +147,82 @@ def _multiply(engine: Engine, plan: Plan, a: torch.Tensor, layers: list[_Layer],
 
     if plan.algorithm == "pull":
         for top, bottom in ranges(m, piece):
-            run(engine, plan, _pull(engine, plan, aligned(top, bottom), layers, slice(top, bottom)))
-        return _gather(engine, plan, a) if keep else a
+            run(launcher, plan, _pull(launcher, plan, aligned(top, bottom), layers, slice(top, bottom)))
+        return _gather(launcher, plan, a) if keep else a
 
     kept: list[torch.Tensor] = []
     for top, bottom in ranges(m, piece):
         shard = aligned(top, bottom)
-        gathered = engine.empty((batches * ranks, bottom - top, padded_k), a.dtype)
+        gathered = launcher.empty((batches * ranks, bottom - top, padded_k), a.dtype)
         gemms = [
-            (Gemm(engine, plan.tuning, gathered[..., :k], b, bias, ranks), out[:, top:bottom])
+            (Gemm(launcher, plan.tuning, gathered[..., :k], b, bias, ranks), out[:, top:bottom])
             for b, bias, out in layers
         ]
         feed = _pipelined if plan.algorithm == "pipelined" else _overlapped
-        run(engine, plan, [feed(engine, plan, shard, gathered, gemms)])
+        run(launcher, plan, [feed(launcher, plan, shard, gathered, gemms)])
         kept = [*kept, gathered[..., :k]] if keep else [gathered]
     return torch.cat(kept, 1) if len(kept) > 1 else kept[0]
 
 
-def _gather(engine: Engine, plan: Plan, a: torch.Tensor) -> torch.Tensor:
+def _gather(launcher: Launcher, plan: Plan, a: torch.Tensor) -> torch.Tensor:
     batches, m, k = a.shape
-    gathered = engine.empty((batches * engine.size, m, k), a.dtype)
+    gathered = launcher.empty((batches * launcher.size, m, k), a.dtype)
     run(
-        engine,
+        launcher,
         plan,
-        all_gather.calls(engine, dense(a), gathered, m * k, plan.collective, plan.tuning.comm_sms),
+        all_gather.calls(launcher, dense(a), gathered, m * k, plan.collective, plan.tuning.comm_sms),
     )
     return gathered
 
 
-def _pull(engine: Engine, plan: Plan, shard: torch.Tensor, layers: list[_Layer], rows: slice) -> Calls:
+def _pull(launcher: Launcher, plan: Plan, shard: torch.Tensor, layers: list[_Layer], rows: slice) -> Calls:
     """A copy beside the GEMM would put its programs out of step, and cost more than it does before."""
     offered = shard
-    if engine.offset_of(shard) == NOT_SYMMETRIC:
-        offered = engine.workspace(shard.dtype)[: shard.numel()].view_as(shard)
-        engine.perform(torch.Tensor.copy_, offered, shard)
+    if launcher.offset_of(shard) == NOT_SYMMETRIC:
+        offered = launcher.workspace(shard.dtype)[: shard.numel()].view_as(shard)
+        launcher.perform(torch.Tensor.copy_, offered, shard)
     for b, bias, out in layers:
-        gemm = Gemm(engine, plan.tuning, shard[..., : len(b)], b, bias, engine.size, pulled=True)
-        yield [gemm.launch_pull(out[:, rows], out, engine.offset_of(offered))]
+        gemm = Gemm(launcher, plan.tuning, shard[..., : len(b)], b, bias, launcher.size, pulled=True)
+        yield [gemm.launch_pull(out[:, rows], out, launcher.offset_of(offered))]
 
 
 def _overlapped(
-    engine: Engine,
+    launcher: Launcher,
     plan: Plan,
     shard: torch.Tensor,
     gathered: torch.Tensor,
     gemms: list[tuple[Gemm, torch.Tensor]],
 ) -> list[Step]:
     vector = 16 // shard.element_size()
-    programs, span = rounds.deal(engine, shard.numel(), shard.element_size(), plan.tuning.comm_sms, vector)
-    args = (shard, gathered, engine.workspace(shard.dtype), shard.numel(), shard[0].numel(), span)
-    constants = {"RANKS": engine.size, **rounds.constants(engine, vector, beside_gemm=True)}
+    programs, span = rounds.deal(launcher, shard.numel(), shard.element_size(), plan.tuning.comm_sms, vector)
+    args = (shard, gathered, launcher.workspace(shard.dtype), shard.numel(), shard[0].numel(), span)
+    constants = {"RANKS": launcher.size, **rounds.constants(launcher, vector, beside_gemm=True)}
     gather = Launch(
-        tilewire_all_gather_in_turn, programs, (*args, engine.offset_of(shard)), constants, leads_gemm=True
+        tilewire_all_gather_in_turn, programs, (*args, launcher.offset_of(shard)), constants, primary=True
     )
     feed = Feed(programs, shard.shape[2], programs * span)
     return [
         gather,
-        *(gemm.launch(out, CONSUMER, feed, follower=i == 0) for i, (gemm, out) in enumerate(gemms)),
+        *(gemm.launch(out, CONSUMER, feed, dependent=i == 0) for i, (gemm, out) in enumerate(gemms)),
     ]
 
 
 def _pipelined(
-    engine: Engine,
+    launcher: Launcher,
     plan: Plan,
     shard: torch.Tensor,
     gathered: torch.Tensor,
     gemms: list[tuple[Gemm, torch.Tensor]],
 ) -> list[Step]:
-    (batches, m, k), ranks, line = shard.shape, engine.size, Pipeline(engine, shard)
+    (batches, m, k), ranks, line = shard.shape, launcher.size, Pipeline(launcher, shard)
     rows, by_rank = shard.view(-1, k), gathered.view(batches, ranks, m, k)
-    chunks = even_ranges(len(rows), count_chunks(engine, shard.nbytes * ranks, ranks))
+    chunks = even_ranges(len(rows), count_chunks(launcher, shard.nbytes * ranks, ranks))
     outbox = line.room(*rows.shape)
     sent = [line.send(SEND, [(outbox[start:stop], rows[start:stop])]) for start, stop in chunks]
-    line.copy(CURRENT, [(by_rank[:, engine.rank].flatten(1), shard.flatten(1))])
+    line.copy(CURRENT, [(by_rank[:, launcher.rank].flatten(1), shard.flatten(1))])
     line.report(len(chunks))
     for turn, holder in enumerate(line.others, 1):
-        source = engine.on_peer(outbox, holder).view(batches, m, k)
+        source = launcher.on_peer(outbox, holder).view(batches, m, k)
         for index, (start, stop) in enumerate(chunks):
             if turn == 1:
                 line.receive(RECEIVE, sent[index])

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from tilewire.kernels.all_reduce import tilewire_all_reduce, tilewire_all_reduce_ring
+from tilewire.kernels.low_latency import tilewire_all_reduce_packets
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, enter, require_reduction
 from tilewire.ops._config import Config
-from tilewire.ops._kernels.all_reduce import tilewire_all_reduce, tilewire_all_reduce_ring
-from tilewire.ops._kernels.packets import tilewire_all_reduce_packets
 from tilewire.ops._pipeline import (
     COLLECT,
     RECEIVE,
@@ -24,10 +24,7 @@ from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import NO_GATE, Gate, cdiv
 from tilewire.ops._work import GREETING_ONLY, Calls, complete
-from tilewire.runtime import World
-from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
-from tilewire.runtime._regions import PACKETS_PER_PEER
-from tilewire.runtime._steps import Launch, Step
+from tilewire.runtime import NOT_SYMMETRIC, PACKETS_PER_PEER, Launch, Launcher, Step, World
 
 _PACKET_WARPS = 4
 
@@ -48,11 +45,11 @@ def all_reduce(
     "two_shot" and "pipelined" add in fp32 in rank order and agree bit for bit; "ring" rounds at each hop.
     With `async_op` it returns a `Work`.
     """
-    engine = enter("all_reduce", world, x=x)
+    launcher = enter("all_reduce", world, x=x)
     require_reduction("all_reduce", x, op)
     problem = Problem("all_reduce", x.dtype, (x.shape,), (("op", op),))
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
@@ -60,11 +57,11 @@ def all_reduce(
         lambda w, y: all_reduce(y, w, op=op, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output(engine, "all_reduce", out, x.shape, x, in_place=x)
+    output = Output(launcher, "all_reduce", out, x.shape, x, in_place=x)
     return complete(
-        engine,
+        launcher,
         plan,
-        calls(engine, x, output.target, op, plan.algorithm, plan.tuning.comm_sms),
+        calls(launcher, x, output.target, op, plan.algorithm, plan.tuning.comm_sms),
         async_op,
         output,
     )
@@ -84,24 +81,24 @@ def reference(xs: Sequence[torch.Tensor], op: str = "sum") -> torch.Tensor:
 
 
 def calls(
-    engine: Engine, x: torch.Tensor, out: torch.Tensor, op: str, algorithm: str, programs: int
+    launcher: Launcher, x: torch.Tensor, out: torch.Tensor, op: str, algorithm: str, programs: int
 ) -> Calls:
     """`x` and `out` are dense."""
     if x.numel() == 0:
         return GREETING_ONLY
     if algorithm == "low_latency":
-        return [[_packets(engine, x, out, op, programs)]]
+        return [[_packets(launcher, x, out, op, programs)]]
     if algorithm == "ring":
-        return [[_ring(engine, x, out, op, programs)]]
+        return [[_ring(launcher, x, out, op, programs)]]
     if algorithm == "pipelined":
         x, flat = x.detach().view(-1), out.detach().view(-1)
-        pieces = ranges(x.numel(), Pipeline.capacity(engine, x) // 16 * 16)
-        return (pipeline(engine, x[a:b], flat[a:b], flat) for a, b in pieces)
-    return [[shots(engine, x, out, op, algorithm, programs)]]
+        pieces = ranges(x.numel(), Pipeline.capacity(launcher, x) // 16 * 16)
+        return (pipeline(launcher, x[a:b], flat[a:b], flat) for a, b in pieces)
+    return [[shots(launcher, x, out, op, algorithm, programs)]]
 
 
 def shots(
-    engine: Engine,
+    launcher: Launcher,
     x: torch.Tensor,
     out: torch.Tensor,
     op: str,
@@ -112,36 +109,36 @@ def shots(
     count, one_shot = x.numel(), algorithm == "one_shot"
     vector = rounds.vector(x, count)
     programs, span = rounds.deal(
-        engine, count, x.element_size(), programs, vector * (1 if one_shot else engine.size), gate=gate
+        launcher, count, x.element_size(), programs, vector * (1 if one_shot else launcher.size), gate=gate
     )
     # In one shot, peers would still be reading an input that we overwrite.
-    x_offset = NOT_SYMMETRIC if one_shot and x.data_ptr() == out.data_ptr() else engine.offset_of(x)
-    args = (x, out, engine.workspace(x.dtype), count, span, x_offset, engine.offset_of(out), *gate)
+    x_offset = NOT_SYMMETRIC if one_shot and x.data_ptr() == out.data_ptr() else launcher.offset_of(x)
+    args = (x, out, launcher.workspace(x.dtype), count, span, x_offset, launcher.offset_of(out), *gate)
     follower = gate.producers > 0
-    constants = {"SHOTS": 1 if one_shot else 2, "OP": op, "RANKS": engine.size}
-    constants |= rounds.constants(engine, vector, beside_gemm=follower)
-    return Launch(tilewire_all_reduce, programs, args, constants, follower=follower)
+    constants = {"SHOTS": 1 if one_shot else 2, "OP": op, "RANKS": launcher.size}
+    constants |= rounds.constants(launcher, vector, beside_gemm=follower)
+    return Launch(tilewire_all_reduce, programs, args, constants, dependent=follower)
 
 
-def _ring(engine: Engine, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:
+def _ring(launcher: Launcher, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:
     vector = rounds.vector(x, x.numel())
-    programs, span = rounds.deal(engine, x.numel(), x.element_size(), programs, vector * engine.size)
-    constants = {"OP": op, "RANKS": engine.size, **rounds.constants(engine, vector)}
+    programs, span = rounds.deal(launcher, x.numel(), x.element_size(), programs, vector * launcher.size)
+    constants = {"OP": op, "RANKS": launcher.size, **rounds.constants(launcher, vector)}
     return Launch(
-        tilewire_all_reduce_ring, programs, (x, out, engine.workspace(x.dtype), x.numel(), span), constants
+        tilewire_all_reduce_ring, programs, (x, out, launcher.workspace(x.dtype), x.numel(), span), constants
     )
 
 
-def _packets(engine: Engine, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:
-    block = 2048 if engine.hardware.arch == "cpu" else 64 * _PACKET_WARPS
-    constants = {"OP": op, "RANKS": engine.size, "CAPACITY": PACKETS_PER_PEER, "BLOCK": block}
+def _packets(launcher: Launcher, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:
+    block = 2048 if launcher.hardware.arch == "cpu" else 64 * _PACKET_WARPS
+    constants = {"OP": op, "RANKS": launcher.size, "CAPACITY": PACKETS_PER_PEER, "BLOCK": block}
     constants |= {"num_warps": _PACKET_WARPS, "num_stages": 1}
     programs = min(programs, cdiv(x.nbytes, 4 * block))
-    return Launch(tilewire_all_reduce_packets, programs, (x, out, engine.packets, x.numel()), constants)
+    return Launch(tilewire_all_reduce_packets, programs, (x, out, launcher.packets, x.numel()), constants)
 
 
 def pipeline(
-    engine: Engine,
+    launcher: Launcher,
     x: torch.Tensor,
     out: torch.Tensor,
     whole_out: torch.Tensor,
@@ -149,34 +146,34 @@ def pipeline(
     gate: Gate = NO_GATE,
 ) -> list[Step]:
     """By copy engine, on flat tensors. `out` is this call's piece of `whole_out`."""
-    line, count, ranks = Pipeline(engine, x, *gemm, gate=gate), x.numel(), engine.size
+    line, count, ranks = Pipeline(launcher, x, *gemm, gate=gate), x.numel(), launcher.size
     reduce = _swap_chunk if ranks == 2 else _scatter_and_gather_chunk
-    chunks = count_all_reduce_chunks(engine, x.nbytes)
+    chunks = count_all_reduce_chunks(launcher, x.nbytes)
     for start, stop in wave_ranges(count, chunks, 16 // x.element_size() * ranks, gate):
         line.after_tiles(SEND, stop, count)
-        reduce(engine, line, x[start:stop], out[start:stop], rounds.vector(x, count))
+        reduce(launcher, line, x[start:stop], out[start:stop], rounds.vector(x, count))
     return line.finish(whole_out)
 
 
-def _swap_chunk(engine: Engine, line: Pipeline, x: torch.Tensor, out: torch.Tensor, vector: int) -> None:
+def _swap_chunk(launcher: Launcher, line: Pipeline, x: torch.Tensor, out: torch.Tensor, vector: int) -> None:
     """Between two ranks, one shot sends no more than two would, and takes half the steps."""
-    (peer,), inbox = line.others, Inbox(engine, line, len(x), vector)
+    (peer,), inbox = line.others, Inbox(launcher, line, len(x), vector)
     line.receive(RECEIVE, line.send(SEND, [(inbox.at(peer), x)]), inbox.fetching(peer, 0, len(x)))
     line.after(COLLECT, SEND, RECEIVE)
     inbox.add(COLLECT, x, out)
 
 
 def _scatter_and_gather_chunk(
-    engine: Engine, line: Pipeline, x: torch.Tensor, out: torch.Tensor, vector: int
+    launcher: Launcher, line: Pipeline, x: torch.Tensor, out: torch.Tensor, vector: int
 ) -> None:
-    me, full = engine.rank, 16 // x.element_size()
-    length = cdiv(len(x), full * engine.size) * full
-    shares, sums = ([t[r * length : (r + 1) * length] for r in range(engine.size)] for t in (x, out))
-    inbox, outbox, mine = Inbox(engine, line, length, vector), line.room(length), len(sums[me])
+    me, full = launcher.rank, 16 // x.element_size()
+    length = cdiv(len(x), full * launcher.size) * full
+    shares, sums = ([t[r * length : (r + 1) * length] for r in range(launcher.size)] for t in (x, out))
+    inbox, outbox, mine = Inbox(launcher, line, length, vector), line.room(length), len(sums[me])
     sent = line.send(SEND, [(inbox.at(peer)[: len(shares[peer])], shares[peer]) for peer in line.others])
     line.receive(RECEIVE, sent, [copy for peer in line.others for copy in inbox.fetching(peer, 0, mine)])
     line.after(RECEIVE, SEND)  # which has waited for our own share
     inbox.add(RECEIVE, shares[me], sums[me])
     offered = line.send(RECEIVE, [(outbox[:mine], sums[me])])
-    results = [(sums[peer], engine.on_peer(outbox[: len(sums[peer])], peer)) for peer in line.others]
+    results = [(sums[peer], launcher.on_peer(outbox[: len(sums[peer])], peer)) for peer in line.others]
     line.receive(COLLECT, offered, results)

@@ -5,16 +5,14 @@ from typing import Any
 
 import torch
 
+from tilewire.kernels.all_gather import tilewire_all_to_all
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, dimension, enter
 from tilewire.ops._config import Config
-from tilewire.ops._kernels.move import tilewire_all_to_all
 from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import GREETING_ONLY, complete, words
-from tilewire.runtime import World
-from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
-from tilewire.runtime._steps import Launch
+from tilewire.runtime import NOT_SYMMETRIC, Launch, Launcher, World
 
 
 def all_to_all(
@@ -30,11 +28,11 @@ def all_to_all(
 
     Any type. `out` may be `x`. The algorithm is "one_shot". With `async_op` it returns a `Work`.
     """
-    engine = enter("all_to_all", world, x=x)
-    dimension("all_to_all", 0, x, divisible_by=engine.size)
+    launcher = enter("all_to_all", world, x=x)
+    dimension("all_to_all", 0, x, divisible_by=launcher.size)
     problem = Problem("all_to_all", x.dtype, (x.shape,))
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
@@ -42,9 +40,9 @@ def all_to_all(
         lambda w, y: all_to_all(y, w, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output(engine, "all_to_all", out, x.shape, x, in_place=x)
-    work = [[_one_shot(engine, x, output.target, plan.tuning.comm_sms)]] if x.numel() else GREETING_ONLY
-    return complete(engine, plan, work, async_op, output)
+    output = Output(launcher, "all_to_all", out, x.shape, x, in_place=x)
+    work = [[_one_shot(launcher, x, output.target, plan.tuning.comm_sms)]] if x.numel() else GREETING_ONLY
+    return complete(launcher, plan, work, async_op, output)
 
 
 def reference(xs: Sequence[torch.Tensor], rank: int) -> torch.Tensor:
@@ -52,14 +50,14 @@ def reference(xs: Sequence[torch.Tensor], rank: int) -> torch.Tensor:
     return torch.cat([x.tensor_split(len(xs))[rank] for x in xs])
 
 
-def _one_shot(engine: Engine, x: torch.Tensor, out: torch.Tensor, programs: int) -> Launch:
-    x, out = (words(tensor, x.numel() // engine.size) for tensor in (x, out))
-    count = x.numel() // engine.size
+def _one_shot(launcher: Launcher, x: torch.Tensor, out: torch.Tensor, programs: int) -> Launch:
+    x, out = (words(tensor, x.numel() // launcher.size) for tensor in (x, out))
+    count = x.numel() // launcher.size
     vector = rounds.vector(x, count)
-    programs, span = rounds.deal(engine, count, x.element_size(), programs, vector, engine.size)
+    programs, span = rounds.deal(launcher, count, x.element_size(), programs, vector, launcher.size)
     # Peers would still be reading an input that we overwrite.
-    x_offset = NOT_SYMMETRIC if x.data_ptr() == out.data_ptr() else engine.offset_of(x)
-    constants = {"RANKS": engine.size, **rounds.constants(engine, vector)}
+    x_offset = NOT_SYMMETRIC if x.data_ptr() == out.data_ptr() else launcher.offset_of(x)
+    constants = {"RANKS": launcher.size, **rounds.constants(launcher, vector)}
     return Launch(
-        tilewire_all_to_all, programs, (x, out, engine.workspace(x.dtype), count, span, x_offset), constants
+        tilewire_all_to_all, programs, (x, out, launcher.workspace(x.dtype), count, span, x_offset), constants
     )

@@ -4,30 +4,30 @@ from typing import Any
 
 import torch
 
-from tilewire.runtime._engine import Engine
+from tilewire.runtime import Launcher
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 REDUCIBLE = (*FLOATS, torch.int32, torch.int64)
 REDUCTIONS = ("sum", "avg", "min", "max")
 
 
-def enter(operation: str, world: Any, **tensors: Any) -> Engine:
-    """The engine of `world`, ready for a call on the current stream with these tensors."""
-    engine = world if type(world) is Engine else getattr(world, "_engine", None)
-    if engine is None:
+def enter(operation: str, world: Any, **tensors: Any) -> Launcher:
+    """The launcher of `world`, ready for a call on the current stream with these tensors."""
+    launcher = world if type(world) is Launcher else getattr(world, "_launcher", None)
+    if launcher is None:
         raise TypeError(f"{operation}: world must be a tw.World, from tw.spawn or tw.init; got {type(world)}")
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{operation}: {name} must be a tensor; got {type(tensor)}")
-        if tensor.device != engine.device.torch_device and not engine.rehearsing:
+        if tensor.device != launcher.device.torch_device and not launcher.rehearsing:
             raise ValueError(
                 f"{operation}: {name} is on {tensor.device}, but this rank runs on "
-                f"{engine.device.torch_device}; use {name}.to(world.device)"
+                f"{launcher.device.torch_device}; use {name}.to(world.device)"
             )
-    if not engine.rehearsing:
-        engine.begin()
-        engine.device.settle()
-    return engine
+    if not launcher.rehearsing:
+        launcher.begin()
+        launcher.device.settle()
+    return launcher
 
 
 def require_dtype(operation: str, name: str, tensor: torch.Tensor, allowed: tuple[torch.dtype, ...]) -> None:
@@ -92,7 +92,7 @@ class Output:
 
     def __init__(
         self,
-        engine: Engine,
+        launcher: Launcher,
         operation: str,
         out: torch.Tensor | None,
         shape: tuple[int, ...],
@@ -114,7 +114,7 @@ class Output:
             if _is_dense(out) and not any(other is not None and overlaps(out, other) for other in inputs):
                 self.target = out
                 return
-        self.target = engine.empty(shape, like.dtype) if out is None else like.new_empty(shape)
+        self.target = launcher.empty(shape, like.dtype) if out is None else like.new_empty(shape)
 
     def result(self) -> torch.Tensor:
         """Call it on a stream that has waited for the kernels."""

@@ -5,17 +5,14 @@ from typing import Any
 
 import torch
 
+from tilewire.kernels.all_gather import tilewire_broadcast
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, enter
 from tilewire.ops._config import Config
-from tilewire.ops._kernels.move import tilewire_broadcast
 from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import GREETING_ONLY, complete, words
-from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._settings import whole_number
-from tilewire.runtime._steps import Launch
+from tilewire.runtime import Launch, Launcher, World, whole_number
 
 
 def broadcast(
@@ -32,11 +29,11 @@ def broadcast(
 
     Any shape and type. `out` may be `x`. The algorithm is "one_shot". With `async_op` it returns a `Work`.
     """
-    engine = enter("broadcast", world, x=x)
-    src = whole_number("broadcast: src", src, 0, engine.size - 1)
+    launcher = enter("broadcast", world, x=x)
+    src = whole_number("broadcast: src", src, 0, launcher.size - 1)
     problem = Problem("broadcast", x.dtype, (x.shape,), (("src", src),))
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
@@ -44,9 +41,11 @@ def broadcast(
         lambda w, y: broadcast(y, w, src=src, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output(engine, "broadcast", out, x.shape, x, in_place=x)
-    work = [[_one_shot(engine, x, output.target, src, plan.tuning.comm_sms)]] if x.numel() else GREETING_ONLY
-    return complete(engine, plan, work, async_op, output)
+    output = Output(launcher, "broadcast", out, x.shape, x, in_place=x)
+    work = (
+        [[_one_shot(launcher, x, output.target, src, plan.tuning.comm_sms)]] if x.numel() else GREETING_ONLY
+    )
+    return complete(launcher, plan, work, async_op, output)
 
 
 def reference(xs: Sequence[torch.Tensor], src: int = 0) -> torch.Tensor:
@@ -54,9 +53,9 @@ def reference(xs: Sequence[torch.Tensor], src: int = 0) -> torch.Tensor:
     return xs[src].clone()
 
 
-def _one_shot(engine: Engine, x: torch.Tensor, out: torch.Tensor, src: int, programs: int) -> Launch:
+def _one_shot(launcher: Launcher, x: torch.Tensor, out: torch.Tensor, src: int, programs: int) -> Launch:
     x, out = (words(tensor, x.numel()) for tensor in (x, out))
     vector = rounds.vector(x, x.numel())
-    programs, span = rounds.deal(engine, x.numel(), x.element_size(), programs, vector)
-    args = (x, out, engine.workspace(x.dtype), x.numel(), span, engine.offset_of(x), src)
-    return Launch(tilewire_broadcast, programs, args, rounds.constants(engine, vector))
+    programs, span = rounds.deal(launcher, x.numel(), x.element_size(), programs, vector)
+    args = (x, out, launcher.workspace(x.dtype), x.numel(), span, launcher.offset_of(x), src)
+    return Launch(tilewire_broadcast, programs, args, rounds.constants(launcher, vector))

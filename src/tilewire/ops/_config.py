@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from tilewire.runtime._settings import whole_number
+from tilewire.runtime import whole_number
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tilewire.ops._heuristics import TALL_TILE_SPEED, Tuning, tune
 from tilewire.ops._pipeline import copy_pause, count_all_reduce_chunks, count_chunks
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import SPAN_BYTES, cdiv
-from tilewire.runtime._engine import Engine
+from tilewire.runtime import Launcher
 
 # Dense 16-bit FLOP/s of one SM. Hopper's is measured; the others are three quarters of the data sheet's.
 _SM_FLOPS = {"sm_80": 2.2e12, "sm_90": 6.2e12, "sm_100": 1.1e13, "gfx942": 3.2e12, "gfx950": 7e12}
@@ -45,14 +45,16 @@ def _memory_passes(operation: str, algorithm: str, ranks: int, staged: bool) -> 
     return 2.5 + 2 * others * staged  # 2 with a symmetric output and 3 without, which no plan may depend on
 
 
-def _memory_time(problem: Problem, algorithm: str, engine: Engine, staged: bool) -> float:
-    passes = _memory_passes(problem.operation, algorithm, engine.size, staged or algorithm == "pipelined")
-    return passes * problem.input_bytes / engine.speeds.memory
+def _memory_time(problem: Problem, algorithm: str, launcher: Launcher, staged: bool) -> float:
+    passes = _memory_passes(problem.operation, algorithm, launcher.size, staged or algorithm == "pipelined")
+    return passes * problem.input_bytes / launcher.speeds.memory
 
 
-def _barrier(engine: Engine, programs: int) -> float:
-    queue = programs * engine.hardware.ranks_per_card / _HOST_FLAGS_AT_ONCE if engine.link == "host" else 1
-    return engine.speeds.latency * max(1, queue)
+def _barrier(launcher: Launcher, programs: int) -> float:
+    queue = (
+        programs * launcher.hardware.ranks_per_card / _HOST_FLAGS_AT_ONCE if launcher.link == "host" else 1
+    )
+    return launcher.speeds.latency * max(1, queue)
 
 
 def _copied_apart(problem: Problem, ranks: int) -> int:
@@ -63,50 +65,50 @@ def _copied_apart(problem: Problem, ranks: int) -> int:
     return shape[0] // ranks if dim is None else math.prod(shape[:dim])  # a GEMM's product is in segments
 
 
-def _chunks(problem: Problem, engine: Engine) -> int:
-    nbytes = problem.message_bytes(engine.size)
+def _chunks(problem: Problem, launcher: Launcher) -> int:
+    nbytes = problem.message_bytes(launcher.size)
     if problem.operation.endswith("all_reduce"):
-        return count_all_reduce_chunks(engine, nbytes)
-    return count_chunks(engine, nbytes, engine.size)
+        return count_all_reduce_chunks(launcher, nbytes)
+    return count_chunks(launcher, nbytes, launcher.size)
 
 
-def _mostly_reads(problem: Problem, engine: Engine) -> bool:
+def _mostly_reads(problem: Problem, launcher: Launcher) -> bool:
     """Then one direction of PCIe is the limit, and stays busy while a program waits for its next round."""
-    return engine.link == "host" and engine.size > 2 and problem.operation == "all_gather"
+    return launcher.link == "host" and launcher.size > 2 and problem.operation == "all_gather"
 
 
-def _overhead(problem: Problem, algorithm: str, engine: Engine) -> float:
+def _overhead(problem: Problem, algorithm: str, launcher: Launcher) -> float:
     """What a collective spends on flags and on starting copies."""
-    ranks, nbytes, barriers = engine.size, problem.message_bytes(engine.size), _BARRIERS[algorithm]
+    ranks, nbytes, barriers = launcher.size, problem.message_bytes(launcher.size), _BARRIERS[algorithm]
     if algorithm == "pipelined":
         copies_in_chunk = (ranks - 1) * (2 if problem.operation == "all_reduce" else 1)
-        copies = 3 + max(_chunks(problem, engine), _copied_apart(problem, ranks)) * copies_in_chunk
-        return barriers * engine.speeds.latency + copies * copy_pause(engine)
-    if engine.link != "host":
-        return barriers * engine.speeds.latency
-    programs = tune(problem, algorithm, Config(), engine).comm_sms
-    rounds = 0 if _mostly_reads(problem, engine) else nbytes // (programs * SPAN_BYTES["host"])
-    return (barriers + rounds / _ROUNDS_PER_BARRIER) * _barrier(engine, programs)
+        copies = 3 + max(_chunks(problem, launcher), _copied_apart(problem, ranks)) * copies_in_chunk
+        return barriers * launcher.speeds.latency + copies * copy_pause(launcher)
+    if launcher.link != "host":
+        return barriers * launcher.speeds.latency
+    programs = tune(problem, algorithm, Config(), launcher).comm_sms
+    rounds = 0 if _mostly_reads(problem, launcher) else nbytes // (programs * SPAN_BYTES["host"])
+    return (barriers + rounds / _ROUNDS_PER_BARRIER) * _barrier(launcher, programs)
 
 
-def _link_rate(problem: Problem, algorithm: str, engine: Engine) -> float:
-    speeds, reads = engine.speeds, _mostly_reads(problem, engine)
+def _link_rate(problem: Problem, algorithm: str, launcher: Launcher) -> float:
+    speeds, reads = launcher.speeds, _mostly_reads(problem, launcher)
     if algorithm == "pipelined":  # it sends its shard at full speed, during the first of the turns
-        one_way = (engine.size - 2) / (engine.size - 1) if reads else 0
+        one_way = (launcher.size - 2) / (launcher.size - 1) if reads else 0
         return speeds.copies / (1 - one_way + one_way / speeds.copies_one_way)
-    if engine.link == "host" and "reduce" in problem.operation:
+    if launcher.link == "host" and "reduce" in problem.operation:
         return speeds.link * _HOST_LINK_EFFICIENCY.get(algorithm, 1)
     return speeds.link * (speeds.link_one_way if reads else 1)
 
 
-def _collective(problem: Problem, algorithm: str, engine: Engine, staged: bool = True) -> float:
-    sending = float(link_bytes(problem, algorithm, engine.size)) / _link_rate(problem, algorithm, engine)
-    busy = max(sending, _memory_time(problem, algorithm, engine, staged))
-    return _LAUNCH + _overhead(problem, algorithm, engine) + busy
+def _collective(problem: Problem, algorithm: str, launcher: Launcher, staged: bool = True) -> float:
+    sending = float(link_bytes(problem, algorithm, launcher.size)) / _link_rate(problem, algorithm, launcher)
+    busy = max(sending, _memory_time(problem, algorithm, launcher, staged))
+    return _LAUNCH + _overhead(problem, algorithm, launcher) + busy
 
 
-def _gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
-    hardware, rows, n, k = engine.hardware, problem.segments * problem.m, problem.n, problem.k
+def _gemm(problem: Problem, tuning: Tuning, launcher: Launcher) -> float:
+    hardware, rows, n, k = launcher.hardware, problem.segments * problem.m, problem.n, problem.k
     sm_flops = _SM_FLOPS.get(hardware.arch, _OTHER_SM_FLOPS)
     sm_flops /= _FP32_SLOWDOWN.get(problem.option("precision"), 1)
     if tuning.block_m < 128:
@@ -117,99 +119,104 @@ def _gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
     waves = cdiv(2 * tiles, min(tuning.gemm_sms, hardware.sms)) / 2
     depth = (cdiv(k, tuning.block_k) + _EPILOGUE_STEPS) * tuning.block_k
     multiplying = waves * 2 * tuning.block_m * tuning.block_n * depth / sm_flops
-    reading = (rows * k + k * n + rows * n) * problem.dtype.itemsize / engine.speeds.memory
+    reading = (rows * k + k * n + rows * n) * problem.dtype.itemsize / launcher.speeds.memory
     return _LAUNCH + max(multiplying, reading)
 
 
-def _our_gemm(problem: Problem, tuning: Tuning, engine: Engine) -> float:
-    tuned = engine.hardware.arch == "sm_90" and problem.dtype.itemsize == 2
-    return _gemm(problem, tuning, engine) * (1 if tuned else _UNTUNED_SLOWDOWN)
+def _our_gemm(problem: Problem, tuning: Tuning, launcher: Launcher) -> float:
+    tuned = launcher.hardware.arch == "sm_90" and problem.dtype.itemsize == 2
+    return _gemm(problem, tuning, launcher) * (1 if tuned else _UNTUNED_SLOWDOWN)
 
 
-def _vendor_gemm(problem: Problem, engine: Engine) -> float:
+def _vendor_gemm(problem: Problem, launcher: Launcher) -> float:
     """It has tiles of every size."""
     tiles = [Config(), Config(block_m=128, block_n=128), Config(block_m=64, block_n=64)]
-    best = min(_gemm(problem, tune(problem, "unfused", tile, engine), engine) for tile in tiles)
+    best = min(_gemm(problem, tune(problem, "unfused", tile, launcher), launcher) for tile in tiles)
     return (
-        best * _VENDOR_SLOWDOWN["partition" if engine.mode == "split" and engine.size > 1 else "whole card"]
+        best
+        * _VENDOR_SLOWDOWN["partition" if launcher.mode == "split" and launcher.size > 1 else "whole card"]
     )
 
 
-def _is_staged(problem: Problem, engine: Engine) -> bool:
+def _is_staged(problem: Problem, launcher: Launcher) -> bool:
     """Otherwise the GEMM writes its product where peers can read it."""
-    return problem.operation == "all_gather_matmul" or engine.link == "host"
+    return problem.operation == "all_gather_matmul" or launcher.link == "host"
 
 
-def _apart(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+def _apart(problem: Problem, algorithm: str, tuning: Tuning, launcher: Launcher) -> float:
     whole, collective = problem.as_one_matrix(), problem.collective()
-    gemm = _vendor_gemm(whole, engine) if algorithm == "unfused" else _our_gemm(whole, tuning, engine)
-    if engine.size == 1:
+    gemm = _vendor_gemm(whole, launcher) if algorithm == "unfused" else _our_gemm(whole, tuning, launcher)
+    if launcher.size == 1:
         return gemm
-    staged = _is_staged(problem, engine)
-    return gemm + min(_collective(collective, name, engine, staged) for name in automatic(collective, engine))
+    staged = _is_staged(problem, launcher)
+    return gemm + min(
+        _collective(collective, name, launcher, staged) for name in automatic(collective, launcher)
+    )
 
 
-def _pull(problem: Problem, tuning: Tuning, engine: Engine) -> float:
+def _pull(problem: Problem, tuning: Tuning, launcher: Launcher) -> float:
     """No cache keeps what came over a link, so each column of tiles reads it again."""
-    collective, speeds = problem.collective(), engine.speeds
-    staging = _LAUNCH + collective.input_bytes * max(2 / speeds.memory, (engine.link == "host") / speeds.link)
-    within_card = engine.link == "device" and engine.hardware.ranks_per_card == engine.size
+    collective, speeds = problem.collective(), launcher.speeds
+    staging = _LAUNCH + collective.input_bytes * max(
+        2 / speeds.memory, (launcher.link == "host") / speeds.link
+    )
+    within_card = launcher.link == "device" and launcher.hardware.ranks_per_card == launcher.size
     reads = 0 if within_card else cdiv(problem.n, tuning.block_n)
-    reading = reads * float(link_bytes(problem, "pull", engine.size)) / speeds.link
-    gathering = _collective(collective, "one_shot", engine) if problem.option("return_gathered") else 0
-    busy = max(_our_gemm(problem, tuning, engine), reading)
-    return staging + _overhead(collective, "one_shot", engine) + busy + gathering
+    reading = reads * float(link_bytes(problem, "pull", launcher.size)) / speeds.link
+    gathering = _collective(collective, "one_shot", launcher) if problem.option("return_gathered") else 0
+    busy = max(_our_gemm(problem, tuning, launcher), reading)
+    return staging + _overhead(collective, "one_shot", launcher) + busy + gathering
 
 
-def _exposed(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+def _exposed(problem: Problem, algorithm: str, tuning: Tuning, launcher: Launcher) -> float:
     """The part of the rows that must pass one stage before the other can start on them."""
     bands = problem.segments * cdiv(problem.m, tuning.block_m)
     wave = tuning.gemm_sms / max(1, cdiv(problem.n, tuning.block_n))
     all_shards_at_once = problem.operation == "matmul_reduce_scatter" and algorithm != "pipelined"
-    together = max(tuning.group_m, wave, engine.size if all_shards_at_once else 1)
+    together = max(tuning.group_m, wave, launcher.size if all_shards_at_once else 1)
     exposed = min(1, 1.5 * together / max(bands, 1))
     if algorithm == "pipelined" and problem.segments == 1:
-        return max(exposed, 1 / _chunks(problem, engine))
+        return max(exposed, 1 / _chunks(problem, launcher))
     return exposed
 
 
-def _overlapping(problem: Problem, algorithm: str, tuning: Tuning, engine: Engine) -> float:
+def _overlapping(problem: Problem, algorithm: str, tuning: Tuning, launcher: Launcher) -> float:
     """A pipeline of two stages: the slower, and the exposed part of the other."""
-    collective, staged = problem.collective(), _is_staged(problem, engine)
+    collective, staged = problem.collective(), _is_staged(problem, launcher)
     gathers_first = problem.operation == "all_gather_matmul"
     carrier = algorithm if algorithm in ("two_shot", "pipelined") else "one_shot"
-    gemm, memory = _our_gemm(problem, tuning, engine), _memory_time(collective, carrier, engine, staged)
-    transfer = alone = _collective(collective, carrier, engine, staged)
+    gemm, memory = _our_gemm(problem, tuning, launcher), _memory_time(collective, carrier, launcher, staged)
+    transfer = alone = _collective(collective, carrier, launcher, staged)
     if algorithm == "epilogue":  # every program stalls while its tile crosses the link, and has its flags
-        return gemm + transfer + memory + _barrier(engine, tuning.gemm_sms)
-    if algorithm != "pipelined" and engine.link == "host":
+        return gemm + transfer + memory + _barrier(launcher, tuning.gemm_sms)
+    if algorithm != "pipelined" and launcher.link == "host":
         transfer = transfer * _HOST_FOLLOWER_SLOWDOWN + gemm * (1 if gathers_first else _STALLED_BY_HOST_LINK)
     if algorithm == "pipelined" and gathers_first:  # a copy for each segment
-        transfer += (problem.segments - engine.size) * copy_pause(engine)
+        transfer += (problem.segments - launcher.size) * copy_pause(launcher)
     gemm += memory * (1 if gathers_first else _INTERFERENCE)
-    exposed = left_over = _exposed(problem, algorithm, tuning, engine)
-    if algorithm != "pipelined" and engine.link == "device" and collective.input_bytes:
+    exposed = left_over = _exposed(problem, algorithm, tuning, launcher)
+    if algorithm != "pipelined" and launcher.link == "device" and collective.input_bytes:
         # Programs that the GEMM has held back regain their speed when it ends.
-        sources = engine.size if carrier == "one_shot" and collective.operation != "reduce_scatter" else 1
+        sources = launcher.size if carrier == "one_shot" and collective.operation != "reduce_scatter" else 1
         held_back = sources * collective.input_bytes / (tuning.comm_sms * _FOLLOWER_RATE)
         left_over = max(exposed, 1 - (1 - exposed) * gemm / held_back)
     return max(gemm + left_over * alone, transfer + exposed * gemm)
 
 
-def estimate(problem: Problem, algorithm: str, config: Config, engine: Engine) -> float:
+def estimate(problem: Problem, algorithm: str, config: Config, launcher: Launcher) -> float:
     if not problem.is_gemm:
-        return _collective(problem, algorithm, engine)
-    tuning = tune(problem, algorithm, config, engine)
-    if algorithm in ONE_AFTER_THE_OTHER or engine.size == 1:
-        return _apart(problem, algorithm, tuning, engine)
+        return _collective(problem, algorithm, launcher)
+    tuning = tune(problem, algorithm, config, launcher)
+    if algorithm in ONE_AFTER_THE_OTHER or launcher.size == 1:
+        return _apart(problem, algorithm, tuning, launcher)
     if algorithm == "pull":
-        return _pull(problem, tuning, engine)
-    return _overlapping(problem, algorithm, tuning, engine)
+        return _pull(problem, tuning, launcher)
+    return _overlapping(problem, algorithm, tuning, launcher)
 
 
-def cheapest(problem: Problem, config: Config, engine: Engine, *, within_gemm: bool = False) -> str:
-    candidates = automatic(problem, engine)
-    if not problem.is_gemm and not within_gemm and engine.link == "host":
+def cheapest(problem: Problem, config: Config, launcher: Launcher, *, within_gemm: bool = False) -> str:
+    candidates = automatic(problem, launcher)
+    if not problem.is_gemm and not within_gemm and launcher.link == "host":
         # Its tensors may lie on the heap, and then every copy would cross the link twice.
         candidates = [name for name in candidates if name != "pipelined"]
-    return min(candidates, key=lambda algorithm: estimate(problem, algorithm, config, engine))
+    return min(candidates, key=lambda algorithm: estimate(problem, algorithm, config, launcher))

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewire.kernels.gemm import mainloop as kernels
+from tilewire.kernels.gemm.pull import tilewire_fused_gemm_pull
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import FLOATS, dimension, require_dtype
 from tilewire.ops._descriptors import aligned_length, describe, descriptor_strides, operand
 from tilewire.ops._heuristics import Tuning
-from tilewire.ops._kernels import gemm as kernels
-from tilewire.ops._kernels.pull import tilewire_fused_gemm_pull
 from tilewire.ops._plan import Plan
 from tilewire.ops._rounds import Gate, cdiv
 from tilewire.ops._work import Calls
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._steps import Launch
+from tilewire.runtime import Launch, Launcher
 
 ALONE, PRODUCER, CONSUMER = kernels.ALONE.value, kernels.PRODUCER.value, kernels.CONSUMER.value
 
@@ -109,7 +108,7 @@ class Gemm:
 
     def __init__(
         self,
-        engine: Engine,
+        launcher: Launcher,
         tuning: Tuning,
         a: torch.Tensor,
         b: torch.Tensor,
@@ -118,7 +117,7 @@ class Gemm:
         *,
         pulled: bool = False,
     ) -> None:
-        self._engine, self._tuning, self._shards = engine, tuning, shards
+        self._launcher, self._tuning, self._shards = launcher, tuning, shards
         self.segments = (a.shape[0] if a.ndim == 3 else 1) * (shards if pulled else 1)
         self.m, (self.k, self.n) = a.shape[-2], b.shape
         self.a, a_transposed = operand(a, (tuning.block_m, tuning.block_k))
@@ -170,12 +169,12 @@ class Gemm:
         stint = self.tiles // self._tiles_n // self._shards if in_turn or role == CONSUMER else 1
         tiling = (self.m, self.n, self.k, self.segments, self._shards, stint, self._tuning.group_m)
         # Waiting for a store stalls the tensor cores for a microsecond or two; a tile's delay can cost more.
-        prompt = int(self._engine.link == "host" or self.k >= _LONG_K)
+        prompt = int(self._launcher.link == "host" or self.k >= _LONG_K)
         constants = {**self.constants, "DESCRIBED": described, "ROLE": role}
         if role != ALONE:
             constants |= self._leaving_registers()
         args = (*tensors, c.stride(0), *tiling, self.whole_tiles, self._paced, prompt, *feed)
-        return Launch(kernels.tilewire_gemm, self.programs, args, constants, follower=follower)
+        return Launch(kernels.tilewire_gemm, self.programs, args, constants, dependent=follower)
 
     def launch_pull(self, c: torch.Tensor, out: torch.Tensor, offset: int) -> Launch:
         """`c` is a part of the dense `out`. Peers find our shard at `offset` on the heap."""
@@ -195,24 +194,31 @@ class Gemm:
 
     def launch_fused(self, kernel: Any, out: torch.Tensor) -> Launch:
         """A kernel that writes its tiles into every rank's dense `out`."""
-        engine = self._engine
-        tensors = (self.a, self.b, out, engine.workspace(out.dtype), self.bias)
-        args = (*tensors, self.m, self.n, self.k, self._tuning.group_m, engine.offset_of(out))
+        launcher = self._launcher
+        tensors = (self.a, self.b, out, launcher.workspace(out.dtype), self.bias)
+        args = (*tensors, self.m, self.n, self.k, self._tuning.group_m, launcher.offset_of(out))
         constants = {**self.constants, "VECTOR": rounds.vector(out, self.n)}
         return Launch(kernel, min(self._tuning.gemm_sms, self.tiles), args, constants)
 
 
 def on_its_own(
-    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    launcher: Launcher,
+    plan: Plan,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> Calls:
     """`a @ b + bias` into the dense `out`, with no communication beside it."""
     if plan.algorithm == "unfused" or 0 in (*a.shape, b.shape[1]):
-        vendor(a, b, bias, out, engine.perform)
+        vendor(a, b, bias, out, launcher.perform)
     else:
-        gemm = Gemm(engine, plan.tuning, a.flatten(0, -2)[None], b, bias)
+        gemm = Gemm(launcher, plan.tuning, a.flatten(0, -2)[None], b, bias)
         yield [gemm.launch(out.view(-1), ALONE)]
 
 
-def local_matmul(engine: Engine, tuning: Tuning, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+def local_matmul(
+    launcher: Launcher, tuning: Tuning, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor
+) -> None:
     """Our GEMM with no communication, for benchmarks: (M, K) by (K, N) into the dense `out`."""
-    engine.run([Gemm(engine, tuning, a[None], b, None).launch(out, ALONE)], signature=0)
+    launcher.run([Gemm(launcher, tuning, a[None], b, None).launch(out, ALONE)], signature=0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from tilewire.ops import _operators as operators
-from tilewire.runtime._names import world_named
+from tilewire.runtime import world_named
 
 Rule = Callable[..., tuple[Any, ...]]
 

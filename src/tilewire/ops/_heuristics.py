@@ -5,12 +5,12 @@ import warnings
 from dataclasses import dataclass
 from functools import partial
 
-from tilewire.language import _layout as layout
+from tilewire.language import layout
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._config import Config
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import SHORTEST_SPAN_BYTES, cdiv
-from tilewire.runtime._engine import Engine
+from tilewire.runtime import Launcher
 
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 
@@ -34,14 +34,14 @@ class Tuning:
     comm_sms: int
 
 
-def _tile(problem: Problem, engine: Engine) -> tuple[int, int, int]:
-    if engine.hardware.arch == "cpu":
+def _tile(problem: Problem, launcher: Launcher) -> tuple[int, int, int]:
+    if launcher.hardware.arch == "cpu":
         return 64, 64, 64
     if problem.dtype.itemsize == 4:
         return (128, 128, 32) if problem.option("precision") == "tf32" else (64, 64, 32)
     if problem.m <= 64:
-        return 64, 128, 128 if engine.hardware.has_followers else 64
-    if not engine.hardware.has_followers:
+        return 64, 128, 128 if launcher.hardware.supports_pdl else 64
+    if not launcher.hardware.supports_pdl:
         return 128, 128, 64
     # A wide tile is faster than a tall one, unless more of it lies past the product's edge.
     wide, tall = (
@@ -50,11 +50,11 @@ def _tile(problem: Problem, engine: Engine) -> tuple[int, int, int]:
     return (256, 128, 64) if tall < TALL_TILE_SPEED * wide else (128, 256, 64)
 
 
-def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem, engine: Engine) -> int:
+def _stages_that_fit(block_m: int, block_n: int, block_k: int, problem: Problem, launcher: Launcher) -> int:
     itemsize = problem.dtype.itemsize
     stage, epilogue = (block_m + block_n) * block_k * itemsize, block_m * block_n // 2 * itemsize
-    most = 4 if engine.hardware.arch.startswith("sm_") else 2
-    return max(1, min(most, (engine.hardware.shared_memory - epilogue - 1024) // stage))
+    most = 4 if launcher.hardware.arch.startswith("sm_") else 2
+    return max(1, min(most, (launcher.hardware.shared_memory - epilogue - 1024) // stage))
 
 
 def _wave_operands(problem: Problem, block_m: int, block_n: int, programs: int, group_m: int) -> float:
@@ -82,24 +82,24 @@ def _group(problem: Problem, programs: int, block_m: int, block_n: int, over_slo
     return best if crowded and operands(best) < _WORTH_A_NEW_GROUP * operands(square) else square
 
 
-def _programs_for_a_slow_link(problem: Problem, engine: Engine) -> int:
+def _programs_for_a_slow_link(problem: Problem, launcher: Launcher) -> int:
     """Each carries its share of the data, but the flags of all that are on a card are served one by one."""
-    balanced = math.sqrt(problem.message_bytes(engine.size) / SHORTEST_SPAN_BYTES)
-    wanted = math.ceil(balanced / engine.hardware.ranks_per_card)
-    return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, engine.hardware.sms))
+    balanced = math.sqrt(problem.message_bytes(launcher.size) / SHORTEST_SPAN_BYTES)
+    wanted = math.ceil(balanced / launcher.hardware.ranks_per_card)
+    return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, launcher.hardware.sms))
 
 
-def _programs(problem: Problem, algorithm: str, config: Config, engine: Engine) -> tuple[int, int]:
+def _programs(problem: Problem, algorithm: str, config: Config, launcher: Launcher) -> tuple[int, int]:
     """The programs that multiply and that communicate. A side that waits leaves room for the other."""
-    hardware, gemm_waits = engine.hardware, problem.operation == "all_gather_matmul"
+    hardware, gemm_waits = launcher.hardware, problem.operation == "all_gather_matmul"
     sms, interpreted = hardware.sms, hardware.arch == "cpu"
-    slow_link = engine.link == "host" and not interpreted
-    movers = _programs_for_a_slow_link(problem, engine) if slow_link else sms
+    slow_link = launcher.link == "host" and not interpreted
+    movers = _programs_for_a_slow_link(problem, launcher) if slow_link else sms
     if not problem.is_gemm or algorithm in ONE_AFTER_THE_OTHER:
         comm = movers if slow_link or interpreted else 2 * sms
         return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
-    one_kernel = engine.size == 1 or algorithm in ("atomic", "epilogue", "pull")
-    shares_sms = hardware.has_followers and algorithm not in ("specialized", "producer_consumer")
+    one_kernel = launcher.size == 1 or algorithm in ("atomic", "epilogue", "pull")
+    shares_sms = hardware.supports_pdl and algorithm not in ("specialized", "producer_consumer")
     if one_kernel or shares_sms or interpreted:
         if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
             movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
@@ -117,20 +117,20 @@ def warn_of_limits(config: Config, tuning: Tuning) -> None:
             warnings.warn(f"{name}={asked} could deadlock here; using {used}", stacklevel=2)
 
 
-def tune(problem: Problem, algorithm: str, config: Config, engine: Engine) -> Tuning:
-    apart = algorithm in ONE_AFTER_THE_OTHER or engine.size == 1
+def tune(problem: Problem, algorithm: str, config: Config, launcher: Launcher) -> Tuning:
+    apart = algorithm in ONE_AFTER_THE_OTHER or launcher.size == 1
     problem = problem.as_one_matrix() if apart else problem
-    block_m, block_n, block_k = _tile(problem, engine)
+    block_m, block_n, block_k = _tile(problem, launcher)
     block_m, block_n = config.block_m or block_m, config.block_n or block_n
     block_k = config.block_k or block_k
-    gemm_sms, comm_sms = _programs(problem, algorithm, config, engine)
+    gemm_sms, comm_sms = _programs(problem, algorithm, config, launcher)
     return Tuning(
         block_m=block_m,
         block_n=block_n,
         block_k=block_k,
         group_m=config.group_m
-        or _group(problem, gemm_sms, block_m, block_n, engine.link == "host" and not apart),
-        num_stages=config.num_stages or _stages_that_fit(block_m, block_n, block_k, problem, engine),
+        or _group(problem, gemm_sms, block_m, block_n, launcher.link == "host" and not apart),
+        num_stages=config.num_stages or _stages_that_fit(block_m, block_n, block_k, problem, launcher),
         num_warps=config.num_warps or (8 if block_m * block_n > 128 * 128 else 4),
         gemm_sms=gemm_sms,
         comm_sms=comm_sms,

@@ -16,15 +16,14 @@ from tilewire.ops._arguments import dense
 from tilewire.ops._broadcast import broadcast
 from tilewire.ops._config import Config
 from tilewire.ops._reduce_scatter import reduce_scatter
-from tilewire.runtime._cluster import Cluster
-from tilewire.runtime._rail import Rail, Transfer
+from tilewire.runtime import Cluster, NetworkGroup, Transfer
 
 Legs = Iterator[Transfer | Callable[[], None]]  # transfers, and local work that waits for no other rank
 
 _ALIGNMENT = 16  # elements in a share, so that kernels stay vectorised
 
 
-def interleave(rail: Rail, chunks: Iterable[Legs]) -> None:
+def interleave(rail: NetworkGroup, chunks: Iterable[Legs]) -> None:
     """A software pipeline: each round starts one more chunk, and advances all that have started by one leg.
 
     A round's transfers run beside its local work, but never beside the node's collectives, which lie between
@@ -55,8 +54,8 @@ class Hierarchy:
     """The node's collectives get flat tensors, so that calls of every shape share their kernels."""
 
     def __init__(self, world: Cluster, algorithm: str, config: Config | None) -> None:
-        self._node, self._rail, self._ranks = world.node, world._rail, world.size
-        self._nodes, self._places = world._rail.nodes, world.node.size
+        self._node, self._network, self._ranks = world.node, world._network, world.size
+        self._nodes, self._places = world._network.nodes, world.node.size
         self._algorithm = "pipelined" if algorithm == "pipelined" else "auto"
         self._config = Config(comm_sms=config.comm_sms) if config and config.comm_sms else None
 

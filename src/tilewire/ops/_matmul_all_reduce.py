@@ -5,19 +5,18 @@ from collections.abc import Sequence
 
 import torch
 
+from tilewire.kernels.gemm.variants import tilewire_fused_gemm_atomic
 from tilewire.ops import _all_reduce as all_reduce
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER
 from tilewire.ops._arguments import Output, enter
 from tilewire.ops._config import Config
 from tilewire.ops._gemm import PRODUCER, Gemm, check_operands, gemm_options, given, on_its_own, product
-from tilewire.ops._kernels.fused import tilewire_fused_gemm_atomic
 from tilewire.ops._pipeline import Pipeline, ranges
 from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import Calls, run
-from tilewire.runtime import World
-from tilewire.runtime._engine import NOT_SYMMETRIC, Engine
+from tilewire.runtime import NOT_SYMMETRIC, Launcher, World
 
 _NAME = "matmul_all_reduce"
 
@@ -37,21 +36,21 @@ def matmul_all_reduce(
     `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "sequential", "one_shot", "two_shot",
     "pipelined" and "atomic", whose rounding depends on timing.
     """
-    engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
+    launcher = enter(_NAME, world, a=a, b=b, **given(bias=bias))
     check_operands(_NAME, a, b, bias)
     (k, n), m = b.shape, math.prod(a.shape[:-1])
     problem = Problem(_NAME, a.dtype, (a.shape, b.shape), gemm_options(a, bias), 1, m, n, k)
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
         (a, a.ndim - 2),
         lambda w, y: matmul_all_reduce(y, b, w, bias=bias, algorithm=algorithm, config=config),
     )
-    output = Output(engine, _NAME, out, (*a.shape[:-1], n), a, a, b, bias)
+    output = Output(launcher, _NAME, out, (*a.shape[:-1], n), a, a, b, bias)
     rows, result = a.detach().reshape(m, k), output.target.detach().view(m, n)
-    run(engine, plan, _calls(engine, plan, rows, b, bias if engine.rank == 0 else None, result))
+    run(launcher, plan, _calls(launcher, plan, rows, b, bias if launcher.rank == 0 else None, result))
     return output.result()
 
 
@@ -69,42 +68,49 @@ def partial_products(
     return [product(a, b, bias if rank == 0 else None) for rank, (a, b) in shards]
 
 
-def _sums_in_place(engine: Engine, algorithm: str, out: torch.Tensor) -> bool:
+def _sums_in_place(launcher: Launcher, algorithm: str, out: torch.Tensor) -> bool:
     """A sum that replaces its parts in the L2 cache spares them the way to memory.
 
     Only a follower can wait for the GEMM after a fault, and so poison `out` after the GEMM's last write.
     """
-    on_heap = engine.link == "device" and engine.offset_of(out) != NOT_SYMMETRIC
-    return algorithm == "two_shot" and on_heap and engine.hardware.has_followers
+    on_heap = launcher.link == "device" and launcher.offset_of(out) != NOT_SYMMETRIC
+    return algorithm == "two_shot" and on_heap and launcher.hardware.supports_pdl
 
 
 def _calls(
-    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    launcher: Launcher,
+    plan: Plan,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> Calls:
     (m, n), tuning, algorithm = out.shape, plan.tuning, plan.algorithm
-    piece = Pipeline.capacity(engine, out) // max(n, 1) // 16 * 16  # rows; it keeps each piece aligned
+    piece = Pipeline.capacity(launcher, out) // max(n, 1) // 16 * 16  # rows; it keeps each piece aligned
     cannot_fuse = (
-        engine.size == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined"))
+        launcher.size == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm in ("atomic", "pipelined"))
     )
     if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
         # Packets have no closing barrier, so they cannot use the workspace; and a new tensor takes time.
-        in_place = engine.size == 1 or (plan.collective == "low_latency" and not engine.in_host_memory(out))
-        partial = out if in_place else rounds.scratch(engine, out, m * n, plan.collective)
-        yield from on_its_own(engine, plan, a, b, bias, partial)
-        if engine.size > 1:
-            yield from all_reduce.calls(engine, partial, out, "sum", plan.collective, tuning.comm_sms)
+        in_place = launcher.size == 1 or (
+            plan.collective == "low_latency" and not launcher.in_host_memory(out)
+        )
+        partial = out if in_place else rounds.scratch(launcher, out, m * n, plan.collective)
+        yield from on_its_own(launcher, plan, a, b, bias, partial)
+        if launcher.size > 1:
+            yield from all_reduce.calls(launcher, partial, out, "sum", plan.collective, tuning.comm_sms)
     elif algorithm == "atomic":
         for top, bottom in ranges(m, piece):
-            gemm = Gemm(engine, tuning, a[top:bottom], b, bias)
+            gemm = Gemm(launcher, tuning, a[top:bottom], b, bias)
             yield [gemm.launch_fused(tilewire_fused_gemm_atomic, out[top:bottom])]
     elif algorithm == "pipelined":
         for top, bottom in ranges(m, piece):
-            gemm, rows = Gemm(engine, tuning, a[None, top:bottom], b, bias), out[top:bottom].view(-1)
+            gemm, rows = Gemm(launcher, tuning, a[None, top:bottom], b, bias), out[top:bottom].view(-1)
             partial = torch.empty_like(rows)
             launch = gemm.launch(partial, PRODUCER)
-            yield all_reduce.pipeline(engine, partial, rows, out, launch, gate=gemm.gate)
+            yield all_reduce.pipeline(launcher, partial, rows, out, launch, gate=gemm.gate)
     else:
-        gemm, in_place = Gemm(engine, tuning, a[None], b, bias), _sums_in_place(engine, algorithm, out)
-        partial = out.view(-1) if in_place else rounds.scratch(engine, out, m * n)
-        reduce = all_reduce.shots(engine, partial, out, "sum", algorithm, tuning.comm_sms, gemm.gate)
+        gemm, in_place = Gemm(launcher, tuning, a[None], b, bias), _sums_in_place(launcher, algorithm, out)
+        partial = out.view(-1) if in_place else rounds.scratch(launcher, out, m * n)
+        reduce = all_reduce.shots(launcher, partial, out, "sum", algorithm, tuning.comm_sms, gemm.gate)
         yield [gemm.launch(partial, PRODUCER), reduce]

@@ -24,8 +24,7 @@ from tilewire.ops._pipeline import Pipeline, ranges
 from tilewire.ops._plan import Plan, plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._work import Calls, run
-from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
+from tilewire.runtime import Launcher, World
 
 _NAME = "matmul_reduce_scatter"
 
@@ -46,24 +45,24 @@ def matmul_reduce_scatter(
     `dim` is the dimension to split: any but the last. `bias` (N,) is added once: rank 0's. The algorithms
     are "unfused", "sequential", "overlapped" and "pipelined".
     """
-    engine = enter(_NAME, world, a=a, b=b, **given(bias=bias))
+    launcher = enter(_NAME, world, a=a, b=b, **given(bias=bias))
     check_operands(_NAME, a, b, bias)
-    dim = row_dimension(_NAME, dim, a, divisible_by=engine.size)
-    (k, n), batches, m = b.shape, math.prod(a.shape[:dim]), math.prod(a.shape[dim:-1]) // engine.size
+    dim = row_dimension(_NAME, dim, a, divisible_by=launcher.size)
+    (k, n), batches, m = b.shape, math.prod(a.shape[:dim]), math.prod(a.shape[dim:-1]) // launcher.size
     options = (("dim", dim), *gemm_options(a, bias))
-    problem = Problem(_NAME, a.dtype, (a.shape, b.shape), options, batches * engine.size, m, n, k)
+    problem = Problem(_NAME, a.dtype, (a.shape, b.shape), options, batches * launcher.size, m, n, k)
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
         (a, dim),
         lambda w, y: matmul_reduce_scatter(y, b, w, dim=dim, bias=bias, algorithm=algorithm, config=config),
     )
-    shape = resized((*a.shape[:-1], n), dim, a.shape[dim] // engine.size)
-    output = Output(engine, _NAME, out, shape, a, a, b, bias)
+    shape = resized((*a.shape[:-1], n), dim, a.shape[dim] // launcher.size)
+    output = Output(launcher, _NAME, out, shape, a, a, b, bias)
     segments, result = a.detach().reshape(problem.segments, m, k), output.target.detach().view(batches, m, n)
-    run(engine, plan, _calls(engine, plan, segments, b, bias if engine.rank == 0 else None, result))
+    run(launcher, plan, _calls(launcher, plan, segments, b, bias if launcher.rank == 0 else None, result))
     return output.result()
 
 
@@ -79,26 +78,36 @@ def reference(
 
 
 def _calls(
-    engine: Engine, plan: Plan, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    launcher: Launcher,
+    plan: Plan,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> Calls:
-    (batches, m, n), ranks, tuning, algorithm = out.shape, engine.size, plan.tuning, plan.algorithm
-    piece = Pipeline.capacity(engine, out) // max(batches * ranks * n, 1)  # rows of each segment
+    (batches, m, n), ranks, tuning, algorithm = out.shape, launcher.size, plan.tuning, plan.algorithm
+    piece = Pipeline.capacity(launcher, out) // max(batches * ranks * n, 1)  # rows of each segment
     cannot_fuse = ranks == 1 or 0 in (*a.shape, n) or (piece == 0 and algorithm == "pipelined")
     if algorithm in ONE_AFTER_THE_OTHER or cannot_fuse:
-        product = out if ranks == 1 else rounds.scratch(engine, out, ranks * out.numel(), plan.collective)
-        yield from on_its_own(engine, plan, a, b, bias, product)
+        product = out if ranks == 1 else rounds.scratch(launcher, out, ranks * out.numel(), plan.collective)
+        yield from on_its_own(launcher, plan, a, b, bias, product)
         if ranks > 1:
             yield from reduce_scatter.calls(
-                engine, product, out, m * n, "sum", plan.collective, tuning.comm_sms
+                launcher, product, out, m * n, "sum", plan.collective, tuning.comm_sms
             )
     elif algorithm == "pipelined":
         for top, bottom in ranges(m, piece):
-            gemm, rows = Gemm(engine, tuning, a[:, top:bottom], b, bias, ranks), out[:, top:bottom].flatten(1)
+            gemm, rows = (
+                Gemm(launcher, tuning, a[:, top:bottom], b, bias, ranks),
+                out[:, top:bottom].flatten(1),
+            )
             product = out.new_empty(batches, ranks, rows.shape[1])
             launch = gemm.launch(product.view(-1), PRODUCER, in_turn=True)
-            yield reduce_scatter.pipeline(engine, product, rows, 0, rows.numel(), out, launch, gate=gemm.gate)
+            yield reduce_scatter.pipeline(
+                launcher, product, rows, 0, rows.numel(), out, launch, gate=gemm.gate
+            )
     else:
-        gemm = Gemm(engine, tuning, a, b, bias, ranks)
-        product = rounds.scratch(engine, out, ranks * out.numel())
-        reduce = reduce_scatter.one_shot(engine, product, out, m * n, "sum", tuning.comm_sms, gemm.gate)
+        gemm = Gemm(launcher, tuning, a, b, bias, ranks)
+        product = rounds.scratch(launcher, out, ranks * out.numel())
+        reduce = reduce_scatter.one_shot(launcher, product, out, m * n, "sum", tuning.comm_sms, gemm.gate)
         yield [gemm.launch(product, PRODUCER), reduce]

@@ -21,9 +21,7 @@ from tilewire.ops._arguments import dimension, require_reduction, resized
 from tilewire.ops._config import Config
 from tilewire.ops._gemm import check_operands, row_dimension, vendor
 from tilewire.ops._routes import implementation
-from tilewire.runtime import World
-from tilewire.runtime._names import world_named
-from tilewire.runtime._world import require_world
+from tilewire.runtime import World, require_world, world_named
 
 Tuned = list[int] | None
 _CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewire.kernels import stream_sync
+from tilewire.kernels.chunks import padded
 from tilewire.ops import _rounds as rounds
-from tilewire.ops._kernels import relay
-from tilewire.ops._kernels.rounds import padded
 from tilewire.ops._rounds import NO_GATE, Gate, cdiv
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._steps import Copy, Launch, Step, Wait
+from tilewire.runtime import Copy, Launch, Launcher, Step, Wait
 
 CURRENT, SEND, RECEIVE, COLLECT = range(4)  # streams
 
@@ -34,23 +33,23 @@ class Receipt(NamedTuple):
     step: int
 
 
-def copy_pause(engine: Engine) -> float:
+def copy_pause(launcher: Launcher) -> float:
     """Seconds to start a copy, with the kernels that pace it. Ranks that share a card wait longer."""
-    return _PAUSE_SECONDS * max(1, engine.hardware.ranks_per_card / 2)
+    return _PAUSE_SECONDS * max(1, launcher.hardware.ranks_per_card / 2)
 
 
-def count_chunks(engine: Engine, nbytes: int, copies: int = 1) -> int:
+def count_chunks(launcher: Launcher, nbytes: int, copies: int = 1) -> int:
     """For `nbytes` that travel in `copies` copies a chunk."""
-    if engine.hardware.arch == "cpu":
+    if launcher.hardware.arch == "cpu":
         return max(1, min(3, nbytes // 4096))
     # Each chunk adds its pauses, and shortens the time to fill the pipeline. This balances the two.
-    balanced = math.sqrt(nbytes / engine.speeds.copies / (copies * copy_pause(engine)))
+    balanced = math.sqrt(nbytes / launcher.speeds.copies / (copies * copy_pause(launcher)))
     return max(1, min(_MOST_COPIES // copies, round(balanced)))
 
 
-def count_all_reduce_chunks(engine: Engine, nbytes: int) -> int:
+def count_all_reduce_chunks(launcher: Launcher, nbytes: int) -> int:
     """Two ranks swap whole chunks, and more send a share of each to every rank."""
-    return count_chunks(engine, nbytes, 1 if engine.size == 2 else engine.size)
+    return count_chunks(launcher, nbytes, 1 if launcher.size == 2 else launcher.size)
 
 
 def ranges(length: int, step: int) -> list[tuple[int, int]]:
@@ -85,22 +84,22 @@ def within_segments(start: int, stop: int, length: int) -> Iterator[tuple[int, i
 class Pipeline:
     """The steps of one call. `first` are the kernels that produce its data, on the current stream."""
 
-    def __init__(self, engine: Engine, like: torch.Tensor, *first: Launch, gate: Gate = NO_GATE) -> None:
-        self._engine, self._gate = engine, gate
-        self._workspace, self._used = engine.workspace(like.dtype), 0
+    def __init__(self, launcher: Launcher, like: torch.Tensor, *first: Launch, gate: Gate = NO_GATE) -> None:
+        self._launcher, self._gate = launcher, gate
+        self._workspace, self._used = launcher.workspace(like.dtype), 0
         # Starting with the next rank, so that no rank is everyone's first.
-        self.others = [(engine.rank + distance) % engine.size for distance in range(1, engine.size)]
+        self.others = [(launcher.rank + distance) % launcher.size for distance in range(1, launcher.size)]
         self._posted = dict.fromkeys((SEND, RECEIVE), 0)
         self.steps: list[Step] = [*first]
-        self._pace(RECEIVE, relay.tilewire_begin)
+        self._pace(RECEIVE, stream_sync.tilewire_begin)
 
     @staticmethod
-    def capacity(engine: Engine, like: torch.Tensor) -> int:
+    def capacity(launcher: Launcher, like: torch.Tensor) -> int:
         """Elements that one call can pass, leaving room to align the chunks."""
-        return engine.workspace_bytes * 3 // 4 // like.element_size()
+        return launcher.workspace_bytes * 3 // 4 // like.element_size()
 
     def _pace(self, stream: int, kernel: Any, *args: Any) -> None:
-        waits = kernel is relay.tilewire_await_peers
+        waits = kernel is stream_sync.tilewire_await_peers
         self.steps.append(Launch(kernel, 1, args, _SMALL, stream, holds_back_copies=waits))
 
     def room(self, *shape: int) -> torch.Tensor:
@@ -111,14 +110,14 @@ class Pipeline:
     def after_tiles(self, stream: int, stop: int, segment: int) -> None:
         """Hold `stream` until the GEMM has written `stop` elements, in runs of `segment`."""
         if self._gate.producers:
-            self._pace(stream, relay.tilewire_await_tiles, stop, segment, *self._gate)
+            self._pace(stream, stream_sync.tilewire_await_tiles, stop, segment, *self._gate)
 
     def after(self, stream: int, *others: int) -> None:
         self.steps += [Wait(stream, other) for other in others]
 
     def copy(self, stream: int, copies: Copies) -> None:
         for dst, src in copies:
-            if self._engine.in_host_memory(dst) and self._engine.in_host_memory(src):
+            if self._launcher.in_host_memory(dst) and self._launcher.in_host_memory(src):
                 by_way_of = torch.empty_like(src)  # or the CPU would copy it, at a tenth of the link's rate
                 self.steps += [Copy(by_way_of, src, stream), Copy(dst, by_way_of, stream)]
             elif src.numel():
@@ -129,51 +128,51 @@ class Pipeline:
         self.copy(stream, copies)
         self._posted[stream] += 1
         receipt = Receipt(stream, self._posted[stream])
-        self._pace(stream, relay.tilewire_post, *receipt)
+        self._pace(stream, stream_sync.tilewire_post, *receipt)
         return receipt
 
     def receive(self, stream: int, receipt: Receipt, copies: Copies = ()) -> None:
         """Copy out of the workspace, once every rank has made the `send` that gave this `receipt`."""
-        self._pace(stream, relay.tilewire_await_peers, *receipt)
+        self._pace(stream, stream_sync.tilewire_await_peers, *receipt)
         self.copy(stream, copies)
 
     def report(self, step: int) -> None:
         """Tell a GEMM that follows the `RECEIVE` stream how far that has got."""
-        self._pace(RECEIVE, relay.tilewire_report, step)
+        self._pace(RECEIVE, stream_sync.tilewire_report, step)
 
     def finish(self, out: torch.Tensor, *last: Launch) -> list[Step]:
         """`last` are the kernels that consume the data. `out` is dense, and is poisoned after a fault."""
         sides = dict.fromkeys(step.stream for step in self.steps if step.stream)
-        closing = Launch(relay.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
+        closing = Launch(stream_sync.tilewire_finish, 1, (out.view(-1).view(torch.int8), out.nbytes), _SMALL)
         return [*self.steps, *last, *(Wait(CURRENT, side) for side in sides), closing]
 
 
 class Inbox:
     """Where the other ranks' shares of a sum arrive: a row of `length` elements for each."""
 
-    def __init__(self, engine: Engine, line: Pipeline, length: int, vector: int) -> None:
-        self._engine, self._line, self._vector = engine, line, vector
-        self._rows = self._nearby = line.room(engine.size - 1, length)
-        if engine.link == "host":  # a copy engine crosses PCIe faster than the sum's loads would
+    def __init__(self, launcher: Launcher, line: Pipeline, length: int, vector: int) -> None:
+        self._launcher, self._line, self._vector = launcher, line, vector
+        self._rows = self._nearby = line.room(launcher.size - 1, length)
+        if launcher.link == "host":  # a copy engine crosses PCIe faster than the sum's loads would
             self._nearby = torch.empty_like(self._rows)
 
     def at(self, peer: int) -> torch.Tensor:
         """Our row of `peer`'s inbox."""
-        me = self._engine.rank
-        return self._engine.on_peer(self._rows[me - (me > peer)], peer)
+        me = self._launcher.rank
+        return self._launcher.on_peer(self._rows[me - (me > peer)], peer)
 
     def fetching(self, peer: int, start: int, stop: int) -> Copies:
         """The copies that must follow the arrival of this part of `peer`'s share."""
-        part = (peer - (peer > self._engine.rank), slice(start, stop))
+        part = (peer - (peer > self._launcher.rank), slice(start, stop))
         return [] if self._nearby is self._rows else [(self._nearby[part], self._rows[part])]
 
     def add(self, stream: int, own: torch.Tensor, out: torch.Tensor, start: int = 0) -> None:
         """`out` is the sum of `own` and the shares from element `start` on."""
-        engine, count = self._engine, out.numel()
+        launcher, count = self._launcher, out.numel()
         if count == 0:
             return
-        constants = rounds.constants(engine, self._vector, beside_gemm=True)
-        constants |= {"RANKS": engine.size, "BLOCK": constants["BLOCK"] // padded(engine.size)}
-        programs = min(engine.hardware.sms, cdiv(count, constants["BLOCK"]))
+        constants = rounds.constants(launcher, self._vector, beside_gemm=True)
+        constants |= {"RANKS": launcher.size, "BLOCK": constants["BLOCK"] // padded(launcher.size)}
+        programs = min(launcher.hardware.sms, cdiv(count, constants["BLOCK"]))
         args = (own, self._nearby[:, start:], out, count, self._rows.shape[1])
-        self._line.steps.append(Launch(relay.tilewire_sum_shares, programs, args, constants, stream))
+        self._line.steps.append(Launch(stream_sync.tilewire_sum_shares, programs, args, constants, stream))

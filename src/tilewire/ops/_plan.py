@@ -15,8 +15,7 @@ from tilewire.ops._config import Config
 from tilewire.ops._costs import cheapest
 from tilewire.ops._heuristics import Tuning, tune, warn_of_limits
 from tilewire.ops._problem import Problem
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._gpu import COLD_CAPTURE
+from tilewire.runtime import COLD_CAPTURE, Launcher
 
 _MOST_PLANS = 4096
 _MOST_REHEARSED_ELEMENTS = 1 << 28
@@ -32,44 +31,44 @@ class Plan:
     signature: int  # 31 bits of the description, for kernels to compare
 
 
-def _winner(engine: Engine, problem: Problem) -> Any:
+def _winner(launcher: Launcher, problem: Problem) -> Any:
     """A winner for the same call without `return_gathered` serves too, unless it gathers nothing."""
-    if winner := engine.tuned.get(str(problem)):
+    if winner := launcher.tuned.get(str(problem)):
         return winner
     options = tuple(option for option in problem.options if option[0] != "return_gathered")
-    winner = engine.tuned.get(str(problem._replace(options=options)))
+    winner = launcher.tuned.get(str(problem._replace(options=options)))
     return None if isinstance(winner, dict) and winner.get("algorithm") == "pull" else winner
 
 
 def _choose(
-    engine: Engine, problem: Problem, config: Config | None, *, within_gemm: bool = False
+    launcher: Launcher, problem: Problem, config: Config | None, *, within_gemm: bool = False
 ) -> tuple[str, Config | None]:
     """The winner that `tw.tune` measured for this call, or else the cost model's choice."""
-    winner = _winner(engine, problem) if config is None and engine.tuned else None
+    winner = _winner(launcher, problem) if config is None and launcher.tuned else None
     if winner:
         try:
-            if winner["algorithm"] not in automatic(problem, engine):
+            if winner["algorithm"] not in automatic(problem, launcher):
                 raise ValueError(f"auto cannot use {winner['algorithm']!r}")
             return winner["algorithm"], Config(**winner["config"])
         except (KeyError, TypeError, ValueError) as error:
             warnings.warn(f"ignoring the tuning cache's damaged entry for {problem}: {error}", stacklevel=2)
-    return cheapest(problem, config or Config(), engine, within_gemm=within_gemm), config
+    return cheapest(problem, config or Config(), launcher, within_gemm=within_gemm), config
 
 
-def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config | None) -> Plan:
+def make_plan(launcher: Launcher, problem: Problem, algorithm: str, config: Config | None) -> Plan:
     if algorithm == "auto":
-        algorithm, config = _choose(engine, problem, config)
-    require_usable(problem, algorithm, engine)
+        algorithm, config = _choose(launcher, problem, config)
+    require_usable(problem, algorithm, launcher)
     description = f"{problem}, algorithm={algorithm!r}" + (
         f", config={config}" if config and config._given() else ""
     )
-    tuning = tune(problem, algorithm, config or Config(), engine)
-    if config and not engine.rehearsing:
+    tuning = tune(problem, algorithm, config or Config(), launcher)
+    if config and not launcher.rehearsing:
         warn_of_limits(config, tuning)
     return Plan(
         problem=problem,
         algorithm=algorithm,
-        collective=_choose(engine, problem.collective(), None, within_gemm=True)[0]
+        collective=_choose(launcher, problem.collective(), None, within_gemm=True)[0]
         if problem.is_gemm
         else algorithm,
         tuning=tuning,
@@ -79,7 +78,7 @@ def make_plan(engine: Engine, problem: Problem, algorithm: str, config: Config |
 
 
 def plan_call(
-    engine: Engine,
+    launcher: Launcher,
     problem: Problem,
     algorithm: str,
     config: Config | None,
@@ -93,21 +92,21 @@ def plan_call(
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"{problem.operation}: config must be a tw.Config; got {config!r}")
     key = (problem, algorithm, config)
-    plan: Plan | None = engine.plans.get(key)
+    plan: Plan | None = launcher.plans.get(key)
     if plan is None:
-        plan = make_plan(engine, problem, algorithm, config)
-        if engine.rehearsing:
-            _skip_repeats(engine, plan, tokens[0].shape[tokens[1]] // engine.size)
+        plan = make_plan(launcher, problem, algorithm, config)
+        if launcher.rehearsing:
+            _skip_repeats(launcher, plan, tokens[0].shape[tokens[1]] // launcher.size)
         else:
-            if engine.device.is_capturing():
+            if launcher.device.is_capturing():
                 raise TilewireError(f"{problem} {COLD_CAPTURE}")
-            _load_for_any_token_count(engine, key, *tokens, again)
-            engine.control.board.remember_call(plan.signature, plan.description)
-        if len(engine.plans) >= _MOST_PLANS:
-            del engine.plans[next(iter(engine.plans))]
-        engine.plans[key] = plan
-    if not engine.rehearsing:
-        engine.control.activity, engine.last_plan = plan.description, plan
+            _load_for_any_token_count(launcher, key, *tokens, again)
+            launcher.control.shm.remember_call(plan.signature, plan.description)
+        if len(launcher.plans) >= _MOST_PLANS:
+            del launcher.plans[next(iter(launcher.plans))]
+        launcher.plans[key] = plan
+    if not launcher.rehearsing:
+        launcher.control.activity, launcher.last_plan = plan.description, plan
     return plan
 
 
@@ -115,7 +114,7 @@ class _NothingNew(Exception):
     """A rehearsal would load only the kernels of an earlier one."""
 
 
-def _skip_repeats(twin: Engine, plan: Plan, count: int) -> None:
+def _skip_repeats(twin: Launcher, plan: Plan, count: int) -> None:
     compiled_in = replace(plan.tuning, group_m=0, gemm_sms=0, comm_sms=0)
     kernels = (plan.algorithm, plan.collective, compiled_in, math.gcd(count, 16))
     if kernels in twin.rehearsed:
@@ -124,14 +123,14 @@ def _skip_repeats(twin: Engine, plan: Plan, count: int) -> None:
 
 
 def _load_for_any_token_count(
-    engine: Engine,
+    launcher: Launcher,
     key: tuple[Problem, str, Config | None],
     x: torch.Tensor,
     dim: int,
     again: Callable[[Any, torch.Tensor], Any],
 ) -> None:
     """Algorithms and tiles change with the size. Compile them all now, and never in the middle of serving."""
-    if not engine.device.compiles or x.ndim == 0:
+    if not launcher.device.compiles or x.ndim == 0:
         return
     problem, algorithm, config = key
     others = x.shape[:dim] + x.shape[dim + 1 :]
@@ -148,15 +147,15 @@ def _load_for_any_token_count(
         algorithm,
         config,
     )
-    if family in engine.rehearsed:
+    if family in launcher.rehearsed:
         return
-    if len(engine.rehearsed) >= _MOST_PLANS:
-        engine.rehearsed.clear()
-    engine.rehearsed.add(family)
-    twin, per_token = engine.rehearsal(), max(1, math.prod(others))
-    for power in range(_MOST_REHEARSED_ELEMENTS.bit_length() - (per_token * engine.size).bit_length()):
+    if len(launcher.rehearsed) >= _MOST_PLANS:
+        launcher.rehearsed.clear()
+    launcher.rehearsed.add(family)
+    twin, per_token = launcher.rehearsal(), max(1, math.prod(others))
+    for power in range(_MOST_REHEARSED_ELEMENTS.bit_length() - (per_token * launcher.size).bit_length()):
         for count in (1 << power, (1 << power) + 1):
-            shape = [*others[:dim], count * engine.size, *others[dim:]]
+            shape = [*others[:dim], count * launcher.size, *others[dim:]]
             blank = torch.empty(shape, dtype=x.dtype, device="meta")
             try:
                 again(twin, blank.mT.contiguous().mT if by_columns else blank)

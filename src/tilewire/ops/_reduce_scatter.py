@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from tilewire.kernels.reduce_scatter import tilewire_reduce_scatter
 from tilewire.ops import _all_reduce as all_reduce
 from tilewire.ops import _rounds as rounds
 from tilewire.ops._arguments import Output, dense, dimension, enter, require_reduction, resized
 from tilewire.ops._config import Config
-from tilewire.ops._kernels.reduce_scatter import tilewire_reduce_scatter
 from tilewire.ops._pipeline import (
     COLLECT,
     RECEIVE,
@@ -26,9 +26,7 @@ from tilewire.ops._plan import plan_call
 from tilewire.ops._problem import Problem
 from tilewire.ops._rounds import NO_GATE, Gate
 from tilewire.ops._work import GREETING_ONLY, Calls, complete
-from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._steps import Launch, Step
+from tilewire.runtime import Launch, Launcher, Step, World
 
 
 def reduce_scatter(
@@ -47,12 +45,12 @@ def reduce_scatter(
     `op` is "sum", "avg", "min" or "max". The algorithms "one_shot" and "pipelined" add in fp32 in rank order.
     With `async_op` it returns a `Work`.
     """
-    engine = enter("reduce_scatter", world, x=x)
+    launcher = enter("reduce_scatter", world, x=x)
     require_reduction("reduce_scatter", x, op)
-    dim = dimension("reduce_scatter", dim, x, divisible_by=engine.size)
+    dim = dimension("reduce_scatter", dim, x, divisible_by=launcher.size)
     problem = Problem("reduce_scatter", x.dtype, (x.shape,), (("dim", dim), ("op", op)))
     plan = plan_call(
-        engine,
+        launcher,
         problem,
         algorithm,
         config,
@@ -60,10 +58,12 @@ def reduce_scatter(
         lambda w, y: reduce_scatter(y, w, dim=dim, op=op, algorithm=algorithm, config=config),
     )
     x = dense(x)
-    output = Output(engine, "reduce_scatter", out, resized(x.shape, dim, x.shape[dim] // engine.size), x, x)
+    output = Output(
+        launcher, "reduce_scatter", out, resized(x.shape, dim, x.shape[dim] // launcher.size), x, x
+    )
     run = math.prod(output.target.shape[dim:])
-    work = calls(engine, x, output.target, run, op, plan.algorithm, plan.tuning.comm_sms)
-    return complete(engine, plan, work, async_op, output)
+    work = calls(launcher, x, output.target, run, op, plan.algorithm, plan.tuning.comm_sms)
+    return complete(launcher, plan, work, async_op, output)
 
 
 def reference(xs: Sequence[torch.Tensor], rank: int, dim: int = 0, op: str = "sum") -> torch.Tensor:
@@ -72,30 +72,38 @@ def reference(xs: Sequence[torch.Tensor], rank: int, dim: int = 0, op: str = "su
 
 
 def calls(
-    engine: Engine, x: torch.Tensor, out: torch.Tensor, run: int, op: str, algorithm: str, programs: int
+    launcher: Launcher, x: torch.Tensor, out: torch.Tensor, run: int, op: str, algorithm: str, programs: int
 ) -> Calls:
     """`x` is [rows, ranks, run] and `out` is [rows, run]; both are dense."""
     if x.numel() == 0:
         return GREETING_ONLY
     if algorithm == "one_shot":
-        return [[one_shot(engine, x, out, run, op, programs)]]
-    x, rows = x.detach().view(-1, engine.size, run), out.detach().view(-1, run)
-    pieces = ranges(out.numel(), Pipeline.capacity(engine, x) // engine.size // 16 * 16)
-    return (pipeline(engine, x, rows, start, stop, out) for start, stop in pieces)
+        return [[one_shot(launcher, x, out, run, op, programs)]]
+    x, rows = x.detach().view(-1, launcher.size, run), out.detach().view(-1, run)
+    pieces = ranges(out.numel(), Pipeline.capacity(launcher, x) // launcher.size // 16 * 16)
+    return (pipeline(launcher, x, rows, start, stop, out) for start, stop in pieces)
 
 
 def one_shot(
-    engine: Engine, x: torch.Tensor, out: torch.Tensor, run: int, op: str, programs: int, gate: Gate = NO_GATE
+    launcher: Launcher,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    run: int,
+    op: str,
+    programs: int,
+    gate: Gate = NO_GATE,
 ) -> Launch:
     vector, follower = rounds.vector(x, run), gate.producers > 0
-    programs, span = rounds.deal(engine, out.numel(), x.element_size(), programs, vector, engine.size, gate)
-    args = (x, out, engine.workspace(x.dtype), out.numel(), run, span, engine.offset_of(x), *gate)
-    constants = {"OP": op, "RANKS": engine.size, **rounds.constants(engine, vector, beside_gemm=follower)}
-    return Launch(tilewire_reduce_scatter, programs, args, constants, follower=follower)
+    programs, span = rounds.deal(
+        launcher, out.numel(), x.element_size(), programs, vector, launcher.size, gate
+    )
+    args = (x, out, launcher.workspace(x.dtype), out.numel(), run, span, launcher.offset_of(x), *gate)
+    constants = {"OP": op, "RANKS": launcher.size, **rounds.constants(launcher, vector, beside_gemm=follower)}
+    return Launch(tilewire_reduce_scatter, programs, args, constants, dependent=follower)
 
 
 def pipeline(
-    engine: Engine,
+    launcher: Launcher,
     x: torch.Tensor,
     out: torch.Tensor,
     first: int,
@@ -108,11 +116,11 @@ def pipeline(
 
     Shards leave one after another, in the order that the GEMM makes them. Our own is its last.
     """
-    line, count, run = Pipeline(engine, x, *gemm, gate=gate), last - first, out.shape[1]
-    me, ranks, vector = engine.rank, engine.size, rounds.vector(x, run)
-    inbox = Inbox(engine, line, count, vector)
+    line, count, run = Pipeline(launcher, x, *gemm, gate=gate), last - first, out.shape[1]
+    me, ranks, vector = launcher.rank, launcher.size, rounds.vector(x, run)
+    inbox = Inbox(launcher, line, count, vector)
     chunks = even_ranges(
-        count, count_chunks(engine, (ranks - 1) * count * x.element_size(), max(1, ranks - 1)), vector
+        count, count_chunks(launcher, (ranks - 1) * count * x.element_size(), max(1, ranks - 1)), vector
     )
 
     def parts(start: int, stop: int) -> list[tuple[int, slice, int]]:

@@ -17,9 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewire.ops._arguments import overlaps
 from tilewire.ops._descriptors import describe
 from tilewire.ops._gemm import precision
-from tilewire.runtime import World
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._steps import Action, Tape
+from tilewire.runtime import Action, Launcher, Tape, World
 
 _MOST_RECORDINGS = 4096
 _PLAIN = frozenset({int, str, bool, type(None), World})  # `isinstance(x, Tensor)` is slow where it is false
@@ -31,10 +29,10 @@ class _NoPlace(Exception):
     """The call used something that cannot be found again from its tensors."""
 
 
-def _is_fixed(value: Any, engine: Engine) -> bool:
+def _is_fixed(value: Any, launcher: Launcher) -> bool:
     if isinstance(value, TensorDescriptor):
         value = value.base
-    return engine.owns(value) if isinstance(value, Tensor) else isinstance(value, int | float | None)
+    return launcher.owns(value) if isinstance(value, Tensor) else isinstance(value, int | float | None)
 
 
 def _place(value: Any, tensors: list[Tensor], *, address_only: bool = False) -> Place:
@@ -62,33 +60,33 @@ def _place_of_result(result: Any, tensors: list[Tensor]) -> Place:
 
 
 def _without_tensors(
-    engine: Engine, action: Action, tensors: list[Tensor]
+    launcher: Launcher, action: Action, tensors: list[Tensor]
 ) -> tuple[Callable[..., Any], list[Any], list[tuple[int, Place]]]:
     """The function, the arguments that never change, and the position and place of each other."""
     fixed, places = list(action.args), []
     for index, arg in enumerate(action.args):
-        if not _is_fixed(arg, engine):
+        if not _is_fixed(arg, launcher):
             fixed[index] = None
             places.append((index, _place(arg, tensors, address_only=action.is_kernel)))
         elif action.is_kernel and isinstance(arg, Tensor):
-            fixed[index] = engine.device.address(arg)
+            fixed[index] = launcher.device.address(arg)
     return action.function, fixed, places
 
 
 class _Recording:
     """It keeps none of the call's tensors alive."""
 
-    def __init__(self, engine: Engine, tape: Tape, given: list[Tensor], result: Any) -> None:
+    def __init__(self, launcher: Launcher, tape: Tape, given: list[Tensor], result: Any) -> None:
         tensors = [*given, *tape.made]
-        self._plan = engine.last_plan
+        self._plan = launcher.last_plan
         self._blanks = [(tuple(x.shape), x.dtype, x.device) for x in tape.made]
-        self._actions = [_without_tensors(engine, action, tensors) for action in tape.actions]
+        self._actions = [_without_tensors(launcher, action, tensors) for action in tape.actions]
         self._result = _place_of_result(result, tensors)
 
-    def repeat(self, engine: Engine, tensors: list[Tensor]) -> Any:
-        engine.begin()
-        engine.device.settle()
-        engine.control.activity, engine.last_plan = self._plan.description, self._plan
+    def repeat(self, launcher: Launcher, tensors: list[Tensor]) -> Any:
+        launcher.begin()
+        launcher.device.settle()
+        launcher.control.activity, launcher.last_plan = self._plan.description, self._plan
         for shape, dtype, device in self._blanks:
             tensors.append(torch.empty(size=shape, dtype=dtype, device=device))  # by name parses faster
         for function, fixed, places in self._actions:
@@ -99,7 +97,7 @@ class _Recording:
         return self._result(tensors)
 
 
-def _outline(engine: Engine, values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+def _outline(launcher: Launcher, values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     """All that an operation reads off its arguments. Their tensors are added to `tensors`."""
     outline: list[Any] = []
     for x in values:
@@ -109,9 +107,9 @@ def _outline(engine: Engine, values: Iterable[Any], tensors: list[Tensor]) -> tu
         elif isinstance(x, Tensor):
             tensors.append(x)
             outline += x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.is_neg()
-            outline += x.data_ptr() % 16, engine.offset_of(x), x.dtype is torch.float32 and precision(x)
+            outline += x.data_ptr() % 16, launcher.offset_of(x), x.dtype is torch.float32 and precision(x)
         else:
-            outline += kind, _outline(engine, x, tensors) if kind is list or kind is tuple else x
+            outline += kind, _outline(launcher, x, tensors) if kind is list or kind is tuple else x
     return tuple(outline)
 
 
@@ -123,28 +121,28 @@ def _sharing(tensors: list[Tensor]) -> tuple[tuple[int, int], ...]:
 
 
 def call_or_repeat(
-    operation: Callable[..., Any], engine: Engine, /, *args: Any, out: Any = None, **kwargs: Any
+    operation: Callable[..., Any], launcher: Launcher, /, *args: Any, out: Any = None, **kwargs: Any
 ) -> Any:
     tensors: list[Tensor] = []
     try:
         # `out` comes first, so that where it is also an input, the result is found as `out`.
-        outline = _outline(engine, (out, *args, *kwargs.values()), tensors)
-        key = (operation, engine.peers.dtype, outline, out is None or _sharing(tensors), *kwargs)
-        recording = engine.recordings.get(key, False)
+        outline = _outline(launcher, (out, *args, *kwargs.values()), tensors)
+        key = (operation, launcher.peers.dtype, outline, out is None or _sharing(tensors), *kwargs)
+        recording = launcher.recordings.get(key, False)
     except (TypeError, RuntimeError):  # an argument that has no hash or no storage: the operation names it
         recording = None
     if recording:
-        return recording.repeat(engine, tensors)
+        return recording.repeat(launcher, tensors)
     # Without `out`, a recording serves any inputs, so it must be made from some that it can tell apart.
     if recording is None or (out is None and any(starmap(overlaps, combinations(tensors, 2)))):
         return operation(*args, out=out, **kwargs)
 
-    with engine.taping() as tape:
+    with launcher.taping() as tape:
         result = operation(*args, out=out, **kwargs)
-    if len(engine.recordings) >= _MOST_RECORDINGS:
-        del engine.recordings[next(iter(engine.recordings))]
+    if len(launcher.recordings) >= _MOST_RECORDINGS:
+        del launcher.recordings[next(iter(launcher.recordings))]
     try:
-        engine.recordings[key] = _Recording(engine, tape, tensors, result)
+        launcher.recordings[key] = _Recording(launcher, tape, tensors, result)
     except _NoPlace:
-        engine.recordings[key] = None
+        launcher.recordings[key] = None
     return result

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewire.ops._kernels.rounds import LOADS_IN_FLIGHT, SLOTS
-from tilewire.runtime._engine import Engine
+from tilewire.kernels.chunks import LOADS_IN_FLIGHT, SLOTS
+from tilewire.runtime import Launcher
 
 WARPS = 8
 # A follower's two warps on each of an SM's four schedulers, beside the GEMM's, in 512 registers a lane.
@@ -37,21 +37,21 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def slot_bytes(engine: Engine) -> int:
+def slot_bytes(launcher: Launcher) -> int:
     """The first part of the workspace holds the slots."""
-    return min(engine.workspace_bytes // 2, _MOST_SLOT_BYTES) // 256 * 256
+    return min(launcher.workspace_bytes // 2, _MOST_SLOT_BYTES) // 256 * 256
 
 
-def scratch(engine: Engine, like: torch.Tensor, count: int, collective: str = "one_shot") -> torch.Tensor:
+def scratch(launcher: Launcher, like: torch.Tensor, count: int, collective: str = "one_shot") -> torch.Tensor:
     """Room for a GEMM's product: after the slots, for peers to read, if it fits and the link is fast.
 
     A pipeline takes the whole workspace.
     """
-    start = slot_bytes(engine) // like.element_size()
-    room = engine.workspace(like.dtype)[start : start + count]
-    if engine.link == "device" and room.numel() == count and collective != "pipelined":
+    start = slot_bytes(launcher) // like.element_size()
+    room = launcher.workspace(like.dtype)[start : start + count]
+    if launcher.link == "device" and room.numel() == count and collective != "pipelined":
         return room
-    return engine.empty((count,), like.dtype)
+    return launcher.empty((count,), like.dtype)
 
 
 def vector(tensor: torch.Tensor, run: int) -> int:
@@ -60,17 +60,17 @@ def vector(tensor: torch.Tensor, run: int) -> int:
     return full if run % full == 0 else 1
 
 
-def _span_bytes(engine: Engine, programs: int, gate: Gate) -> int:
-    if engine.hardware.arch == "cpu":
+def _span_bytes(launcher: Launcher, programs: int, gate: Gate) -> int:
+    if launcher.hardware.arch == "cpu":
         return _INTERPRETED_SPAN_BYTES
-    usual = SPAN_BYTES[engine.link]
-    if gate.producers and engine.link == "device":  # no GEMM hides the last round, however many share it
+    usual = SPAN_BYTES[launcher.link]
+    if gate.producers and launcher.link == "device":  # no GEMM hides the last round, however many share it
         return min(max(_FOLLOWER_ROUND_BYTES // programs, usual // 2), 2 * usual)
     return usual
 
 
 def deal(
-    engine: Engine,
+    launcher: Launcher,
     count: int,
     itemsize: int,
     programs: int,
@@ -82,16 +82,16 @@ def deal(
 
     A program handles `width` spans at once, one for each rank where that is not 1.
     """
-    shortest = 256 if engine.hardware.arch == "cpu" else SHORTEST_SPAN_BYTES
-    unit, room = multiple * itemsize * width, slot_bytes(engine) // SLOTS.value
+    shortest = 256 if launcher.hardware.arch == "cpu" else SHORTEST_SPAN_BYTES
+    unit, room = multiple * itemsize * width, slot_bytes(launcher) // SLOTS.value
     units = count // multiple + (count % multiple > 0)
     programs = max(1, min(programs, units, cdiv(units * unit, shortest), room // max(unit, shortest)))
-    longest = max(1, min(_span_bytes(engine, programs, gate), room // programs) // unit)
+    longest = max(1, min(_span_bytes(launcher, programs, gate), room // programs) // unit)
     rounds = cdiv(units, programs * longest)
     return programs, cdiv(units, programs * rounds) * multiple
 
 
-def constants(engine: Engine, vector: int, *, beside_gemm: bool = False) -> dict[str, Any]:
-    block = 4096 if engine.hardware.arch == "cpu" else WARPS * 32 * LOADS_IN_FLIGHT.value * vector
+def constants(launcher: Launcher, vector: int, *, beside_gemm: bool = False) -> dict[str, Any]:
+    block = 4096 if launcher.hardware.arch == "cpu" else WARPS * 32 * LOADS_IN_FLIGHT.value * vector
     registers = FOLLOWER_REGISTERS if beside_gemm else 128
     return {"VECTOR": vector, "BLOCK": block, "num_warps": WARPS, "num_stages": 1, "maxnreg": registers}

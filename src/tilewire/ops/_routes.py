@@ -16,8 +16,7 @@ from tilewire.ops._matmul_all_reduce import matmul_all_reduce
 from tilewire.ops._matmul_reduce_scatter import matmul_reduce_scatter
 from tilewire.ops._reduce_scatter import reduce_scatter
 from tilewire.ops._repeats import call_or_repeat
-from tilewire.runtime import World
-from tilewire.runtime._cluster import Cluster
+from tilewire.runtime import Cluster, World
 
 __all__ = [
     "all_gather",
@@ -38,5 +37,5 @@ ACROSS_NODES: dict[str, Callable[..., Any]] = {name: getattr(_across_nodes, name
 
 def implementation(operation: str, world: object) -> Callable[..., Any]:
     if type(world) is World:
-        return partial(call_or_repeat, ON_ONE_NODE[operation], world._engine)
+        return partial(call_or_repeat, ON_ONE_NODE[operation], world._launcher)
     return (ACROSS_NODES if type(world) is Cluster else ON_ONE_NODE)[operation]

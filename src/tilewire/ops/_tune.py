@@ -7,9 +7,7 @@ from typing import Any
 from tilewire.ops._algorithms import automatic
 from tilewire.ops._config import Config
 from tilewire.ops._plan import Plan
-from tilewire.runtime import World
-from tilewire.runtime._timer import race
-from tilewire.runtime._tuning_cache import save_winner
+from tilewire.runtime import World, compare_times, save_winner
 
 _REPEATS = 15
 _FINALISTS = 2
@@ -30,32 +28,32 @@ def tune(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[di
         )
     if world.node is not world:
         raise ValueError("tw.tune measures the operations of one machine; give it world.node")
-    engine, call = world._engine, partial(operation, *args, **kwargs)
+    launcher, call = world._launcher, partial(operation, *args, **kwargs)
     call()
-    problem = engine.last_plan.problem
+    problem = launcher.last_plan.problem
 
     def measure(candidates: list[tuple[str, Config]]) -> list[tuple[float, str, Config]]:
         def contender(algorithm: str, config: Config) -> Callable[[Any], Any]:
             return lambda _: call(algorithm=algorithm, config=config)
 
         repeat = 1 if world.mode == "cpu" else _REPEATS
-        timings = race({str(c): contender(*c) for c in candidates}, world, warmup=1, repeat=repeat)
+        timings = compare_times({str(c): contender(*c) for c in candidates}, world, warmup=1, repeat=repeat)
         return sorted(((timings[str(c)].ms, *c) for c in candidates), key=lambda result: result[0])
 
-    defaults = measure([(algorithm, Config()) for algorithm in automatic(problem, engine)])
+    defaults = measure([(algorithm, Config()) for algorithm in automatic(problem, launcher)])
     finalists = []
     for _, algorithm, config in defaults[:_FINALISTS]:
         call(algorithm=algorithm, config=config)
-        finalists += [(algorithm, other) for other in [config, *_neighbours(engine.last_plan)]]
+        finalists += [(algorithm, other) for other in [config, *_neighbours(launcher.last_plan)]]
     results: list[dict[str, Any]] = [
         {"algorithm": algorithm, "config": config._given(), "ms": ms}
         for ms, algorithm, config in [*measure(finalists), *defaults[_FINALISTS:]]
     ]
-    engine.tuned[str(problem)] = results[0]
-    engine.plans = {key: plan for key, plan in engine.plans.items() if key[:2] != (problem, "auto")}
-    engine.recordings.clear()
+    launcher.tuned[str(problem)] = results[0]
+    launcher.plans = {key: plan for key, plan in launcher.plans.items() if key[:2] != (problem, "auto")}
+    launcher.recordings.clear()
     if world.rank == 0:
-        save_winner(engine, str(problem), results[0])
+        save_winner(launcher, str(problem), results[0])
     world.barrier()
     return [results[0], *sorted(results[1:], key=lambda result: result["ms"])]
 

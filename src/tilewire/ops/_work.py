@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
+from tilewire.kernels.stream_sync import tilewire_begin
 from tilewire.ops._arguments import Output
-from tilewire.ops._kernels.relay import tilewire_begin
 from tilewire.ops._plan import Plan
-from tilewire.runtime._engine import Engine
-from tilewire.runtime._steps import Launch, Step
+from tilewire.runtime import Launch, Launcher, Step
 
 Calls = Iterable[Sequence[Step]]
 
@@ -20,46 +19,46 @@ GREETING_ONLY: Calls = [[Launch(tilewire_begin, 1, (), {"num_warps": 1})]]
 class Work:
     """A collective that runs beside the current stream: what `async_op=True` returns."""
 
-    def __init__(self, engine: Engine, done: Any, outputs: Sequence[Output], in_use: object) -> None:
-        self._engine, self._done, self._outputs = engine, done, outputs
+    def __init__(self, launcher: Launcher, done: Any, outputs: Sequence[Output], in_use: object) -> None:
+        self._launcher, self._done, self._outputs = launcher, done, outputs
         self._in_use: object = in_use
         self._result: Any = None
 
     def wait(self) -> Any:
         """Make the current stream wait for the collective, and return its result. The host does not wait."""
-        self._engine.control.raise_if_failed()
-        self._engine.device.current_stream().wait_event(self._done)
+        self._launcher.control.raise_if_failed()
+        self._launcher.device.current_stream().wait_event(self._done)
         if self._result is None:
-            self._result, self._in_use = _results(self._engine, self._outputs), None
+            self._result, self._in_use = _results(self._launcher, self._outputs), None
         return self._result
 
     def __del__(self) -> None:
         # torch hands a dropped tensor's memory to the stream that made it, so that stream must wait first.
-        if self._in_use is not None and not self._engine.closed:
-            self._engine.device.current_stream().wait_event(self._done)
+        if self._in_use is not None and not self._launcher.closed:
+            self._launcher.device.current_stream().wait_event(self._done)
 
 
-def _results(engine: Engine, outputs: Sequence[Output]) -> Any:
-    engine.device.settle()
+def _results(launcher: Launcher, outputs: Sequence[Output]) -> Any:
+    launcher.device.settle()
     return outputs[0].result() if len(outputs) == 1 else tuple(output.result() for output in outputs)
 
 
-def run(engine: Engine, plan: Plan, calls: Calls) -> None:
+def run(launcher: Launcher, plan: Plan, calls: Calls) -> None:
     for steps in calls:
-        engine.run(steps, plan.signature)
-    engine.perform(engine.device.settle)
+        launcher.run(steps, plan.signature)
+    launcher.perform(launcher.device.settle)
 
 
-def complete(engine: Engine, plan: Plan, calls: Calls, async_op: bool, *outputs: Output) -> Any:
+def complete(launcher: Launcher, plan: Plan, calls: Calls, async_op: bool, *outputs: Output) -> Any:
     """Queue the calls, and return the result or a `Work`."""
     if not async_op:
-        run(engine, plan, calls)
-        return _results(engine, outputs)
+        run(launcher, plan, calls)
+        return _results(launcher, outputs)
     calls = list(calls)  # their tensors are made on the current stream, and kept until it has waited
-    with engine.aside() as stream:
+    with launcher.aside() as stream:
         for steps in calls:
-            engine.run(steps, plan.signature)
-        return Work(engine, stream.record_event(), outputs, calls)
+            launcher.run(steps, plan.signature)
+        return Work(launcher, stream.record_event(), outputs, calls)
 
 
 def words(tensor: torch.Tensor, run: int) -> torch.Tensor:

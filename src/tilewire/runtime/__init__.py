@@ -1,10 +1,70 @@
-"""Starting ranks, the symmetric heap, streams and copies, watching for faults, and the timer."""
+"""Starting ranks, the symmetric heap, launching, faults and the timer. Other packages import from here."""
 
-from tilewire.runtime._do_bench import do_bench
-from tilewire.runtime._graph import Graph
-from tilewire.runtime._init import init
-from tilewire.runtime._spawn import spawn
-from tilewire.runtime._timer import Timing
-from tilewire.runtime._world import World
+from tilewire.runtime.bootstrap.init import connect_to_launcher, init, under_launcher
+from tilewire.runtime.bootstrap.spawn import Ranks, spawn
+from tilewire.runtime.cluster import Cluster
+from tilewire.runtime.device.cpu import INTERPRETER
+from tilewire.runtime.device.gpu import COLD_CAPTURE, compile_options
+from tilewire.runtime.device.network import NetworkGroup, Transfer
+from tilewire.runtime.do_bench import do_bench
+from tilewire.runtime.launch.graph import Graph
+from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
+from tilewire.runtime.measure.timer import Contender, Phases, Stopwatch, Timing, compare_times, time_once
+from tilewire.runtime.measure.tuning_cache import cache_path, save_winner
+from tilewire.runtime.memory.allocator import aligned
+from tilewire.runtime.regions import PACKETS_PER_PEER
+from tilewire.runtime.settings import (
+    DEFAULT_HEAP_SIZE,
+    DEFAULT_TIMEOUT,
+    Settings,
+    make_settings,
+    one_of,
+    resolve_mode,
+    whole_number,
+)
+from tilewire.runtime.steps import Action, Copy, Launch, Step, Tape, Wait
+from tilewire.runtime.world import World, require_world, world_named
 
-__all__ = ["Graph", "Timing", "World", "do_bench", "init", "spawn"]
+__all__ = [
+    "COLD_CAPTURE",
+    "DEFAULT_HEAP_SIZE",
+    "DEFAULT_TIMEOUT",
+    "INTERPRETER",
+    "NOT_SYMMETRIC",
+    "PACKETS_PER_PEER",
+    "Action",
+    "Cluster",
+    "Contender",
+    "Copy",
+    "Graph",
+    "Launch",
+    "Launcher",
+    "NetworkGroup",
+    "Phases",
+    "Ranks",
+    "Settings",
+    "Step",
+    "Stopwatch",
+    "Tape",
+    "Timing",
+    "Transfer",
+    "Wait",
+    "World",
+    "aligned",
+    "cache_path",
+    "compare_times",
+    "compile_options",
+    "connect_to_launcher",
+    "do_bench",
+    "init",
+    "make_settings",
+    "one_of",
+    "require_world",
+    "resolve_mode",
+    "save_winner",
+    "spawn",
+    "time_once",
+    "under_launcher",
+    "whole_number",
+    "world_named",
+]

@@ -3,8 +3,8 @@
 
 import triton.language as tl
 
+from tilewire.kernels.protocol import kernel
 from tilewire.language import get, put, rank, remote, signal, size, span_begin, span_end, wait
-from tilewire.ops._kernels.protocol import kernel
 
 VECTOR = tl.constexpr(4)  # int32 words in a 128-bit access
 
@@ -18,7 +18,7 @@ def tilewire_access(
     first_peer: tl.int32,
     reach: tl.int32,
     peers,
-    ticket: tl.int64,
+    launch_token: tl.int64,
     ACCESS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -50,7 +50,7 @@ def tilewire_access(
 
 @kernel
 def tilewire_round_trips(
-    flags, sent, caller: tl.int32, callee: tl.int32, trips: tl.int32, peers, ticket: tl.int64
+    flags, sent, caller: tl.int32, callee: tl.int32, trips: tl.int32, peers, launch_token: tl.int64
 ):
     """`caller` signals `callee`, which answers, `trips` times over. The other ranks do nothing.
 

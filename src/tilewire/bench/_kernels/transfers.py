@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tilewire.kernels.protocol import NOT_SYMMETRIC, begin, finish, handshake, kernel
 from tilewire.language import remote, span_begin, span_end, tile_coords
-from tilewire.ops._kernels.protocol import NOT_SYMMETRIC, agree, begin, finish, kernel
 
 
 class Tile(NamedTuple):
@@ -57,7 +57,7 @@ def tilewire_all_scatter_tiles(
     n: tl.int32,
     group_m: tl.int32,
     peers,
-    ticket: tl.int64,
+    launch_token: tl.int64,
     RANKS: tl.constexpr,
     IN_RUNS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -66,8 +66,8 @@ def tilewire_all_scatter_tiles(
     VECTOR: tl.constexpr,
 ):
     """Store `x` (m, n / RANKS) into our columns of every rank's `out`. Tiles are dealt to programs."""
-    call = begin(peers, ticket)
-    agreed, _, _ = agree(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
+    call = begin(peers, launch_token)
+    agreed, _, _ = handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
     width = n // RANKS // VECTOR * VECTOR
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(width, BLOCK_N)
     first, step, count = _hand(tiles, call.program, call.programs, IN_RUNS)
@@ -92,7 +92,7 @@ def tilewire_all_reduce_tiles(
     n: tl.int32,
     group_m: tl.int32,
     peers,
-    ticket: tl.int64,
+    launch_token: tl.int64,
     RANKS: tl.constexpr,
     IN_RUNS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -101,8 +101,8 @@ def tilewire_all_reduce_tiles(
     VECTOR: tl.constexpr,
 ):
     """Tiles are dealt to ranks. A tile's owner adds up every rank's `x`, and stores to every rank's `out`."""
-    call = begin(peers, ticket)
-    agreed, _, _ = agree(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
+    call = begin(peers, launch_token)
+    agreed, _, _ = handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
     first, step, count = _hand(tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N), call.me, RANKS, IN_RUNS)
     for turn in range(call.program, tl.where(agreed, count, 0), call.programs):
         span, number = span_begin(peers), first + turn * step

@@ -25,10 +25,7 @@ from tilewire.bench._workload import (
 from tilewire.bench._workloads.fused import default_shape, tflops
 from tilewire.ops._gemm import ALONE, Gemm
 from tilewire.ops._heuristics import MAX_PROGRAMS, Tuning
-from tilewire.runtime import World
-from tilewire.runtime._gpu import compile_options
-from tilewire.runtime._steps import Launch
-from tilewire.runtime._timer import Phases, Stopwatch
+from tilewire.runtime import Launch, Phases, Stopwatch, World, compile_options
 
 _GEMM, _COMM = "gemm", "communication"
 _WARPS = 8
@@ -78,7 +75,7 @@ class Independent(Workload):
     @cached_property
     def tuning(self) -> Tuning:
         """Side by side, the two kernels share out the SMs, so that neither queues behind the other."""
-        options, sms = self.options, self.world._engine.hardware.sms
+        options, sms = self.options, self.world._launcher.hardware.sms
         movers = options.comm_sms or (max(1, sms // _SMS_FOR_EACH_MOVER) if self.concurrent else sms)
         # A mover waits for its twins on the other ranks, so all must be sure of an SM at once.
         most = min(sms, MAX_PROGRAMS)
@@ -98,7 +95,7 @@ class Independent(Workload):
     def launches(self) -> dict[str, Launch]:
         launches = {}
         if not self.options.only_comm:
-            gemm = Gemm(self.world._engine, self.tuning, self.a[None], self.weight.T, None)
+            gemm = Gemm(self.world._launcher, self.tuning, self.a[None], self.weight.T, None)
             launches[_GEMM] = gemm.launch(self.product, ALONE)
         if not self.options.only_gemm:
             launches[_COMM] = self._transfer()
@@ -120,20 +117,20 @@ class Independent(Workload):
             "maxnreg": 255,  # left to itself, ptxas spills to fit two programs on an SM
         }
         args = (x, self.message, *self.message.shape, tuning.group_m)
-        return Launch(self.kernel, tuning.comm_sms, args, constants, leads_gemm=self.concurrent)
+        return Launch(self.kernel, tuning.comm_sms, args, constants, primary=self.concurrent)
 
     def subjects(self) -> Contenders:
         return {self.options.workload: self._side_by_side if self.concurrent else self._in_turn}
 
     def _in_turn(self, watch: Stopwatch) -> None:
-        self.world._engine.begin()
+        self.world._launcher.begin()
         for name in self.launches:
             self._run(name, watch)
 
     def _side_by_side(self, watch: Stopwatch) -> None:
-        engine = self.world._engine
-        engine.begin()
-        current, side = engine.device.current_stream(), engine.side_stream(1)
+        launcher = self.world._launcher
+        launcher.begin()
+        current, side = launcher.device.current_stream(), launcher.side_stream(1)
         side.wait_stream(current)
         self._run(_GEMM, watch)
         with side:
@@ -142,7 +139,7 @@ class Independent(Workload):
 
     def _run(self, name: str, watch: Stopwatch) -> None:
         with watch.phase(name):
-            self.world._engine.run([self.launches[name]], signature=1)
+            self.world._launcher.run([self.launches[name]], signature=1)
 
     def used(self, subject: str) -> Figures:
         used = {option: getattr(self.tuning, field) for option, field in CONFIG_FIELDS.items()}
@@ -177,7 +174,7 @@ def _registers(world: World, launch: Launch) -> tuple[int | None, int | None]:
     """Of a kernel that has run: Triton finds it in its cache. The interpreter has no registers."""
     if world.mode == "cpu":
         return None, None
-    options = compile_options(launch, world._engine.hardware)
+    options = compile_options(launch, world._launcher.hardware)
     compiled = launch.kernel.run(*launch.args, world.peers, 1 << 32, grid=(1,), warmup=True, **options)
     compiled[1, 1, 1]  # the counts come with loading
     return compiled.n_regs, compiled.n_spills

@@ -8,8 +8,7 @@ from tilewire.bench._data import Check, Draw
 from tilewire.bench._kernels.memory import tilewire_round_trips
 from tilewire.bench._options import Options
 from tilewire.bench._workload import Contenders, Figures, Timings, Workload, total
-from tilewire.runtime._steps import Launch
-from tilewire.runtime._timer import Contender, Stopwatch
+from tilewire.runtime import Contender, Launch, Stopwatch
 
 
 class Latency(Workload):
@@ -25,7 +24,7 @@ class Latency(Workload):
     @property
     def trips(self) -> int:
         """Enough to make the launch a small part of the time, where ranks run at once."""
-        mode, shared_cards = self.world.mode, self.world._engine.hardware.ranks_per_card > 1
+        mode, shared_cards = self.world.mode, self.world._launcher.hardware.ranks_per_card > 1
         return 2 if mode == "cpu" or (mode == "gpu" and shared_cards) else 256
 
     def fill(self, draw: Draw) -> None:
@@ -44,7 +43,7 @@ class Latency(Workload):
         launch = Launch(
             tilewire_round_trips, 1, (self.flags, self.sent, caller, callee, self.trips), {"num_warps": 1}
         )
-        return lambda _: self.world._engine.run([launch], signature=0)
+        return lambda _: self.world._launcher.run([launch], signature=0)
 
     def pairs(self) -> Contenders:
         return {f"{a}_to_{b}": self.pair(a, b) for a, b in itertools.permutations(range(self.world.size), 2)}

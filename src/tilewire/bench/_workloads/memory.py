@@ -9,8 +9,7 @@ from tilewire.bench._data import Check, Draw
 from tilewire.bench._kernels.memory import VECTOR, tilewire_access
 from tilewire.bench._options import Options
 from tilewire.bench._workload import Contenders, Figures, Timings, Workload, gb_per_second, total
-from tilewire.runtime._steps import Launch
-from tilewire.runtime._timer import Contender, Stopwatch
+from tilewire.runtime import Contender, Launch, Stopwatch
 
 _POISON = 1 << 30  # no input, and no sum of inputs
 _WARPS = 8
@@ -47,13 +46,13 @@ class Accesses(Workload):
 
     @property
     def programs(self) -> int:
-        return self.options.comm_sms or _PROGRAMS_FOR_EACH_SM * self.world._engine.hardware.sms
+        return self.options.comm_sms or _PROGRAMS_FOR_EACH_SM * self.world._launcher.hardware.sms
 
     def visit(self, first_peer: int, reach: int) -> None:
         block = _WARPS * 32 * 4 * VECTOR.value
         constants = {"ACCESS": self.access, "BLOCK": block, "num_warps": _WARPS, "num_stages": 1}
         args = (self.shared, self.own, self.replaced, len(self.message), first_peer, reach)
-        self.world._engine.run([Launch(tilewire_access, self.programs, args, constants)], signature=0)
+        self.world._launcher.run([Launch(tilewire_access, self.programs, args, constants)], signature=0)
 
     def pair(self, rank: int, peer: int) -> Contender:
         # Ranks that share a process must all make every launch, so the others launch one that does nothing.

@@ -11,7 +11,7 @@ from tilewire.bench._options import Options
 from tilewire.bench._workload import Contenders, Figures, Heat, Operation, Timings, total
 from tilewire.bench._workloads.collectives import bandwidths
 from tilewire.ops._all_reduce_rms_norm import reference
-from tilewire.runtime._timer import Stopwatch
+from tilewire.runtime import Stopwatch
 
 _EPS = 1e-6
 

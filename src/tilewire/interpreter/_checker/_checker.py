@@ -19,7 +19,7 @@ from tilewire.interpreter._checker._deadlock import Deadlocks
 from tilewire.interpreter._checker._report import Reporter
 from tilewire.interpreter._checker._shadow import Shadow
 from tilewire.interpreter._scheduler import Program, Sleeper, Work, scheduler
-from tilewire.language import _layout as layout
+from tilewire.language import layout
 
 if TYPE_CHECKING:
     from tilewire.interpreter._access import Access

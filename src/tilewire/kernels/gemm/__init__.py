@@ -1,0 +1,1 @@
+"""The persistent GEMM: one tile schedule, one loop, and an entry point for each role."""

@@ -1,0 +1,211 @@
+"""The protocol that every operation follows.
+
+Calls are numbered on the device, so a graph replay is a new call. A call has three parts.
+
+1. `agree`. Program 0 sends a greeting to every rank: the call's signature, and where its tensors lie on the
+   heap. Every program waits for all greetings before it touches a peer's tensors or gives a result. There
+   are two sets of greetings, used in turn; a rank cannot be two calls ahead, as each call hears from all.
+2. Steps. A program talks only to its twins, the programs with its id on the other ranks. It alone writes
+   the flag [program, rank] on each of them, with `post`; they read it with `heard`. The flag holds
+   the call's number and a step within the call, in 64 bits, so it only grows and is never cleared.
+3. `finish`. Each program posts a last step after its last access to any heap, and waits for its twins'. So
+   when a call ends on one rank, every workspace is free, and no peer touches that rank's tensors.
+
+A kernel that feeds another on the same rank does so in the same way, with `report` and `reported`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewire.language import layout, rank, remote, size
+from tilewire.language.faults import fail, healthy
+from tilewire.language.memory import pointee, word
+from tilewire.language.signals import reached, release, spin
+from tilewire.language.target import atomic_store, one_per_thread, quiet_barrier, threads, uniform
+
+LAST_STEP = tl.constexpr(2**layout.SEQUENCE_BITS.value - 1)
+NOT_SYMMETRIC = tl.constexpr(-1)
+LOW_HALF = tl.constexpr(2**32 - 1)
+
+
+def kernel(fn: Callable[..., None]) -> Any:
+    """`triton.jit`, with no integer compiled in: a new size must never mean a new compilation."""
+    integers = [name for name, kind in fn.__annotations__.items() if kind is tl.int32 or kind is tl.int64]
+    return triton.jit(fn, do_not_specialize=integers)
+
+
+class Call(NamedTuple):
+    """One program's place in one call. `program` counts among the `programs` that share its role."""
+
+    peers: Any
+    number: Any
+    signature: Any
+    me: Any
+    ranks: Any
+    program: Any
+    programs: Any
+    sound: Any  # whether the rank had not faulted when the program began
+
+
+@triton.jit
+def begin_as(peers, launch_token, program, programs):
+    # The programs of a call add 2**SEQUENCE_BITS in all, so each sees the same upper bits whenever it comes.
+    launch_token = tl.cast(launch_token, tl.int64)
+    me, ranks, sound = rank(peers), size(peers), healthy(peers)  # these loads hide behind the atomic
+    share = 1 + tl.where(tl.program_id(0) == 0, launch_token & LOW_HALF, 0)
+    drawn = tl.atomic_add(word(peers, layout.SEQUENCE), share, sem="relaxed", scope="gpu")
+    return Call(
+        peers, (drawn >> layout.SEQUENCE_BITS) + 1, launch_token >> 32, me, ranks, program, programs, sound
+    )
+
+
+@triton.jit
+def begin(peers, launch_token):
+    return begin_as(peers, launch_token, tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def _greetings(call):
+    HANDSHAKES: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
+    return pointee(call.peers, layout.HEADER) + layout.HANDSHAKES + call.number % 2 * HANDSHAKES
+
+
+@triton.jit
+def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
+    HANDSHAKES: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
+    index = tl.arange(0, HANDSHAKES if threads() < HANDSHAKES else threads())
+    peer, field = index // layout.HANDSHAKE_WORDS, index % layout.HANDSHAKE_WORDS
+    present = (peer < call.ranks) & (field < 3)
+    content = tl.where(field == 0, call.signature, tl.where(field == 1, source_offset, target_offset))
+    mine = call.number << 32 | content & LOW_HALF
+    greetings = _greetings(call)
+    if call.program == 0:
+        seat = greetings + call.me * layout.HANDSHAKE_WORDS + field
+        seats = remote(seat, tl.minimum(peer, call.ranks - 1), call.peers)
+        atomic_store(seats, mine, present & call.sound, "release" if ORDERED else "relaxed", "sys")
+    SEM: tl.constexpr = "acquire" if ORDERED else "relaxed"
+    arrived, theirs = spin(greetings + index, mine, present, call.peers, SEM, "sys", True, "wait to begin")
+
+    differs = present & (theirs != mine)
+    disagreements = tl.sum(tl.where(differs, 1 << 8 * field, 0))  # a count for each field, in a byte each
+    if arrived & (disagreements & 0xFF != 0):
+        stranger = tl.max(tl.where(differs & (field == 0), peer.to(tl.int64) << 32 | theirs & LOW_HALF, 0))
+        fail(call.peers, layout.MISMATCH, stranger >> 32, call.signature, stranger & LOW_HALF)
+        arrived = False
+    return arrived, disagreements & 0xFF00 == 0, disagreements & 0xFF0000 == 0
+
+
+@triton.jit
+def handshake(call, source_offset, target_offset):
+    """Whether all ranks make this call, and whether its input and its output are symmetric on all of them."""
+    agreed, same_source, same_target = _greet(call, source_offset, target_offset, True)
+    return (
+        agreed,
+        same_source & (source_offset != NOT_SYMMETRIC),
+        same_target & (target_offset != NOT_SYMMETRIC),
+    )
+
+
+@triton.jit
+def agree_quickly(call):
+    """`agree` for a call that lets no peer read its memory, and so has nothing to release."""
+    agreed, _, _ = _greet(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
+    return agreed
+
+
+@triton.jit
+def source_of(call, peer, like):
+    """Where the input that `peer` named in its greeting lies, as a pointer of `like`'s type."""
+    offset = tl.load(_greetings(call) + peer * layout.HANDSHAKE_WORDS + 1) & LOW_HALF
+    here = pointee(call.peers, layout.HEADER).to(tl.pointer_type(tl.int8)) + offset * layout.OFFSET_UNIT
+    return remote(here.to(like.dtype), peer, call.peers)
+
+
+@triton.jit
+def _stamp(call, step):
+    return (call.number << layout.SEQUENCE_BITS) + step
+
+
+@triton.jit
+def _flags(call):
+    return pointee(call.peers, layout.HEADER) + layout.STEPS + call.program * layout.MAX_RANKS
+
+
+@triton.jit
+def _others(call):
+    everyone = tl.arange(0, layout.MAX_RANKS)
+    return tl.minimum(everyone, call.ranks - 1), (everyone < call.ranks) & (everyone != call.me)
+
+
+@triton.jit
+def post_to(call, step, peer, mask):
+    release(
+        remote(_flags(call) + call.me, peer, call.peers),
+        _stamp(call, step),
+        mask & healthy(call.peers),
+        "sys",
+    )
+
+
+@triton.jit
+def post(call, step):
+    """Tell the twins that this program has done everything up to `step`, which counts from 1."""
+    others, present = _others(call)
+    post_to(call, step, others, present)
+
+
+@triton.jit
+def heard_from(call, step, peer, mask):
+    return reached(_flags(call) + peer, _stamp(call, step), mask, call.peers, "sys", "wait for peers")
+
+
+@triton.jit
+def heard(call, step):
+    """Wait until every twin has posted `step`; false after a fault."""
+    others, present = _others(call)
+    return heard_from(call, step, others, present)
+
+
+@triton.jit
+def report(call, step, mask=True):
+    """Tell this rank's consumers that this program has done everything up to `step`."""
+    flag = word(call.peers, layout.PROGRESS) + call.program
+    flag, stamp, mask = one_per_thread(flag, _stamp(call, step), mask)
+    quiet_barrier()
+    atomic_store(flag, stamp, mask, "release", "gpu")
+
+
+@triton.jit
+def producer_ids():
+    return tl.arange(0, layout.MAX_PROGRAMS)
+
+
+@triton.jit
+def reported(call, steps, mask):
+    """Wait until each of `producer_ids()` in `mask` has reported its step; false after a fault."""
+    progress = word(call.peers, layout.PROGRESS) + producer_ids()
+    return reached(progress, _stamp(call, steps), mask, call.peers, "gpu", "wait for tiles")
+
+
+@triton.jit
+def poison(out, count):
+    """Set every bit, which is NaN in every floating-point type."""
+    start = out.to(tl.pointer_type(tl.int8))
+    nbytes = tl.cast(count, tl.int64) * (out.dtype.element_ty.primitive_bitwidth // 8)
+    tl.debug_barrier()
+    for first in range(0, nbytes, 256):
+        at = first + tl.arange(0, 256)
+        tl.store(start + at, -1, mask=at < nbytes)
+
+
+@triton.jit
+def finish(call, out, count):
+    """End the call. After a fault, poison all `count` elements of `out` and return false."""
+    post(call, LAST_STEP)
+    intact = heard(call, LAST_STEP) & uniform(healthy(call.peers))
+    if not intact:
+        poison(out, count)
+    return intact

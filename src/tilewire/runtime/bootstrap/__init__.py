@@ -1,0 +1,1 @@
+"""Starting ranks, and joining them into a world."""

@@ -1,0 +1,165 @@
+"""Making a world of processes that torchrun, or any other launcher, has started."""
+
+import atexit
+import functools
+import json
+import os
+import sys
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.rendezvous import rendezvous
+
+from tilewire import interpreter
+from tilewire.errors import WaitTimeout
+from tilewire.runtime.cluster import Cluster
+from tilewire.runtime.control.shared_memory import SharedMemory
+from tilewire.runtime.control.shm_store import ShmStore, create_shm_store, name_ranks
+from tilewire.runtime.control.watchdog import end_process
+from tilewire.runtime.settings import DEFAULT_HEAP_SIZE, DEFAULT_TIMEOUT, MAX_RANKS, Settings, make_settings
+from tilewire.runtime.world import World
+
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_worlds_made: Counter[str] = Counter()  # by group, so that each world has keys of its own in the store
+_open_worlds: list[World] = []
+
+
+def init(
+    *,
+    group: Any = None,
+    mode: str = "auto",
+    link: str = "device",
+    heap_size: int = DEFAULT_HEAP_SIZE,
+    workspace_size: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    check: "bool | interpreter.Check" = False,
+) -> World:
+    """The `World` of a process that torchrun started. Collective. Use it in `with`, or `close()` it.
+
+    `group` is a process group or a one-dimensional `DeviceMesh`; by default the default group, or if there
+    is none, all of the launcher's ranks. Only the group's store is used: no collective runs on it. The other
+    options are those of `tw.spawn`. The ranks may lie on several machines, with as many on each.
+    """
+    if mode == "split":
+        raise ValueError("tw.init cannot use mode='split', whose ranks are threads; start them with tw.spawn")
+    settings = make_settings(mode, link, heap_size, workspace_size, timeout, check)
+    store, rank, size = _find_store(group)
+    if settings.mode == "gpu" and torch.cuda.current_device() == 0:  # otherwise the caller has chosen
+        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else rank))
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+
+    timeout = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
+    store.set(f"node/{rank}", _node_identity())
+    nodes = _ranks_by_node([_fetch(store, f"node/{peer}", timeout, f"rank {peer}") for peer in range(size)])
+    join = _join_node if len(nodes) == 1 else _join_cluster
+    world = join(settings, store, rank, nodes, timeout)
+    _open_worlds[:] = [*(other for other in _open_worlds if not other._launcher.closed), world]
+    return world
+
+
+def _find_store(group: Any) -> tuple[Store, int, int]:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group must be a one-dimensional DeviceMesh, such as mesh['tp']; got {group!r}")
+        group = group.get_group()
+    if group is None and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is None:
+        name, (store, rank, size) = "launcher", connect_to_launcher()
+    elif isinstance(group, dist.ProcessGroup):
+        name, store, rank, size = group.group_name, group.get_group_store(), group.rank(), group.size()
+    else:
+        raise TypeError(f"group must be a process group that holds this rank, or a DeviceMesh; got {group!r}")
+    _worlds_made[name] += 1
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return PrefixStore(f"tilewire/{attempt}/{name}/{_worlds_made[name]}", store), rank, size
+
+
+def under_launcher() -> bool:
+    return all(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+@functools.cache
+def connect_to_launcher() -> tuple[Store, int, int]:
+    if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
+        raise ValueError(
+            f"tw.init found no process group and no launcher ({', '.join(missing)} not set); "
+            "run the script with torchrun, or start the ranks with tw.spawn"
+        )
+    store, rank, size = next(rendezvous("env://"))
+    return store, rank, size
+
+
+def _node_identity() -> str:
+    """Equal for processes that can open each other's memory and that the launcher calls one node."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return json.dumps([boot, str(Path("/proc/self/ns/pid").readlink()), os.environ.get("GROUP_RANK")])
+
+
+def _fetch(store: Store, key: str, timeout: timedelta, whose: str) -> str:
+    try:
+        store.wait([key], timeout)
+    except dist.DistStoreError as error:
+        raise WaitTimeout(f"{whose} did not call tw.init within {timeout.total_seconds():g} s") from error
+    return str(store.get(key).decode())
+
+
+def _ranks_by_node(identities: list[str]) -> list[list[int]]:
+    found: dict[str, list[int]] = {}
+    for rank, identity in enumerate(identities):
+        found.setdefault(identity, []).append(rank)
+    nodes = list(found.values())
+    each = len(nodes[0])
+    if any(ranks != list(range(node * each, (node + 1) * each)) for node, ranks in enumerate(nodes)):
+        raise ValueError(
+            "each node must hold the same number of a world's ranks, and consecutive ones; the nodes hold "
+            f"{'; '.join(map(name_ranks, nodes))}. Give every torchrun the same --nproc-per-node, or pass "
+            "tw.init a group that is even"
+        )
+    if each > MAX_RANKS:
+        raise ValueError(f"one machine serves up to {MAX_RANKS} ranks of a world; got {each}")
+    return nodes
+
+
+def _join_node(
+    settings: Settings, store: Store, rank: int, nodes: list[list[int]], timeout: timedelta
+) -> World:
+    size = len(nodes[0])
+    first = rank - rank % size
+    if rank == first:
+        memory = create_shm_store(size)
+        store.set(f"shm/{first}", memory.path)
+    else:
+        memory = SharedMemory.open(_fetch(store, f"shm/{first}", timeout, f"rank {first}"))
+    return World(settings, ShmStore(memory, rank - first, size), end_process)
+
+
+def _join_cluster(
+    settings: Settings, store: Store, rank: int, nodes: list[list[int]], timeout: timedelta
+) -> World:
+    node, local_rank = divmod(rank, len(nodes[0]))
+    # Connect first, so that a node that fails to start is seen to die.
+    others = dist.ProcessGroupGloo(PrefixStore(f"control/{local_rank}", store), node, len(nodes), timeout)
+    own = _join_node(settings, store, rank, nodes, timeout)
+    return Cluster(own, settings, others, PrefixStore(f"network/{local_rank}", store))
+
+
+@atexit.register
+def _close_open_worlds() -> None:
+    """A fault may still be on its way from the device. The heap lasts for as long as a peer maps it."""
+    uncaught = getattr(sys, "last_value", None)
+    for world in _open_worlds:
+        if uncaught is not None:
+            world._abandon(uncaught)
+            continue
+        try:
+            world._close_at_exit()
+        except Exception as error:
+            end_process(error)

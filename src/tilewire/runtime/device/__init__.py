@@ -1,0 +1,1 @@
+"""Where a rank runs: a GPU, a partition of one, or the interpreter."""

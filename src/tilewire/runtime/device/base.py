@@ -1,0 +1,121 @@
+"""What the runtime needs from the place where a rank runs: a GPU, a part of one, or the interpreter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewire.runtime.control.node import Control
+from tilewire.runtime.control.shared_memory import SharedMemory
+from tilewire.runtime.steps import Launch
+
+Stream = Any  # a torch.cuda.Stream, or the interpreter's stand-in for one
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one rank has. Ranks agree on it, because grids and algorithms are chosen from it."""
+
+    name: str
+    arch: str  # "sm_90", "gfx942" or "cpu"
+    sms: int
+    shared_memory: int  # bytes for one program
+    ranks_per_card: int = 1
+
+    @property
+    def supports_pdl(self) -> bool:
+        return self.arch.startswith("sm_") and int(self.arch[3:]) >= 90
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """One rank's share of the machine, with all ranks at work. The cost model chooses algorithms from it."""
+
+    memory: float  # bytes a second, read plus written
+    link: float  # bytes a second that kernels pass to a peer, while as many come back
+    copies: float  # the same, by copy engines
+    latency: float  # seconds for a barrier on the device
+    # How many times faster kernels, and copy engines, read host memory while nothing is written there.
+    link_one_way: float = 1
+    copies_one_way: float = 1
+
+    @classmethod
+    def nominal(cls, hardware: Hardware, link: str) -> "Speeds":
+        """For worlds in which a measurement would mean nothing: one rank, a CPU, or cards shared in turns."""
+        rate = 4e10 if link == "host" else 3e9 * hardware.sms
+        return cls(memory=2.5e10 * hardware.sms, link=rate, copies=rate, latency=3e-6)
+
+
+def map_host_heaps(control: Control, nbytes: int) -> list[SharedMemory]:
+    own = SharedMemory.create(nbytes)
+    paths = control.exchange("start-up", own.path)
+    heaps = [own if rank == control.rank else SharedMemory.open(path) for rank, path in enumerate(paths)]
+    control.exchange("start-up", None)  # every path has been opened
+    return heaps
+
+
+class Device(ABC):
+    torch_device: torch.device
+    hardware: Hardware
+    has_atomics: bool
+    compiles: bool
+    heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
+
+    @abstractmethod
+    def current_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def new_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for this rank's work on every stream."""
+
+    @abstractmethod
+    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
+        """Make the kernel ready, as `start(*args, stream=None)`, which must not keep these `args` alive."""
+
+    @abstractmethod
+    def load_user_kernel(
+        self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None: ...
+
+    @abstractmethod
+    def stream_identity(self) -> Any:
+        """A cheap value that changes when the current stream does."""
+
+    @abstractmethod
+    def is_capturing(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def address(self, tensor: torch.Tensor) -> Any:
+        """The form of `tensor` that a loaded kernel takes fastest."""
+        return tensor
+
+    def settle(self) -> None:  # noqa: B027
+        """Make torch's operations and the current stream agree on their order, where they do not already."""
+
+    # The interpreter follows these events; a GPU has no use for them.
+
+    def attach(self, peers: torch.Tensor) -> None:  # noqa: B027
+        """The table is complete."""
+
+    def allocated(self, offset: int, nbytes: int, label: str) -> None:  # noqa: B027
+        """A block of the heap is now live."""
+
+    def freed(self, offset: int) -> None:  # noqa: B027
+        """A block of the heap is no longer live."""
+
+    def depart(self) -> Any:
+        """A token for the other ranks, before a host barrier."""
+        return None
+
+    def arrive(self, tokens: list[Any]) -> None:  # noqa: B027
+        """Every rank's token, after a host barrier."""

@@ -1,0 +1,103 @@
+"""A rank under Triton's interpreter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewire import interpreter
+from tilewire.runtime.control.node import Control
+from tilewire.runtime.control.shared_memory import SharedMemory
+from tilewire.runtime.device.base import Device, Hardware, Stream, map_host_heaps
+from tilewire.runtime.regions import Regions
+from tilewire.runtime.settings import Settings
+from tilewire.runtime.steps import Launch
+
+# Two programs are the fewest that can disagree with each other.
+INTERPRETER = Hardware("CPU (Triton interpreter)", "cpu", sms=2, shared_memory=1 << 30)
+
+
+class CpuDevice(Device):
+    compiles = False
+
+    def __init__(self, settings: Settings, control: Control, regions: Regions) -> None:
+        self.torch_device = torch.device("cpu")
+        self.hardware = INTERPRETER
+        # The host link stands in for PCIe, so that a laptop refuses what such a machine would.
+        self.has_atomics = settings.link == "device"
+        self.heaps = [heap.tensor() for heap in map_host_heaps(control, regions.end)]
+        self._settings, self._control, self._regions = settings, control, regions
+        self._shadow = self._map_shadow() if settings.check else None
+        interpreter.activate()
+
+    def _map_shadow(self) -> SharedMemory:
+        control, nbytes = self._control, interpreter.Heap.shadow_size(self._control.size)
+        shadow = SharedMemory.create(nbytes) if control.rank == 0 else None
+        path = control.exchange("start-up", shadow.path if shadow else "")[0]
+        return shadow or SharedMemory.open(path)
+
+    def attach(self, peers: torch.Tensor) -> None:
+        control, regions = self._control, self._regions
+        self.memory = interpreter.Heap(
+            control.rank,
+            self.heaps,
+            peers,
+            control.shm.abort_flag,
+            check=self._settings.check,
+            shadow=self._shadow.buffer if self._shadow else None,
+            shadow_fd=self._shadow.fd if self._shadow else None,
+            on_fault=control.fail,
+        )
+        self.allocated(0, regions.packets, "tilewire's flags")
+        self.allocated(regions.packets, regions.workspace - regions.packets, "tilewire's packet buffers")
+        self.allocated(regions.workspace, regions.tensors - regions.workspace, "tilewire's workspace")
+
+    def allocated(self, offset: int, nbytes: int, label: str) -> None:
+        self.memory.allocated(offset, nbytes, label)
+
+    def freed(self, offset: int) -> None:
+        self.memory.freed(offset)
+
+    def depart(self) -> Any:
+        return self.memory.depart()
+
+    def arrive(self, tokens: list[Any]) -> None:
+        self.memory.arrive(tokens)
+
+    def current_stream(self) -> Stream:
+        return interpreter.current_stream()
+
+    def stream_identity(self) -> Any:
+        return interpreter.current_stream()
+
+    def new_stream(self) -> Stream:
+        return interpreter.Stream()
+
+    def synchronize(self) -> None:
+        interpreter.synchronize()
+
+    def settle(self) -> None:
+        interpreter.current_stream().synchronize()
+
+    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None:
+        with stream:
+            interpreter.copy(dst, src)
+
+    def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
+        kernel, constants = launch.kernel[(launch.programs,)], launch.constants
+
+        def start(*args: Any, stream: Stream | None = None) -> None:
+            with stream or interpreter.current_stream():
+                kernel(*args, **constants)
+
+        return start
+
+    def load_user_kernel(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The interpreter loads nothing."""
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self.memory.close()
+        interpreter.deactivate()

@@ -1,0 +1,98 @@
+"""Giving a GPU rank its heap, and a tensor on every peer's."""
+
+import os
+import tempfile
+import uuid
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tilewire.errors import TilewireError
+from tilewire.runtime.control.node import Control
+from tilewire.runtime.control.shared_memory import SharedMemory
+from tilewire.runtime.device.base import map_host_heaps
+
+_PORTABLE_AND_MAPPED = 3
+NO_PEER_ACCESS = 'use link="host" (--link host), which needs no peer access'
+
+
+class _Span:
+    """Memory at an address, as torch takes it in. A tensor made of it keeps it, and so `owner`, alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: Any) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def pin(memory: SharedMemory, nbytes: int) -> torch.Tensor:
+    """The first `nbytes` of host memory as a GPU tensor, pinned for as long as that lives."""
+    cudart = torch.cuda.cudart()
+    status = int(cudart.cudaHostRegister(memory.address, nbytes, _PORTABLE_AND_MAPPED))
+    if status:
+        raise TilewireError(
+            f"could not pin {nbytes:,} bytes of host memory (error {status}); lower heap_size"
+        )
+    span = _Span(memory.address, nbytes, memory)
+    weakref.finalize(span, cudart.cudaHostUnregister, memory.address).atexit = False
+    return torch.as_tensor(span, device="cuda")
+
+
+def map_threads(control: Control, nbytes: int, link: str) -> list[torch.Tensor]:
+    """Ranks of one process share an address space, and each heap outlives the world's last barrier."""
+    if link == "host":
+        own = pin(SharedMemory.create(nbytes), nbytes)
+    else:
+        own = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    addresses = control.exchange("start-up", own.data_ptr())
+    return [torch.as_tensor(_Span(address, nbytes, own), device="cuda") for address in addresses]
+
+
+def map_processes(control: Control, nbytes: int, link: str, shared_cards: bool) -> list[torch.Tensor]:
+    if link == "host":
+        return [pin(heap, nbytes) for heap in map_host_heaps(control, nbytes)]
+    if control.size == 1:
+        return [torch.empty(nbytes, dtype=torch.uint8, device="cuda")]
+    if shared_cards:
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder:
+        name, path = control.exchange("start-up", (f"tilewire-{uuid.uuid4()}", f"{folder}/store"))[0]
+        heaps = _map_with_torch(name, dist.FileStore(path, -1), control, nbytes)
+        control.exchange("start-up", None)  # nobody needs the store any more
+    return heaps
+
+
+def _map_with_torch(name: str, store: dist.Store, control: Control, nbytes: int) -> list[torch.Tensor]:
+    """torch finds its store through a named group. Ours has no backend, so the caller's are untouched."""
+    from torch._C import _distributed_c10d as c10d
+
+    memory: Any = c10d._SymmetricMemory
+    device = torch.device("cuda", torch.cuda.current_device())
+    # Not `symm_mem.empty`: its pool would keep the heap after the world has closed.
+    own = memory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
+    group = dist.ProcessGroup(store, control.rank, control.size)  # the registry does not keep it alive
+    c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    try:
+        memory.set_group_info(name, control.rank, control.size, store)
+        handle = memory.rendezvous(own, name)
+    except RuntimeError as error:
+        raise TilewireError(
+            f"rank {control.rank} cannot map its peers' heaps ({error}); {NO_PEER_ACCESS}"
+        ) from error
+    finally:
+        c10d._unregister_process_group(name)  # type: ignore[arg-type]
+    return [
+        own if rank == control.rank else _keep(handle.get_buffer(rank, (nbytes,), torch.uint8), (own, handle))
+        for rank in range(control.size)
+    ]
+
+
+def _keep(tensor: torch.Tensor, owner: Any) -> torch.Tensor:
+    tensor.untyped_storage().owner = owner  # type: ignore[attr-defined]
+    return tensor

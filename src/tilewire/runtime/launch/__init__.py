@@ -1,0 +1,1 @@
+"""Queueing kernels and copies, in the order that all ranks share."""

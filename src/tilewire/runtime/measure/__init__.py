@@ -1,0 +1,1 @@
+"""The timer, tile traces, and what a world measures about its machine."""

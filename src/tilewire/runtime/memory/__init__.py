@@ -1,0 +1,1 @@
+"""The symmetric heap, and the table through which kernels find it."""
