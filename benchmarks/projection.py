@@ -4,14 +4,14 @@ python benchmarks/projection.py results.json [--plot speedups.png]
 """
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from target_table import FUSED, RANKS, SHAPES, shape_name
+from target_table import FUSED, RANKS, SHAPES, shape_name, speedup_key
 
+from tilewire.bench._results import load
 from tilewire.ops import Config
 from tilewire.ops._costs import cheapest, estimate
 from tilewire.ops._problem import Problem
@@ -66,18 +66,18 @@ def print_projection():
         cells = []
         for shape in SHAPES.values():
             problem = problem_of(workload, *shape, 8)
-            best, unfused = (
+            best, *unfused = (
                 estimate(problem, name, Config(), engine)
-                for name in (cheapest(problem, Config(), engine), "unfused")
+                for name in (cheapest(problem, Config(), engine), "unfused", "sequential")
             )
-            cells.append(f"{unfused / best:.2f}")
+            cells.append(f"{min(unfused) / best:.2f}")
         print(f"| `{workload}` | {' | '.join(cells)} |")
 
 
 def plot(fused, path):
     from matplotlib.figure import Figure
 
-    links = list(dict.fromkeys(r["link"] for r in fused))
+    links, key = list(dict.fromkeys(r["link"] for r in fused)), speedup_key(fused)
     figure = Figure(figsize=(12, 2.9 * len(links)), layout="constrained")
     panels = figure.subplots(len(links), len(FUSED), sharey=True, squeeze=False)
     for link, row in zip(links, panels, strict=True):
@@ -87,11 +87,11 @@ def plot(fused, path):
                     r for r in fused if (r["link"], r["workload"], r["world_size"]) == (link, workload, ranks)
                 ]
                 at = [list(SHAPES).index(shape_name(r)) + (place - 1) * 0.27 for r in own]
-                panel.bar(at, [r["speedup"] for r in own], 0.25, label=f"{ranks} ranks", color=f"C{place}")
+                panel.bar(at, [r[key] for r in own], 0.25, label=f"{ranks} ranks", color=f"C{place}")
             panel.axhline(1, color="black", linewidth=0.8)
             panel.set_xticks(range(len(SHAPES)), SHAPES, fontsize=8)
             panel.set_title(f"{workload}, {link} link", fontsize=10)
-        row[0].set_ylabel("speedup over unfused")
+        row[0].set_ylabel("speedup over unfused" if key == "speedup" else "speedup over the vendor's unfused")
     figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=len(RANKS))
     figure.suptitle(f"Partitions of one {fused[0]['device']}, bf16, algorithm=auto")
     figure.savefig(path, dpi=100)
@@ -104,7 +104,7 @@ def main():
     parser.add_argument("results", type=Path)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    fused = [result for result in json.loads(args.results.read_text()) if result["tag"] == "fused"]
+    fused = [result for result in load(args.results) if result["tag"] == "fused"]
     print_errors(fused)
     print_projection()
     if args.plot:

@@ -1,5 +1,6 @@
 """The targets, and the table that sets the results of targets.py beside them, as Markdown."""
 
+import itertools
 import operator
 import statistics
 
@@ -20,11 +21,20 @@ def shape_name(result):
     return next((name for name in SHAPES if SHAPES[name] == shape), "x".join(map(str, shape)))
 
 
+def speedup_key(results):
+    """Results of schema 1 have only the speedup over the vendor's GEMM."""
+    return "speedup" if all(r["speedup"] for r in results) else "vendor_speedup"
+
+
 def row(what, values, bound, target, expected=0, void=""):
     """A row for one or several figures. Several are shown one by one, or as a range if they are many."""
     words, holds = bound
-    targets = target if isinstance(target, list) else [target] * len(values)
     if not values:
+        return
+    targets = target if isinstance(target, list) else [target] * len(values)
+    limits = ", ".join(map(str, dict.fromkeys(targets)))
+    if None in values:  # results of schema 1 have no baseline with our GEMM
+        print(f"| {what} | not measured | {words} {limits} | |")
         return
     met = sum(map(holds, values, targets))
     shown = (
@@ -35,7 +45,6 @@ def row(what, values, bound, target, expected=0, void=""):
     verdict = "yes" if met == len(values) else "**no**" if not met else f"**{met} of {len(values)}**"
     if len(values) < expected:
         verdict = f"**{met} of {len(values)}**; {expected - len(values)} not measured"
-    limits = ", ".join(map(str, dict.fromkeys(targets)))
     print(f"| {what} | {shown} | {words} {limits} | {void or verdict} |")
 
 
@@ -82,7 +91,8 @@ def print_table(results):
 
     long = select("long")
     for r in long:
-        what = f"Host link, 2 ranks, {shape_name(r)} (`speedup` {r['speedup']:.2f}): total over floor"
+        key = speedup_key([r])
+        what = f"Host link, 2 ranks, {shape_name(r)} (`{key}` {r[key]:.2f}): total over floor"
         row(what, [r["total_ms"] / r["floor_ms"]], AT_MOST, 1.10)
     row(
         "The same, over cuBLAS in chunks with copy engines",
@@ -94,7 +104,8 @@ def print_table(results):
         balance = r["gemm_alone_ms"] / r["comm_alone_ms"]
         what = f"Host link, 2 ranks, `{r['workload']}` {shape_name(r)} (GEMM {balance:.2f} of transfer)"
         void = "**not within 10%**" if max(balance, 1 / balance) > 1.1 else ""
-        row(f"{what}: `overlap_efficiency`", [r["overlap_efficiency"] or 0], AT_LEAST, 0.85, void=void)
+        key = "overlap_efficiency" if r["unfused_ms"] else "vendor_overlap_efficiency"
+        row(f"{what}: `{key}`", [r[key] or 0], AT_LEAST, 0.85, void=void)
 
     row(
         "`all_reduce`, 16 KiB, 2, 4 and 8 ranks: us a call",
@@ -125,7 +136,10 @@ def print_table(results):
                 what = f"Host time of `{name}`, us (`{its_own}`: {r['microseconds'][its_own]:.0f})"
                 row(what, [microseconds], AT_MOST, 40)
 
-    baselines = [r["unfused_ms"] / (r["gemm_alone_ms"] + r["comm_alone_ms"]) for r in select("fused")]
+    baselines = [
+        r["unfused_ms"] and r["unfused_ms"] / (r["gemm_alone_ms"] + r["comm_alone_ms"])
+        for r in select("fused")
+    ]
     row("`unfused_ms` over `gemm_alone_ms + comm_alone_ms`", baselines, AT_MOST, 1.05)
     regrets = []
     for chosen in select("unseen", requested_algorithm="auto"):
@@ -133,14 +147,12 @@ def print_table(results):
         regrets.append(chosen["total_ms"] / min(r["total_ms"] for r in rivals))
     row("`auto` over the best algorithm, five other shapes", regrets, AT_MOST, 1.05)
 
-    print("\n| `gemm_alone_ms + comm_alone_ms` over total | lowest | median | highest |")
+    print("\n| fused GEMMs, every shape and rank count | lowest | median | highest |")
     print("| --- | --- | --- | --- |")
-    for link in ("device", "host"):
-        gains = [
-            (r["gemm_alone_ms"] + r["comm_alone_ms"]) / r["total_ms"] for r in select("fused", link=link)
-        ]
-        if gains:
-            print(f"| {link} link | {min(gains):.2f} | {statistics.median(gains):.2f} | {max(gains):.2f} |")
+    for link, key in itertools.product(("device", "host"), ("speedup", "comm_hidden", "vendor_speedup")):
+        if values := [r[key] for r in select("fused", link=link) if r[key] is not None]:
+            spread = " | ".join(f"{of(values):.2f}" for of in (min, statistics.median, max))
+            print(f"| {link} link, `{key}` | {spread} |")
 
     checked = [r for r in results if "success" in r]
     print(f"\n{sum(r['success'] for r in checked)} of {len(checked)} results right", end="")

@@ -20,6 +20,7 @@ from target_table import FUSED, SHAPES, print_table
 import tilewire as tw
 from tilewire.bench._driver import compare
 from tilewire.bench._options import Options
+from tilewire.bench._results import load
 from tilewire.runtime._settings import make_settings
 from tilewire.runtime._spawn import Ranks
 from tilewire.runtime._timer import race
@@ -209,7 +210,7 @@ def main():
     parser.add_argument("--load", type=Path, help="print saved results, and measure nothing")
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     args = parser.parse_args()
-    results, start = json.loads(args.load.read_text()) if args.load else [], time.monotonic()
+    results, start = load(args.load) if args.load else [], time.monotonic()
     for result in [] if args.load else measure(args.only):
         results.append(result | {"seconds_since_start": time.monotonic() - start})
         if args.save:

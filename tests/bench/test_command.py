@@ -8,9 +8,11 @@ import sys
 
 import pytest
 
+from tests.bench.test_stored_results import SCHEMA_1
 from tilewire.bench import _plot, _results, _runner
 from tilewire.bench._options import OPTIONS, Options
 from tilewire.cli import bench, main
+from tilewire.cli.bench_tables import print_results
 
 QUICK = "-m 64 -n 64 -k 64 --warmup 0 --repeat 1"
 
@@ -42,8 +44,30 @@ def test_the_main_job(command, mode, tmp_path):
     assert (status, result["success"], result["world_size"]) == (0, True, 4)
     assert result["requested_algorithm"] == ("two_shot" if mode == "cpu" else "auto")
     assert OPTIONS.keys() <= result.keys()
-    assert all(word in out for word in ("total", "unfused", "floor", "speedup", "passed"))
+    assert all(word in out for word in ("total", "unfused", "vendor's unfused", "floor", "passed"))
+    assert [word in out for word in ("speedup", "TFLOP/s", "hidden")] == [mode != "cpu"] * 3
     assert ("measure Triton's interpreter" in out) == (mode == "cpu")
+    if mode == "cpu":
+        first, second = result["kernels"].split(", ")
+        assert ("gemm" in first, "all_reduce" in second) == (True, True)
+        assert out.endswith(f"Ran {first} and {second} on 4 ranks. Every rank's result was right.\n")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("where", ["cpu", "split"])
+def test_only_a_gpus_table_has_speedup_efficiency_and_tflops(where, count, capsys):
+    measured = {
+        "speedup": 1.25,
+        "overlap_efficiency": 0.5,
+        "comm_hidden": 0.25,
+        "kernels": "k",
+        "mode": where,
+    }
+    print_results([_results.load(SCHEMA_1)[0] | measured | {"success": False}] * count)
+    out = capsys.readouterr().out
+    labels = ["speedup", "TFLOP/s", *["efficiency", "hidden"] * (count == 1)]
+    assert {label in out for label in labels} == {where != "cpu"}
+    assert out.endswith("A result was WRONG.\n") == ((where, count) == ("cpu", 1))
 
 
 def test_the_sum_is_printed_in_words(command, tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 import tilewire as tw
 from tests.support import assert_equal, exact
+from tilewire import interpreter
 from tilewire.bench import _cublas, _driver, _nccl
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Check, Draw, tolerance
@@ -18,6 +19,7 @@ from tilewire.bench._workloads.independent import account
 from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime import Timing
 from tilewire.runtime._table import progress
+from tilewire.runtime._timer import Stopwatch
 
 pytestmark = pytest.mark.kernels
 
@@ -44,7 +46,7 @@ def test_every_workload_passes_and_gives_a_flat_result(ranks, mode, workload):
     result = run(ranks, workload, 3, baselines=False)
     assert result["success"] is True
     assert 0 < result["total_min_ms"] <= result["total_ms"] <= result["total_max_ms"]
-    assert (result["schema"], result["world_size"], result["mode"]) == (1, 3, mode)
+    assert (result["schema"], result["world_size"], result["mode"]) == (2, 3, mode)
     assert all(isinstance(value, str | int | float | None) for value in result.values())
 
 
@@ -118,6 +120,50 @@ def test_baselines_follow_their_definitions(ranks, workload):
     assert r["tflops"] == pytest.approx(2 * 72 * 48 * 47 / r["total_ms"] / 1e9)
     room = r["unfused_ms"] - r["floor_ms"]
     assert r["overlap_efficiency"] == ((r["unfused_ms"] - r["total_ms"]) / room if room > 0 else None)
+    assert r["comm_hidden"] == (r["unfused_ms"] - r["total_ms"]) / r["comm_alone_ms"]
+    assert r["unfused_ms"] <= r["vendor_unfused_ms"]
+    assert r["vendor_speedup"] == r["vendor_unfused_ms"] / r["total_ms"]
+
+
+def on_a_clock_that_adds_up_prices(world, options, prices):
+    """Nothing overlaps: a contender takes the sum of the prices of the kernels that it launches."""
+
+    def price(name):
+        kind = "own transfer" if name.endswith("_tiles") else "our GEMM" if "gemm" in name else "collective"
+        return prices[kind]
+
+    def race(contenders, world, **_):
+        timings = {}
+        for name, contender in contenders.items():
+            with interpreter.record_launches() as kernels, mock.patch("torch.mm", wraps=torch.mm) as mm:
+                contender(Stopwatch(world))
+            ms = sum(map(price, kernels)) + mm.call_count * prices["vendor's GEMM"]
+            timings[name] = Timing((ms,), ({"gemm": (0, ms)},))
+        return timings
+
+    with mock.patch.object(_driver, "race", race):
+        return measure(world, options)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("workload", "how"),
+    [(name, {"algorithm": "sequential"}) for name in FUSED]
+    + [(INDEPENDENT[0], {"schedule": "serial"}), (INDEPENDENT[1], {"schedule": "concurrent"})],
+)
+def test_faster_kernels_in_a_row_are_no_overlap(ranks, workload, how):
+    prices = {"our GEMM": 8, "vendor's GEMM": 12, "own transfer": 2, "collective": 4}
+    r = ranks(2).run(on_a_clock_that_adds_up_prices, small(workload, **how), prices)[0]
+    comm = 4 if workload in FUSED else 2
+    assert (r["total_ms"], r["unfused_ms"], r["vendor_unfused_ms"]) == (8 + comm, 8 + comm, 12 + comm)
+    assert (r["success"], r["speedup"], r["overlap_efficiency"], r["comm_hidden"]) == (True, 1, 0, 0)
+
+
+@pytest.mark.cpu
+def test_the_baseline_takes_the_vendors_gemm_and_our_collective_where_those_are_faster(ranks):
+    prices = {"our GEMM": 8, "vendor's GEMM": 6, "own transfer": 2, "collective": 1}
+    r = ranks(2).run(on_a_clock_that_adds_up_prices, small(INDEPENDENT[0], schedule="serial"), prices)[0]
+    assert (r["total_ms"], r["unfused_ms"], r["vendor_unfused_ms"], r["comm_hidden"]) == (10, 7, 7, -3)
 
 
 def test_one_rank_has_no_communication_to_measure(ranks):
@@ -130,6 +176,7 @@ def test_the_norm_is_compared_with_its_three_steps(ranks):
     result = run(ranks, "all-reduce-rms-norm", graph=2)
     assert result["success"]
     assert result["speedup"] == result["unfused_ms"] / result["total_ms"]
+    assert result["vendor_unfused_ms"] == result["unfused_ms"]
 
 
 def test_all_algorithms_share_one_set_of_baselines(ranks):

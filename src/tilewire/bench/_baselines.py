@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,16 @@ from tilewire.ops._problem import Problem
 from tilewire.runtime import World
 from tilewire.runtime._timer import Contender, Stopwatch
 
+# The forms of "one half after the other" that are timed. The fastest gives `unfused_ms`.
+UNFUSED_FORMS = ("vendor_unfused", "our_unfused", "own_unfused")
+
+
+class OwnKernels(NamedTuple):
+    """The two kernels of a workload that brings its own, each set up to run alone."""
+
+    gemm: Contender
+    transfer: Contender
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -25,14 +36,17 @@ class Exchange:
     received: torch.Tensor
     dim: int = 0
 
-    def fastest(self, world: World, heat: Heat) -> tuple[str, Contender]:
+    def fastest(self, world: World, heat: Heat, **rivals: Contender) -> tuple[str, Contender]:
         collective, where = getattr(ops, self.operation), {"dim": self.dim} if self.dim else {}
 
         def contender(algorithm: str) -> Contender:
             return lambda _: collective(self.sent, world, out=self.received, algorithm=algorithm, **where)
 
-        winner = heat({name: contender(name) for name in usable_algorithms(world, self.operation, self.sent)})
-        return winner, contender(winner)
+        forms = {
+            name: contender(name) for name in usable_algorithms(world, self.operation, self.sent)
+        } | rivals
+        winner = heat(forms)
+        return winner, forms[winner]
 
 
 @dataclass
@@ -45,25 +59,44 @@ class Halves:
     exchange: Exchange
     comm_algorithm: str | None = None
 
-    def contenders(self, world: World, heat: Heat) -> Contenders:
-        tuning = gemm_tuning(world, self.a, self.b, ops.Config())
+    def contenders(self, world: World, heat: Heat, own: OwnKernels | None = None) -> Contenders:
+        """A workload's `own` kernels compete too, or their being faster would pass for overlap."""
         comm = None
         if self.exchange.sent is not self.exchange.received:  # one rank has nothing to exchange
-            self.comm_algorithm, comm = self.exchange.fastest(world, heat)
-        vendor = self._vendor(world, heat)  # only now is a gathered `a` filled, and zeros multiply faster
-        alone: Contenders = {
-            "vendor_gemm": vendor,
-            "our_gemm": lambda _: local_matmul(world._engine, tuning, self.a, self.b, self.product),
-        }
+            rivals = {"tiles": own.transfer} if own else {}
+            self.comm_algorithm, comm = self.exchange.fastest(world, heat, **rivals)
+        # Only now is a gathered `a` filled, and zeros multiply faster.
+        vendor, ours = self._vendor(world, heat), self._ours(world, heat, own)
+        contenders = {"vendor_gemm": vendor, "our_gemm": ours}
         if comm is None:
-            return alone | {"unfused_baseline": vendor}
-        first, second = (comm, vendor) if self.exchange.received is self.a else (vendor, comm)
-        alone |= {"comm_alone": comm, "unfused_baseline": lambda watch: (first(watch), second(watch))}
+            return contenders | {"vendor_unfused": vendor, "our_unfused": ours}
+        contenders |= {
+            "comm_alone": comm,
+            "vendor_unfused": self._in_a_row(vendor, comm),
+            "our_unfused": self._in_a_row(ours, comm),
+        }
+        if own:  # what is fastest alone need not be so after the other half
+            contenders["own_unfused"] = self._in_a_row(*own)
         if _nccl.serves(world):
             _nccl.join(world)
             with_nccl = self.with_nccl(world.size)
-            alone["nccl_unfused"] = lambda _: with_nccl()
-        return alone
+            contenders["nccl_unfused"] = lambda _: with_nccl()
+        return contenders
+
+    def _in_a_row(self, gemm: Contender, comm: Contender) -> Contender:
+        first, second = (comm, gemm) if self.exchange.received is self.a else (gemm, comm)
+        return lambda watch: (first(watch), second(watch))
+
+    def _ours(self, world: World, heat: Heat, own: OwnKernels | None) -> Contender:
+        tuning = gemm_tuning(world, self.a, self.b, ops.Config())
+
+        def by_default(_: Stopwatch) -> None:
+            local_matmul(world._engine, tuning, self.a, self.b, self.product)
+
+        if own is None:
+            return by_default
+        forms = {"default tiles": by_default, "the workload's tiles": own.gemm}
+        return forms[heat(forms)]
 
     def _vendor(self, world: World, heat: Heat) -> Contender:
         """In a partition, torch's choice of kernel races cuBLAS's best few for that many SMs."""
@@ -98,15 +131,12 @@ class Halves:
         return gather_then_multiply if exchange.received is self.a else multiply_then_exchange
 
     def figures(self, total_ms: float, timings: Timings) -> Figures:
-        if "unfused_baseline" not in timings:
+        if "vendor_unfused" not in timings:
             return {}
         ms = {name: timing.ms for name, timing in timings.items()}
-        gemm, comm, unfused = (
-            min(ms["vendor_gemm"], ms["our_gemm"]),
-            ms.get("comm_alone"),
-            ms["unfused_baseline"],
-        )
-        floor = max(gemm, comm or 0)
+        gemm, comm = min(ms["vendor_gemm"], ms["our_gemm"]), ms.get("comm_alone")
+        unfused, floor = min(ms[form] for form in UNFUSED_FORMS if form in ms), max(gemm, comm or 0)
+        saved = unfused - total_ms
         figures = {
             "vendor_gemm_ms": ms["vendor_gemm"],
             "our_gemm_ms": ms["our_gemm"],
@@ -116,9 +146,10 @@ class Halves:
             "unfused_ms": unfused,
             "floor_ms": floor,
             "speedup": unfused / total_ms,
-            "overlap_efficiency": (unfused - total_ms) / (unfused - floor)
-            if comm and unfused > floor
-            else None,
+            "overlap_efficiency": saved / (unfused - floor) if comm and unfused > floor else None,
+            "comm_hidden": saved / comm if comm else None,
+            "vendor_unfused_ms": ms["vendor_unfused"],
+            "vendor_speedup": ms["vendor_unfused"] / total_ms,
         }
         if "nccl_unfused" in ms:
             figures |= {"nccl_unfused_ms": ms["nccl_unfused"], "nccl_speedup": ms["nccl_unfused"] / total_ms}

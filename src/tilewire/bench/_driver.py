@@ -10,6 +10,7 @@ import torch
 import triton
 
 import tilewire
+from tilewire import interpreter
 from tilewire.bench._catalog import WORKLOADS
 from tilewire.bench._data import Draw
 from tilewire.bench._options import Options
@@ -56,8 +57,9 @@ class _Trial:
         self._fill()
         eager, results = workload.subjects(), {}
         for name, subject in eager.items():
-            subject(Stopwatch(self._world))
-            results[name] = workload.used(name)
+            with interpreter.record_launches() as kernels:
+                subject(Stopwatch(self._world))
+            results[name] = workload.used(name) | {"kernels": ", ".join(dict.fromkeys(kernels)) or None}
         subjects = self._in_graphs(eager)
         verdicts = [self._validate(subjects)]
         if options.benchmark:

@@ -17,6 +17,7 @@ _LABEL_WIDTH = 40  # characters, which leave the bars more than half of the pict
 _LINE_INCHES = 0.2
 _MARKS = {
     "unfused_ms": ("unfused baseline", "tab:red"),
+    "vendor_unfused_ms": ("unfused, with the vendor's GEMM", "tab:purple"),
     "nccl_unfused_ms": ("vendor's GEMM and NCCL", "tab:orange"),
     "floor_ms": ("floor (perfect overlap)", "black"),
 }
@@ -68,6 +69,12 @@ def _most_lines(labels: Iterable[str]) -> int:
     return max(len(label.splitlines()) for label in labels)
 
 
+def _marks(results: Sequence[Result]) -> dict[str, tuple[str, str]]:
+    """Where the vendor's GEMM is the faster, its mark would only hide the baseline's."""
+    coincide = all(result.get("vendor_unfused_ms") == result.get("unfused_ms") for result in results)
+    return {key: mark for key, mark in _MARKS.items() if key != "vendor_unfused_ms" or not coincide}
+
+
 def _bars(axes: Any, results: Sequence[Result]) -> None:
     keys, rows = differing(results), range(len(results))
     spread = [
@@ -77,7 +84,7 @@ def _bars(axes: Any, results: Sequence[Result]) -> None:
     axes.barh(
         rows, [result["total_ms"] for result in results], 0.6, xerr=spread, ecolor="grey", label="total"
     )
-    for key, (label, colour) in _MARKS.items():
+    for key, (label, colour) in _marks(results).items():
         if marks := [(row, result[key]) for row, result in enumerate(results) if key in result]:
             tops, bottoms = ([row + side for row, _ in marks] for side in (-0.45, 0.45))
             axes.vlines([ms for _, ms in marks], tops, bottoms, colors=colour, linewidth=2, label=label)
@@ -97,7 +104,7 @@ def _curves(axes: Any, results: Sequence[Result]) -> None:
         axes.plot(
             [p["size"] for p in points], [p["total_ms"] for p in points], "o-", markersize=4, label=label
         )
-    for key, (label, colour) in _MARKS.items():
+    for key, (label, colour) in _marks(results).items():
         if marks := sorted((result["size"], result[key]) for result in results if key in result):
             axes.plot(*zip(*marks, strict=True), "--", color=colour, label=label)
     axes.set_xscale("log", base=2)

@@ -13,7 +13,7 @@ from tilewire._files import replace_text
 from tilewire.bench._options import Options
 from tilewire.timeline._text import inert
 
-SCHEMA = 1
+SCHEMA = 2
 
 Result = dict[str, Any]
 
@@ -43,6 +43,32 @@ def save(path: str, results: Sequence[Result], *, as_list: bool) -> None:
     else:
         text = json.dumps(results if as_list else results[0], indent=2) + "\n"
     replace_text(Path(path), text)
+
+
+def load(path: str | Path) -> list[Result]:
+    """The results in a JSON file of this release or an earlier one, with today's keys."""
+    try:
+        stored = json.loads(Path(path).read_text())
+        results = stored if isinstance(stored, list) else [stored]
+        if not all(isinstance(result, dict) for result in results):
+            raise ValueError("it holds neither a result nor a list of results")
+        return [_upgraded(result) for result in results]
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def _upgraded(result: Result) -> Result:
+    schema = result.get("schema", SCHEMA)  # a script may keep records of its own among the results
+    if schema not in (1, SCHEMA):
+        raise ValueError(f"it has schema {schema!r}, and this tilewire reads 1 and {SCHEMA}")
+    return _from_schema_1(result) if schema == 1 else result
+
+
+def _from_schema_1(old: Result) -> Result:
+    """Its baseline was always the vendor's GEMM. Nothing was timed with ours, so those figures are null."""
+    relative = [key for key in ("unfused_ms", "speedup", "overlap_efficiency") if key in old]
+    new = old | {"schema": SCHEMA} | {f"vendor_{key}": old[key] for key in relative}
+    return new | dict.fromkeys([*relative, "comm_hidden"]) if "vendor_gemm_ms" in old else new
 
 
 def _as_csv(results: Sequence[Result]) -> str:

@@ -26,6 +26,7 @@ class _Figure(NamedTuple):
     show: Callable[[float], str]
     meaning: str = ""  # formatted with the result
     in_sweeps: bool = False
+    on_cpu: bool = True  # the interpreter overlaps nothing, and its FLOP/s are numpy's
 
 
 _FIGURES = {
@@ -34,15 +35,21 @@ _FIGURES = {
     "communication_ms": _Figure("communication", _ms, in_sweeps=True),
     "overlap_ms": _Figure("overlap", _ms, "both running", in_sweeps=True),
     "idle_ms": _Figure("idle", _ms, "neither running", in_sweeps=True),
-    "unfused_ms": _Figure("unfused", _ms, "one step after the other", in_sweeps=True),
+    "unfused_ms": _Figure("unfused", _ms, "the fastest steps, one after the other", in_sweeps=True),
+    "vendor_unfused_ms": _Figure("vendor's unfused", _ms, "the same, with the vendor's GEMM"),
     "nccl_unfused_ms": _Figure("with NCCL", _ms, "the vendor's GEMM and NCCL", in_sweeps=True),
     "floor_ms": _Figure("floor", _ms, "perfect overlap", in_sweeps=True),
     "vendor_gemm_ms": _Figure("vendor's GEMM alone", _ms),
     "our_gemm_ms": _Figure("our GEMM alone", _ms),
     "comm_alone_ms": _Figure("communication alone", _ms, "by {comm_alone_algorithm}, the fastest"),
-    "speedup": _Figure("speedup", "{:.2f}x".format, "unfused / total", in_sweeps=True),
-    "overlap_efficiency": _Figure("overlap efficiency", "{:.2f}".format, "1 is perfect, 0 is none"),
-    "tflops": _Figure("TFLOP/s", _rate, in_sweeps=True),
+    "speedup": _Figure("speedup", "{:.2f}x".format, "unfused / total", in_sweeps=True, on_cpu=False),
+    "overlap_efficiency": _Figure(
+        "overlap efficiency", "{:.2f}".format, "1 is perfect, 0 is none", on_cpu=False
+    ),
+    "comm_hidden": _Figure(
+        "communication hidden", "{:.2f}".format, "(unfused - total) / communication alone", on_cpu=False
+    ),
+    "tflops": _Figure("TFLOP/s", _rate, in_sweeps=True, on_cpu=False),
     "algbw_gb_s": _Figure("algorithm GB/s", _rate, "size / total", in_sweeps=True),
     "busbw_gb_s": _Figure("bus GB/s", _rate, "as nccl-tests defines it", in_sweeps=True),
     "bandwidth_gb_s": _Figure("GB/s", _rate, "of the slowest rank or pair", in_sweeps=True),
@@ -68,6 +75,30 @@ def print_results(results: Sequence[Result]) -> None:
             console.print(f"Tile trace, for Perfetto or tilewire overlap: {printable(result['trace_file'])}")
         if result["debug"]:
             console.print(json.dumps(result, indent=2))
+    if len(results) == len(ran) == 1 and ran[0]["mode"] == "cpu":
+        console.print(_conclusion(ran[0]), style="bold")
+
+
+def _conclusion(result: Result) -> str:
+    """What a run on a CPU does show."""
+    size, kernels = result["world_size"], result["kernels"]
+    ranks = f"{size} ranks" if size > 1 else "1 rank"
+    ran = f"Ran {' and '.join(kernels.rsplit(', ', 1)) if kernels else 'only torch'} on {ranks}."
+    verdicts = {
+        True: "Every rank's result was right.",
+        False: "A result was WRONG.",
+        None: "Nothing was checked.",
+    }
+    return f"{ran} {verdicts[result['success']]}"
+
+
+def _shown(result: Result, key: str) -> Any:
+    """The figure, or None if this result's table leaves it out."""
+    if result["mode"] == "cpu" and not _FIGURES[key].on_cpu:
+        return None
+    if key == "vendor_unfused_ms" and "vendor_gemm_ms" not in result:
+        return None
+    return result.get(key)
 
 
 def _print_whole(console: Console, table: Table) -> None:
@@ -83,7 +114,7 @@ def _print_one(console: Console, result: Result) -> None:
     for justify in ("left", "right", "left"):
         table.add_column(justify=justify)
     for key, figure in _FIGURES.items():
-        if result.get(key) is not None:
+        if _shown(result, key) is not None:
             meaning = _spread(result) if key == "total_ms" else figure.meaning.format_map(result)
             table.add_row(figure.label, figure.show(result[key]), meaning)
     table.add_row("validation", _verdict(result), "on every rank" if result["success"] else "")
@@ -122,11 +153,11 @@ def _side_by_side(results: Sequence[Result]) -> Table:
     shown = {
         key: figure
         for key, figure in _FIGURES.items()
-        if figure.in_sweeps and any(result.get(key) is not None for result in results)
+        if figure.in_sweeps and any(_shown(result, key) is not None for result in results)
     }
     table = _table(["run", *settings, *(figure.label for figure in shown.values()), "validation"])
     for number, result in enumerate(results, 1):
-        figures = (_cell(result.get(key), figure.show) for key, figure in shown.items())
+        figures = (_cell(_shown(result, key), figure.show) for key, figure in shown.items())
         table.add_row(str(number), *(describe(result, key) for key in settings), *figures, _verdict(result))
     return table
 

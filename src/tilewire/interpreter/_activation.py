@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -26,6 +29,18 @@ from tilewire.interpreter._streams import current_stream
 from tilewire.language._target import install
 
 _GPU_OPTIONS = {field.name for options in (CUDAOptions, HIPOptions) for field in dataclasses.fields(options)}
+_launched: ContextVar[list[str] | None] = ContextVar("launched", default=None)
+
+
+@contextmanager
+def record_launches() -> Iterator[list[str]]:
+    """The names of the kernels that this thread sends to the interpreter within the block, in order."""
+    names: list[str] = []
+    token = _launched.set(names)
+    try:
+        yield names
+    finally:
+        _launched.reset(token)
 
 
 def _scalar(value: float, type_name: str) -> tl.tensor:
@@ -79,6 +94,8 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
         raise ValueError(f"a grid is one to three lengths, not {grid}")
     if 0 in grid:
         return
+    if (names := _launched.get()) is not None:
+        names.append(kernel.__name__)
     with interpreting:
         arguments, tensors = dict(bound.arguments), []
         for parameter in kernel.params:

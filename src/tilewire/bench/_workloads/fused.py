@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 
 from tilewire import ops
-from tilewire.bench._baselines import Exchange, Halves
+from tilewire.bench._baselines import UNFUSED_FORMS, Exchange, Halves
 from tilewire.bench._data import Check, Draw, tolerance
 from tilewire.bench._options import Options
 from tilewire.bench._workload import Contenders, Figures, Heat, Operation, Timings, round_up, total
@@ -27,7 +27,7 @@ def tflops(options: Options, ms: float) -> float:
 class FusedGemm(Operation):
     """`out = operation(x, weight.T)`. The weight is (N, K), as in `nn.Linear`."""
 
-    checked_baselines = ("unfused_baseline",)
+    checked_baselines = UNFUSED_FORMS
     algorithm_on_cpu: ClassVar[str] = "overlapped"
     weight: torch.Tensor
     out: torch.Tensor

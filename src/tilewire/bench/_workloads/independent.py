@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from tilewire.bench._baselines import Exchange, Halves, gemm_tuning
+from tilewire.bench._baselines import UNFUSED_FORMS, Exchange, Halves, OwnKernels, gemm_tuning
 from tilewire.bench._data import Check, Draw, tolerance
 from tilewire.bench._kernels.transfers import tilewire_all_reduce_tiles, tilewire_all_scatter_tiles
 from tilewire.bench._options import Options
@@ -28,7 +28,7 @@ from tilewire.ops._heuristics import MAX_PROGRAMS, Tuning
 from tilewire.runtime import World
 from tilewire.runtime._gpu import compile_options
 from tilewire.runtime._steps import Launch
-from tilewire.runtime._timer import Phases, Stopwatch
+from tilewire.runtime._timer import Contender, Phases, Stopwatch
 
 _GEMM, _COMM = "gemm", "communication"
 _WARPS = 8
@@ -36,6 +36,7 @@ _SMS_FOR_EACH_MOVER = 8
 
 
 class Independent(Workload):
+    checked_baselines = UNFUSED_FORMS
     kernel: ClassVar[Any]
     vectors_in_flight: ClassVar[int]  # for each thread, from each source
 
@@ -98,14 +99,16 @@ class Independent(Workload):
     def launches(self) -> dict[str, Launch]:
         launches = {}
         if not self.options.only_comm:
-            gemm = Gemm(self.world._engine, self.tuning, self.a[None], self.weight.T, None)
-            launches[_GEMM] = gemm.launch(self.product, ALONE)
+            launches[_GEMM] = self._gemm(self.tuning)
         if not self.options.only_gemm:
-            launches[_COMM] = self._transfer()
+            launches[_COMM] = self._transfer(self.tuning, leads_gemm=self.concurrent)
         return launches
 
-    def _transfer(self) -> Launch:
-        tuning, x, full_vector = self.tuning, self.exchange.sent, 16 // self.dtype.itemsize
+    def _gemm(self, tuning: Tuning) -> Launch:
+        return Gemm(self.world._engine, tuning, self.a[None], self.weight.T, None).launch(self.product, ALONE)
+
+    def _transfer(self, tuning: Tuning, *, leads_gemm: bool = False) -> Launch:
+        x, full_vector = self.exchange.sent, 16 // self.dtype.itemsize
         vector = 1 if x.shape[1] % full_vector else full_vector
         strip = _WARPS * 32 * self.vectors_in_flight * vector
         constants = {
@@ -120,7 +123,7 @@ class Independent(Workload):
             "maxnreg": 255,  # left to itself, ptxas spills to fit two programs on an SM
         }
         args = (x, self.message, *self.message.shape, tuning.group_m)
-        return Launch(self.kernel, tuning.comm_sms, args, constants, leads_gemm=self.concurrent)
+        return Launch(self.kernel, tuning.comm_sms, args, constants, leads_gemm=leads_gemm)
 
     def subjects(self) -> Contenders:
         return {self.options.workload: self._side_by_side if self.concurrent else self._in_turn}
@@ -153,7 +156,20 @@ class Independent(Workload):
         return used
 
     def baselines(self, heat: Heat) -> Contenders:
-        return self.halves.contenders(self.world, heat) if self.both else {}
+        if not self.both:
+            return {}
+        engine, tuning = self.world._engine, self.tuning
+        if self.concurrent:  # in a row, each kernel has all the SMs
+            sms = engine.hardware.sms
+            config = dataclasses.replace(self.config(), gemm_sms=sms)
+            tuning = gemm_tuning(self.world, self.a, self.weight.T, config)
+            tuning = dataclasses.replace(tuning, comm_sms=min(sms, MAX_PROGRAMS))
+
+        def alone(launch: Launch) -> Contender:
+            return lambda _: engine.run([launch], signature=1)
+
+        own = OwnKernels(alone(self._gemm(tuning)), alone(self._transfer(tuning)))
+        return self.halves.contenders(self.world, heat, own)
 
     def figures(self, subject: str, timings: Timings) -> Figures:
         timing = timings[subject]

@@ -68,7 +68,8 @@ class AllReduceRmsNorm(Operation):
             figures |= {
                 "comm_alone_ms": timings["comm_alone"].ms,
                 "comm_alone_algorithm": self.comm_algorithm,
-                "unfused_ms": unfused.ms,
-                "speedup": unfused.ms / timing.ms,
+                # There is no GEMM to choose, so the two baselines are one.
+                **dict.fromkeys(("unfused_ms", "vendor_unfused_ms"), unfused.ms),
+                **dict.fromkeys(("speedup", "vendor_speedup"), unfused.ms / timing.ms),
             }
         return figures
