@@ -114,10 +114,10 @@ def shots(
     # In one shot, peers would still be reading an input that we overwrite.
     x_offset = NOT_SYMMETRIC if one_shot and x.data_ptr() == out.data_ptr() else launcher.offset_of(x)
     args = (x, out, launcher.workspace(x.dtype), count, span, x_offset, launcher.offset_of(out), *gate)
-    follower = gate.producers > 0
+    dependent = gate.producers > 0
     constants = {"SHOTS": 1 if one_shot else 2, "OP": op, "RANKS": launcher.size}
-    constants |= rounds.constants(launcher, vector, beside_gemm=follower)
-    return Launch(tilewire_all_reduce, programs, args, constants, dependent=follower)
+    constants |= rounds.constants(launcher, vector, beside_gemm=dependent)
+    return Launch(tilewire_all_reduce, programs, args, constants, dependent=dependent)
 
 
 def _ring(launcher: Launcher, x: torch.Tensor, out: torch.Tensor, op: str, programs: int) -> Launch:

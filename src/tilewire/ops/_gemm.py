@@ -160,7 +160,7 @@ class Gemm:
         role: int,
         feed: Feed = _NO_FEED,
         *,
-        follower: bool = False,
+        dependent: bool = False,
         in_turn: bool = False,
     ) -> Launch:
         """A producer gives every shard a row of tiles at a time, unless it is to finish them `in_turn`."""
@@ -174,7 +174,7 @@ class Gemm:
         if role != ALONE:
             constants |= self._leaving_registers()
         args = (*tensors, c.stride(0), *tiling, self.whole_tiles, self._paced, prompt, *feed)
-        return Launch(kernels.tilewire_gemm, self.programs, args, constants, dependent=follower)
+        return Launch(kernels.tilewire_gemm, self.programs, args, constants, dependent=dependent)
 
     def launch_pull(self, c: torch.Tensor, out: torch.Tensor, offset: int) -> Launch:
         """`c` is a part of the dense `out`. Peers find our shard at `offset` on the heap."""

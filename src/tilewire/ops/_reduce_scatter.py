@@ -93,13 +93,17 @@ def one_shot(
     programs: int,
     gate: Gate = NO_GATE,
 ) -> Launch:
-    vector, follower = rounds.vector(x, run), gate.producers > 0
+    vector, dependent = rounds.vector(x, run), gate.producers > 0
     programs, span = rounds.deal(
         launcher, out.numel(), x.element_size(), programs, vector, launcher.size, gate
     )
     args = (x, out, launcher.workspace(x.dtype), out.numel(), run, span, launcher.offset_of(x), *gate)
-    constants = {"OP": op, "RANKS": launcher.size, **rounds.constants(launcher, vector, beside_gemm=follower)}
-    return Launch(tilewire_reduce_scatter, programs, args, constants, dependent=follower)
+    constants = {
+        "OP": op,
+        "RANKS": launcher.size,
+        **rounds.constants(launcher, vector, beside_gemm=dependent),
+    }
+    return Launch(tilewire_reduce_scatter, programs, args, constants, dependent=dependent)
 
 
 def pipeline(
