@@ -207,7 +207,7 @@ def test_only_json_needs_msgspec_and_the_table_reader_needs_no_numpy():
     script = f"""
 import io, sys
 sys.modules["msgspec"] = None
-import tilewire.timeline._tables
+import tilewire.text
 assert "numpy" not in sys.modules
 print(tilewire.timeline.analyze(io.BytesIO({CSV.encode()!r}))["devices"][0]["kernels"])
 tilewire.timeline.analyze(io.BytesIO({KINETO.encode()!r}))

@@ -24,7 +24,7 @@ from tests.timeline.samples import (
     write_nsys,
 )
 from tilewire.timeline import TraceError, analyze
-from tilewire.timeline._readers import unpack
+from tilewire.timeline.readers import unpack
 
 
 @pytest.mark.parametrize("victim", [b"gemm", b"relu"], ids=["first", "last"])

@@ -242,3 +242,10 @@ def test_encodings_line_ends_and_chatter(text, encoding):
     chatter = '[W1225 kineto.cpp:7] warming up\n{"steps": 3}\n\x1b[32mProcessing [a.sqlite]\x1b[0m\n\n'
     for line_end in ("\n", "\r\n", "\r"):
         assert_scene(report_of((chatter + text).replace("\n", line_end).encode(encoding)))
+
+
+@pytest.mark.parametrize("shift", range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_character_that_straddles_the_sampled_bytes_does_not_change_the_encoding(encoding, shift):
+    log = " " * shift + LOG.replace(" us", " µs") + ("行列" * 20 + "\n") * 4000
+    assert_scene(report_of(log.encode(encoding)))

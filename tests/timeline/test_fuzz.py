@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.timeline.samples import TILE_TRACE_V1, report_of, write_nsys
 from tests.timeline.test_formats import FORMATS
 from tilewire.timeline import TraceError
-from tilewire.timeline._readers.json_repair import repair
+from tilewire.timeline.readers.json_repair import repair
 
 ROUNDS = int(os.environ.get("TILEWIRE_FUZZ_ROUNDS", "60"))
 SPLINTERS = [

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.timeline.samples import device_of, figures
-from tilewire.timeline import _intervals
-from tilewire.timeline._intervals import Cover, count_pairs, list_pairs, max_concurrency
+from tilewire.timeline import intervals as _intervals
+from tilewire.timeline.intervals import Cover, count_pairs, list_pairs, max_concurrency
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 interval = st.tuples(st.integers(-10, 30), st.integers(0, 12)).map(lambda pair: (pair[0], sum(pair)))

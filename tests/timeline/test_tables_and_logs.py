@@ -5,10 +5,8 @@ import itertools
 import pytest
 
 from tests.timeline.samples import CSV, LOG, NCCL, assert_scene, device_of, names, report_of
+from tilewire.text import Notes, find_table, read_lines
 from tilewire.timeline import TraceError
-from tilewire.timeline._problems import Notes
-from tilewire.timeline._tables import find_table
-from tilewire.timeline._text import read_lines
 
 
 def table(header, *rows):

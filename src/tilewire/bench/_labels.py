@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilewire.bench._results import Result
 from tilewire.bench._values import format_bytes
-from tilewire.timeline._text import printable
+from tilewire.text import printable
 
 _PROBLEM = ("m", "n", "k", "m_comm", "n_comm", "size", "datatype", "algorithm", "schedule", "graph")
 _PLACE = ("num_ranks", "mode", "link", "input_memory", "output_memory")

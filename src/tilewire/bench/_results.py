@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewire._files import replace_text
 from tilewire.bench._options import Options
-from tilewire.timeline._text import inert
+from tilewire.text import inert
 
 SCHEMA = 1
 

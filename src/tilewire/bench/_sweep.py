@@ -10,10 +10,7 @@ from typing import Any
 
 from tilewire.bench._catalog import configurations
 from tilewire.bench._options import FILES, OPTIONS, Options
-from tilewire.timeline._numbers import parse_number
-from tilewire.timeline._problems import Notes
-from tilewire.timeline._tables import Table, find_table
-from tilewire.timeline._text import read_lines
+from tilewire.text import Notes, Table, find_table, parse_number, read_lines
 
 
 def _plain(heading: str) -> str:

@@ -14,7 +14,7 @@ from tilewire.bench._results import Result
 from tilewire.bench._sweep import read_sweep
 from tilewire.bench._traces import trace_paths
 from tilewire.cli.run_options import add_options, given_options
-from tilewire.timeline._text import printable
+from tilewire.text import printable
 
 _DESCRIPTION = """\
 Check a workload on every rank, and time it beside its baselines.

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from tilewire.bench._labels import caveat, describe, differing, heading
 from tilewire.bench._results import Result
-from tilewire.timeline._text import printable
+from tilewire.text import printable
 
 
 def _ms(value: float) -> str:

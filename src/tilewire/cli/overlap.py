@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tilewire import timeline
-from tilewire.timeline._text import printable
+from tilewire.text import printable
 
 _DESCRIPTION = """\
 Show whether kernels overlapped, and where the time went.

@@ -8,8 +8,8 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from tilewire.timeline import _wording
-from tilewire.timeline._text import printable
+from tilewire.text import printable
+from tilewire.timeline.output import wording
 
 _DEVICES_IN_FULL = 8
 _PIPED_WIDTH = 200
@@ -28,25 +28,25 @@ def print_report(report: dict[str, Any], *, top: int | None, every_device: bool)
         if not is_abridged or all(entry[key] == slowest[key] for key in ("file", "rank", "device")):
             _print_device(console, entry, top)
     if slowest:
-        _print_table(console, _wording.overview(entries))
-        _print_line(console, _wording.slowest(slowest), "bold")
+        _print_table(console, wording.overview(entries))
+        _print_line(console, wording.slowest(slowest), "bold")
     if is_abridged:
         _print_line(console, "Only the slowest rank is shown in full; --why or --top 0 shows all.", "dim")
 
 
 def _print_device(console: Console, entry: dict[str, Any], top: int | None) -> None:
-    _print_line(console, _wording.heading(entry), "bold cyan")
-    _print_line(console, _wording.verdict(entry))
+    _print_line(console, wording.heading(entry), "bold cyan")
+    _print_line(console, wording.verdict(entry))
     console.line()
-    _print_table(console, _wording.breakdown(entry))
-    _print_table(console, _wording.kernels(entry, top))
-    _print_table(console, _wording.name_pairs(entry, top))
-    _print_table(console, _wording.stretches(entry, "exposed_stretches"))
-    _print_table(console, _wording.stretches(entry, "idle_stretches"))
+    _print_table(console, wording.breakdown(entry))
+    _print_table(console, wording.kernels(entry, top))
+    _print_table(console, wording.name_pairs(entry, top))
+    _print_table(console, wording.stretches(entry, "exposed_stretches"))
+    _print_table(console, wording.stretches(entry, "idle_stretches"))
     if "pairs" in entry:
         _print_line(console, f"Overlapping pairs: {len(entry['pairs']) or 'none'}", "bold")
         for pair in entry["pairs"]:
-            print(printable(_wording.pair(pair, entry["origin_ns"])))
+            print(printable(wording.pair(pair, entry["origin_ns"])))
         console.line()
 
 
@@ -54,7 +54,7 @@ def _print_line(console: Console, text: str, style: str = "") -> None:
     console.print(Text(printable(text), style), soft_wrap=True)
 
 
-def _print_table(console: Console, table: _wording.Table) -> None:
+def _print_table(console: Console, table: wording.Table) -> None:
     if not table.rows:
         return
     heading, *rows = _lay_out(table, console.width)
@@ -66,7 +66,7 @@ def _print_table(console: Console, table: _wording.Table) -> None:
     console.line()
 
 
-def _lay_out(table: _wording.Table, room: int) -> list[str]:
+def _lay_out(table: wording.Table, room: int) -> list[str]:
     """The heading and each row as text. Numbers are never cut; text shares the room that they leave."""
     rows = [[printable(cell) for cell in row] for row in (table.columns, *table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

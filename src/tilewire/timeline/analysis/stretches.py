@@ -1,0 +1,167 @@
+"""The largest stretches of exposed communication and of idleness, and their causes.
+
+A cause that is a period (a wait, a synchronisation, a late launch, a copy) must fill half of the stretch.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewire.timeline.analysis.figures import Json
+from tilewire.timeline.intervals import Cover
+from tilewire.timeline.model import MISSING, Device, Kind, Spans, cover
+from tilewire.timeline.times import format_time
+
+Cause = tuple[str, str]
+"""A keyword for programs, and the evidence for people."""
+
+_UNKNOWN: Cause = ("unknown", "the file has no evidence for a cause")
+
+
+class _Periods:
+    """Spans, indexed so that asking about one stretch does not scan them all."""
+
+    def __init__(self, spans: Spans) -> None:
+        self.spans = spans[np.argsort(spans["start"], kind="stable")]
+        self._cover = cover(spans)
+        self._starts = self.spans["start"].copy()
+        self._reach = np.maximum.accumulate(self.spans["end"])
+
+    def longest_in(self, start: int, end: int) -> np.void:
+        """The span with the most time in a stretch that some span touches."""
+        near = self.spans[
+            np.searchsorted(self._reach, start, side="right") : np.searchsorted(self._starts, end)
+        ]
+        longest: np.void = near[np.argmax(near["end"].clip(max=end) - near["start"].clip(min=start))]
+        return longest
+
+    def filling(self, start: int, end: int) -> int:
+        """The time that these spans take of a stretch, if it is at least half; else 0."""
+        covered = int(self._cover.within(np.array([start]), np.array([end]))[0])
+        return covered if 2 * covered >= end - start else 0
+
+    def around(self, time: int) -> tuple[np.void | None, np.void | None]:
+        """The last span to start before `time`, and the first to start from it on."""
+        index = int(np.searchsorted(self._starts, time))
+        before = self.spans[index - 1] if index else None
+        return before, self.spans[index] if index < len(self.spans) else None
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What a device did, before any filter: leaving a kernel out of the figures does not undo it."""
+
+    device: Device
+    peers: list[Device]
+    compute: _Periods
+    syncs: _Periods
+    copies: _Periods
+    joining: _Periods
+    """The part of each collective before its last rank arrived."""
+    waits: _Periods
+    """A tile trace's. They explain only idleness: one program's wait does not slow another's transfer."""
+
+
+class Stretches:
+    def __init__(self, device: Device, top: int | None) -> None:
+        self._device, self._top = device, top
+        self._evidence: _Evidence | None = None
+
+    def explain_with(self, unfiltered: Device, peers: list[Device]) -> None:
+        """Give each stretch a cause. `peers` are all devices, in the order that `straggler` counts them."""
+        late = unfiltered.spans[unfiltered.spans["wait"] > 0]
+        late["end"] = late["start"] + late["wait"]
+        self._evidence = _Evidence(
+            unfiltered,
+            peers,
+            compute=_Periods(unfiltered.of_kind(Kind.COMPUTE, Kind.FUSED)),
+            syncs=_Periods(unfiltered.syncs),
+            copies=_Periods(unfiltered.of_kind(Kind.COPY)),
+            joining=_Periods(late),
+            waits=_Periods(unfiltered.of_kind(Kind.WAIT)),
+        )
+
+    def exposed(self, exposed_comm: Cover) -> list[Json]:
+        """Each names the communication kernel that fills most of it."""
+        comm = _Periods(self._device.of_kind(Kind.COMM))
+        listed = []
+        for start, end in exposed_comm.longest(self._top):
+            kernel = comm.longest_in(start, end)
+            cause = _why_exposed(self._evidence, start, end, kernel) if self._evidence else None
+            listed.append(self._describe(start, end, kernel, cause))
+        return listed
+
+    def idle(self, idle: Cover) -> list[Json]:
+        """Each names the kernel that ends it."""
+        kernels = _Periods(self._device.kernels)
+        listed = []
+        for start, end in idle.longest(self._top):
+            _, kernel = kernels.around(end)
+            assert kernel is not None, "idleness lies inside the span, so a kernel ends it"
+            cause = _why_idle(self._evidence, start, end, kernel) if self._evidence else None
+            listed.append(self._describe(start, end, kernel, cause))
+        return listed
+
+    def _describe(self, start: int, end: int, kernel: np.void, cause: Cause | None) -> Json:
+        stretch = {
+            "start_ns": start,
+            "end_ns": end,
+            "length_ns": end - start,
+            "kernel": self._device.names[kernel["name"]],
+            "stream": self._device.labels[kernel["stream"]],
+        }
+        return stretch | {"cause": cause[0], "evidence": cause[1]} if cause else stretch
+
+
+def _why_exposed(evidence: _Evidence, start: int, end: int, kernel: np.void) -> Cause:
+    # Waiting comes first: it makes the kernel itself long, whatever then keeps compute from hiding it.
+    previous, following = evidence.compute.around(end)
+    return (
+        _slower_rank(evidence, start, end)
+        or _shared_stream(evidence, kernel, previous if following is None else following)
+        or _host_sync(evidence, start, end, following)
+        or _late_launch(start, end, following, "compute kernel")
+        or _UNKNOWN
+    )
+
+
+def _why_idle(evidence: _Evidence, start: int, end: int, following: np.void) -> Cause:
+    if waited := evidence.waits.filling(start, end):
+        return "slower_rank", f"it waited {format_time(waited)} for a slower rank's signal"
+    if copying := evidence.copies.filling(start, end):
+        return "copy", f"a copy ran for {format_time(copying)} of it"
+    return (
+        _host_sync(evidence, start, end, following)
+        or _late_launch(start, end, following, "kernel")
+        or _UNKNOWN
+    )
+
+
+def _slower_rank(evidence: _Evidence, start: int, end: int) -> Cause | None:
+    if not (waited := evidence.joining.filling(start, end)):
+        return None
+    whom = evidence.peers[evidence.joining.longest_in(start, end)["straggler"]].title
+    return "slower_rank", f"it waited {format_time(waited)} for a slower rank: {whom}"
+
+
+def _shared_stream(evidence: _Evidence, kernel: np.void, neighbour: np.void | None) -> Cause | None:
+    stream = evidence.device.labels[kernel["stream"]]
+    if neighbour is None or stream is None or neighbour["stream"] != kernel["stream"]:
+        return None
+    return "shared_stream", f"it shares stream {stream} with compute"
+
+
+def _host_sync(evidence: _Evidence, start: int, end: int, following: np.void | None) -> Cause | None:
+    if not (blocked := evidence.syncs.filling(start, end)):
+        return None
+    call = evidence.syncs.longest_in(start, end)
+    if following is not None and MISSING < following["launch"] < max(call["start"], start):
+        return None  # the next kernel was queued already, so the host held nothing up
+    name = evidence.device.names[call["name"]]
+    return "host_sync", f"the host was synchronising for {format_time(blocked)} of it, in {name}"
+
+
+def _late_launch(start: int, end: int, following: np.void | None, what: str) -> Cause | None:
+    if following is None or 2 * (delay := int(following["launch"]) - start) < end - start:
+        return None
+    return "late_launch", f"the next {what} was launched late, {format_time(delay)} after it began"

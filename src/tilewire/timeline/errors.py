@@ -1,0 +1,11 @@
+"""Why a file cannot be analysed."""
+
+from tilewire.errors import TilewireError
+
+
+class TraceError(TilewireError, ValueError):
+    """A file cannot be analysed. The message is one line that names the file and the cause."""
+
+
+class NoKernels(TraceError):
+    """Nothing was found. If the file is cut short, that is the likelier cause."""

@@ -1,0 +1,1 @@
+"""Figures and devices as sentences, tables and files."""

@@ -1,0 +1,139 @@
+"""`analyze` and its result."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tilewire.timeline import options
+from tilewire.timeline.analysis import figures, ranks
+from tilewire.timeline.analysis.figures import Breakdown, Json
+from tilewire.timeline.analysis.pairs import MAX_LISTED_PAIRS, name_pairs, overlapping_pairs
+from tilewire.timeline.analysis.stretches import Stretches
+from tilewire.timeline.errors import TraceError
+from tilewire.timeline.model import Device
+from tilewire.timeline.options import OneOrMany, Regex
+from tilewire.timeline.output import export, page
+from tilewire.timeline.readers.sources import Progress, Source, load
+
+SCHEMA = 1
+
+
+class Report(dict[str, Any]):
+    """What `analyze` returns: the dictionary that `tilewire overlap --json` prints, able to write files.
+
+    Its keys are `schema`, `warnings`, `devices` and `slowest_rank`.
+    """
+
+    _devices: list[Device]
+    _inputs: set[str]
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write a row for each kernel name of each device; if the report has pairs, for each pair instead."""
+        self._write(path, export.csv_text(self["devices"]))
+
+    def write_perfetto(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace for ui.perfetto.dev, with tracks for overlap and exposed communication."""
+        self._write(path, export.perfetto_text(self._devices))
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page with the figures and a zoomable timeline."""
+        self._write(path, page.html_text(self, self._devices))
+
+    def _write(self, path: str | os.PathLike[str], text: str) -> None:
+        target = Path(path)
+        if target.is_file() and any(Path(name).is_file() and target.samefile(name) for name in self._inputs):
+            raise ValueError(f"{target} is one of the traces that were read; write to another file")
+        target.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def analyze(
+    source: Source | Iterable[Source],
+    *,
+    pairs: bool = False,
+    why: bool = False,
+    top: int = 10,
+    name: OneOrMany[Regex] = None,
+    device: OneOrMany[int | str] = None,
+    stream: OneOrMany[int | str] = None,
+    step: OneOrMany[int] = None,
+    start: int | str | None = None,
+    end: int | str | None = None,
+    comm: OneOrMany[Regex] = None,
+    fused: OneOrMany[Regex] = None,
+    pattern: Regex | None = None,
+    unit: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Measure how the kernels in profiler files overlap. Times are integer nanoseconds.
+
+    Args:
+        source: A file, a folder of ranks, "-" for standard input, a binary file object, or a list of these.
+        pairs: List every overlapping pair of kernels.
+        why: Give each listed stretch of exposed communication or idleness a cause.
+        top: How many of the largest stretches to list; 0 lists all.
+        name: Keep kernels whose name has a match. This and the next three take one value or several.
+        device: Keep these devices.
+        stream: Keep these streams.
+        step: Keep what these profiler steps launched, or these iterations of a log.
+        start: Keep time from here on, counted from each file's first kernel: nanoseconds, or such as "2ms".
+        end: Keep time before this. A kernel that crosses `start` or `end` is cut there.
+        comm: Count kernels whose name has a match as communication.
+        fused: Count kernels whose name has a match as fused.
+        pattern: Read logs with this expression. It needs the groups `name`, `start`, and `end` or `duration`.
+        unit: The unit of times in a CSV or log that states none.
+        progress: Called with (files read, files in all).
+
+    Raises:
+        TraceError: A file is of no known format, is past a limit, or has no kernel that passes the filters.
+    """
+    if not isinstance(top, int) or top < 0:
+        raise ValueError(f"top {top!r} is not a count")
+    reading = options.read_options(pattern, unit, comm, fused)
+    selection = options.selection(name, device, stream, step, start, end)
+
+    devices, warnings = load(source, reading, progress)
+    ranks.mark_waits(devices)
+    chosen, entries = [], []
+    for whole in devices:
+        if part := selection.apply(whole):
+            stretches = Stretches(part, top or None)
+            if why:
+                stretches.explain_with(whole, devices)
+            chosen.append(part)
+            entries.append(_entry(part, stretches, warnings))
+    if not chosen:
+        raise selection.nothing_left(devices)
+    if pairs:
+        _add_pairs(chosen, entries)
+
+    slowest = ranks.slowest_rank(devices, chosen, entries)
+    report = Report(schema=SCHEMA, warnings=warnings, devices=entries, slowest_rank=slowest)
+    report._devices, report._inputs = chosen, {os.path.realpath(device.file) for device in devices}
+    return report
+
+
+def _entry(device: Device, stretches: Stretches, warnings: list[str]) -> Json:
+    time = Breakdown.of(device)
+    entry = figures.totals(device, time)
+    entry["by_kernel"] = figures.by_kernel(device, time)
+    entry["name_pairs"] = name_pairs(device, time, warnings)
+    entry["exposed_stretches"] = stretches.exposed(time.exposed_comm)
+    entry["idle_stretches"] = stretches.idle(time.idle)
+    hint = (
+        f"{device.file}: fused kernels count as compute, and a profiler cannot see the overlap inside them; "
+        "for tilewire's, record it with `tilewire bench --trace_tiles` or `world.trace`"
+    )
+    if entry["fused_ns"] and hint not in warnings:
+        warnings.append(hint)
+    return entry
+
+
+def _add_pairs(devices: list[Device], entries: list[Json]) -> None:
+    if (count := sum(entry["overlapping_pairs"] for entry in entries)) > MAX_LISTED_PAIRS:
+        raise TraceError(
+            f"{count:,} pairs overlap, and at most {MAX_LISTED_PAIRS:,} can be listed: "
+            "filter by name, device, stream, step or time"
+        )
+    for device, entry in zip(devices, entries, strict=True):
+        entry["pairs"] = overlapping_pairs(device)
