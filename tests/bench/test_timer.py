@@ -1,12 +1,13 @@
 """What `tw.do_bench` counts. Each delay is far longer than the work, so a busy machine changes no verdict."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import tilewire as tw
-from tilewire.runtime.measure.timer import compare_times
+from tilewire.runtime.measure.timer import Stopwatch, compare_times
 
 DELAY_MS = 300
 
@@ -40,7 +41,7 @@ def with_a_delay_in(world, place):
         setup = (lambda: delay(world)) if place == "setup" else None
         return tw.do_bench(work, world, setup=setup, warmup=int(place == "warm-up"), repeat=1)
     finally:
-        vars(world).pop("_meet", None)
+        vars(world).pop("_sync_and_gather", None)
 
 
 @pytest.mark.parametrize("place", ["setup", "barrier", "arrival", "warm-up"])
@@ -83,6 +84,19 @@ def test_the_total_has_its_own_timestamps_and_phases_are_the_slowest_ranks(ranks
     assert start >= DELAY_MS
     assert end - start >= 10
     assert timing.ms - end >= DELAY_MS
+
+
+def stamps_around_an_async_call(world):
+    """What `out` holds at each timestamp."""
+    x, out, seen, stamp = torch.ones(64), torch.zeros(64), [], Stopwatch.stamp
+    with mock.patch.object(Stopwatch, "stamp", lambda watch: (stamp(watch), seen.append(out[0].item()))[0]):
+        tw.do_bench(lambda: tw.all_reduce(x, world, out=out, async_op=True), world, warmup=0, repeat=1)
+    return seen
+
+
+@pytest.mark.cpu
+def test_an_operation_that_nothing_waits_for_is_counted(ranks):
+    assert ranks(2).run(stamps_around_an_async_call) == [[0, 2]] * 2
 
 
 def order_of_calls(world):

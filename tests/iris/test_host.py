@@ -68,6 +68,22 @@ def test_factories_have_iris_defaults_and_errors(ranks):
     ranks(2).run(use_factories)
 
 
+def move_to_the_heap(world):
+    ctx, flat = iris.iris(allocator_type="vmem", world=world), torch.zeros(6, device=world.device)
+    with pytest.raises(RuntimeError, match="other views"):
+        ctx.as_symmetric(flat[:3])
+    matrix, row = flat.view(2, 3), flat[3:]
+    with pytest.raises(RuntimeError, match="other views"):
+        ctx.as_symmetric(matrix)
+    del row
+    ctx.as_symmetric(matrix).add_(2)
+    return flat.tolist(), matrix.tolist()
+
+
+def test_vmem_leaves_no_view_behind(ranks):
+    assert ranks(2).run(move_to_the_heap) == [([2] * 6, [[2] * 3] * 2)] * 2
+
+
 def allocate_in_a_row(world):
     ctx = iris.iris(world=world)
     alignment = ctx.heap_size // 16

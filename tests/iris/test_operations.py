@@ -78,6 +78,23 @@ def test_fused_gemms(ranks, mode):
     ranks(2, check=mode == "cpu").run(run_gemms)
 
 
+def forbid_tf32(world):
+    ctx, (out, a, b) = iris.iris(world=world), torch.ones(3, 16, 16, device=world.device)
+    matmul, config = torch.backends.cuda.matmul, FusedConfig(allow_tf32=False)
+    ctx.ops.matmul_all_reduce(out, a, b, config=config)
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with pytest.raises(ValueError, match="allow_tf32=False"):
+            ctx.ops.matmul_all_reduce(out, a, b, config=config)
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.cpu
+def test_tf32_is_never_used_against_the_config(ranks):
+    ranks(2).run(forbid_tf32)
+
+
 def scatter_bands(world):
     ctx, shapes = iris.iris(world=world), [(64, 32), (32, 32), (64,)]
     xs, weights, biases = (exact(world, shape, torch.float16, largest=2) for shape in shapes)

@@ -101,7 +101,7 @@ class FusedConfig:
 
     `num_sms` is the number of programs that multiply, and `all_reduce_variant` chooses the algorithm.
     `block_size_m`, `block_size_n` and `group_size_m` say which tiles a rank owns in `matmul_reduce_scatter`.
-    The rest have no effect.
+    TF32 follows torch's setting, and `allow_tf32=False` is refused while that is on. The rest have no effect.
     """
 
     block_size_m: int = 256

@@ -134,18 +134,19 @@ class Iris(Factories):
         """A symmetric tensor with the shape and values of a contiguous one on this device. Collective.
 
         With the "torch" allocator it is a copy. With "vmem", `external_tensor` moves to the heap, so that
-        the two share their memory; views that were taken of it before stay behind.
+        the two share their memory; other views of it could not follow, so there must be none.
         """
         if external_tensor.device != self.world.device or not external_tensor.is_contiguous():
             raise RuntimeError(
                 f"as_symmetric takes a contiguous tensor on {self.device}; got one on "
                 f"{external_tensor.device} with strides {external_tensor.stride()}"
             )
+        movers = _sole_owners(external_tensor) if self._allocator_type == "vmem" else []
         tensor = self.empty(external_tensor.shape, dtype=external_tensor.dtype)
         tensor.copy_(external_tensor.detach())
         self.world.barrier()
-        if self._allocator_type == "vmem":
-            external_tensor.data = tensor
+        for mover in movers:
+            mover.data = tensor.view(mover.shape)
         return tensor
 
     def debug(self, message: object) -> None:
@@ -200,6 +201,23 @@ def _borrow(world: World, options: dict[str, Any]) -> Lease:
     if options:
         raise TypeError(f"a world that exists takes no options; got {options!r}")
     return Lease(world)
+
+
+def _sole_owners(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """`tensor`, and the tensor that it is a reshape of. Raises if any other shares its memory."""
+    owners, base, storage = [tensor], tensor._base, tensor.untyped_storage()
+    if (
+        base is not None
+        and base.is_contiguous()
+        and (base.dtype, base.numel()) == (tensor.dtype, tensor.numel())
+    ):
+        owners.append(base)
+    if torch._C._storage_Use_Count(storage._cdata) > len(owners) + 1:  # `storage` itself is a user
+        raise RuntimeError(
+            'as_symmetric: with the "vmem" allocator the tensor moves to the heap, and other views of its '
+            "memory would be left behind; take them afterwards, or give a clone"
+        )
+    return owners
 
 
 def _as_sent(value: Any) -> Any:

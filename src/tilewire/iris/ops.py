@@ -46,7 +46,7 @@ def matmul_all_reduce(
 ) -> FusedWorkspace:
     """The sum over ranks of `A @ B`, on every rank: (M, K) and (K, N) give (M, N). `bias` is (M,)."""
     workspace = matmul_all_reduce_preamble(ctx, output_tensor, A, B, config, workspace)
-    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias)
+    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias, config)
     algorithm = MATMUL_ALL_REDUCE_ALGORITHMS[config.all_reduce_variant] if config else "auto"
     ops.matmul_all_reduce(a, b, ctx.world, out=out, algorithm=algorithm, config=_tuning(config))
     if bias is not None:
@@ -71,7 +71,7 @@ def matmul_reduce_scatter(
     It has half the traffic if those are an equal band of rows for each rank, and otherwise as much.
     """
     workspace = matmul_reduce_scatter_preamble(ctx, output_tensor, A, B, config, workspace)
-    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias)
+    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias, config)
     world, how = ctx.world, config or FusedConfig()
     tiling = Tiling(how.block_size_m, how.block_size_n, how.group_size_m)
     if band := tiling.own_band(len(out), world):
@@ -97,7 +97,7 @@ def matmul_all_gather(
 ) -> FusedWorkspace:
     """All ranks' `A @ B`, stacked on every rank: (M/W, K) and (K, N) give (M, N). `bias` is (M/W,)."""
     workspace = _describe("matmul_all_gather", ctx, A, B, workspace, m_shards=ctx.num_ranks)
-    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias)
+    out, a, b, bias = _operands(workspace, output_tensor, A, B, bias, config)
     # Transposed, rows become the columns that ours gathers and gives a bias to.
     ops.matmul_all_gather(b.T, a.T, ctx.world, bias=bias, out=out.T, config=_tuning(config))
     ctx._finish(async_op)
@@ -119,7 +119,7 @@ def all_gather_matmul(
     It gathers and then multiplies; `tw.all_gather_matmul`, which gathers along M, overlaps the two.
     """
     workspace = _describe("all_gather_matmul", ctx, A_sharded, B, workspace, k_shards=ctx.num_ranks)
-    out, a, b, bias = _operands(workspace, output_tensor, A_sharded, B, bias)
+    out, a, b, bias = _operands(workspace, output_tensor, A_sharded, B, bias, config)
     gathered = ops.all_gather(a, ctx.world, dim=1)
     if bias is None:
         torch.mm(gathered, b, out=out)
@@ -210,12 +210,23 @@ def _describe(
 
 
 def _operands(
-    call: FusedWorkspace, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
+    call: FusedWorkspace,
+    out: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    config: FusedConfig | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The four tensors, checked, in the output's type and outside autograd."""
     require_shape(call.operation, "output_tensor", out, *call.shape[:2])
     if torch.promote_types(a.dtype, out.dtype) != out.dtype:
         raise ValueError(f"{call.operation}: output_tensor must be {a.dtype} or wider; got {out.dtype}")
+    uses_tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if uses_tf32 and config and not config.allow_tf32:
+        raise ValueError(
+            f"{call.operation}: allow_tf32=False, but TF32 follows torch's setting, which is on; "
+            'set torch.backends.cuda.matmul.fp32_precision = "ieee"'
+        )
     if bias is not None:
         require_shape(call.operation, "bias, with a value for each row of A,", bias, len(a))
         bias = bias.detach().to(out.dtype)

@@ -133,6 +133,7 @@ class _Runner:
             world._sync_and_gather("do_bench()", None)
         start = watch.stamp()
         contender(watch)
+        world._launcher.begin()  # an operation left on another stream, as by async_op=True, counts too
         end = watch.stamp()
         if held:
             escaped = any(world._exchange("do_bench()", start.query()))
