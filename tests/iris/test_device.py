@@ -153,3 +153,28 @@ def test_a_release_waits_for_every_threads_stores():
         publish, torch.zeros(4), torch.zeros(4, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
     )
     assert "bar.sync" in ptx[ptx.rindex("st.global") : ptx.index("atom.global")]
+
+
+@triton.jit
+def store_as(x, offset, caller, peer, bases, active):
+    iris.store(x + offset, 1, caller, peer, bases, mask=active)
+
+
+def store_from_rank_0(world, offset, caller, peer, active=True):
+    ctx = iris.iris(world=world)
+    x, _neighbour = ctx.zeros(64), ctx.zeros(64)
+    if world.rank == 0:
+        store_as[(1,)](x, offset, caller, peer, ctx.get_heap_bases(), active)
+    ctx.barrier()
+    return x.sum().item()
+
+
+@pytest.mark.cpu
+def test_swapped_ranks_and_overruns_are_errors(ranks):
+    assert ranks(2).run(store_from_rank_0, 63, 0, 1) == [0, 1]
+    assert ranks(2).run(store_from_rank_0, 0, 1, 1) == [1, 0]  # nothing is translated
+    assert ranks(2).run(store_from_rank_0, 0, 1, 0, False) == [0, 0]
+    with pytest.raises(tw.RaceError, match="a caller that is not rank 0"):
+        ranks(2).run(store_from_rank_0, 0, 1, 0)
+    with pytest.raises(tw.RaceError, match=r"byte 256 of argument `x` .* on rank 1"):
+        ranks(2).run(store_from_rank_0, 64, 0, 1)

@@ -23,9 +23,10 @@ from tilewire.interpreter._emulator import Emulator
 from tilewire.interpreter._language import as_jit, as_python, interpreting, semantic
 from tilewire.interpreter._numbers import convert
 from tilewire.interpreter._patches import Patches
+from tilewire.interpreter._pointers import Bounds, Pointer
 from tilewire.interpreter._scheduler import Work
 from tilewire.interpreter._sites import run_program
-from tilewire.interpreter._streams import current_stream
+from tilewire.interpreter._streams import current_stream, wait_to_read
 from tilewire.language.target import install
 
 _GPU_OPTIONS = {field.name for options in (CUDAOptions, HIPOptions) for field in dataclasses.fields(options)}
@@ -48,23 +49,27 @@ def _scalar(value: float, type_name: str) -> tl.tensor:
     return tl.tensor(convert(np.array([value]), dtype), dtype)
 
 
-def _argument(value: Any, annotation: str, tensors: list[torch.Tensor]) -> Any:
+def _argument(name: str, value: Any, tensors: list[tuple[str, torch.Tensor]], annotation: str = "") -> Any:
     """`value` as the kernel sees it. Adds the tensors in it to `tensors`."""
     if hasattr(value, "data_ptr"):
         if value.device.type != "cpu":
             raise ValueError(f"kernels in cpu mode take CPU tensors, not one on {value.device}")
-        tensors.append(value.base if isinstance(value, TensorWrapper) else value)
-        return _scalar(value.data_ptr(), mangle_type(value))
+        tensor = value.base if isinstance(value, TensorWrapper) else value
+        pointer = _scalar(value.data_ptr(), mangle_type(value))
+        if isinstance(tensor, torch.Tensor):  # Triton takes any object with an address and a type
+            tensors.append((name, tensor))
+            pointer.handle.dtype = Pointer(pointer.dtype.element_ty, (Bounds.of(tensor, name),))
+        return pointer
     if isinstance(value, bool):
         return _scalar(value, "i1")
     if isinstance(value, int | float):
         return _scalar(value, annotation or ("fp32" if isinstance(value, float) else mangle_type(value)))
     if isinstance(value, tuple):
-        items = [_argument(item, "", tensors) for item in value]
+        items = [_argument(f"{name}[{index}]", item, tensors) for index, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, TensorDescriptor):
         descriptor = semantic.make_tensor_descriptor(
-            _argument(value.base, "", tensors),
+            _argument(name, value.base, tensors),
             [_scalar(length, "i32") for length in value.shape],
             [*(_scalar(stride, "i64") for stride in value.strides[:-1]), tl.constexpr(value.strides[-1])],
             [tl.constexpr(length) for length in value.block_shape],
@@ -97,12 +102,11 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
     if (names := _launched.get()) is not None:
         names.append(kernel.__name__)
     with interpreting:
-        arguments, tensors = dict(bound.arguments), []
+        arguments, tensors = dict(bound.arguments), list[tuple[str, torch.Tensor]]()
         for parameter in kernel.params:
             if not parameter.is_constexpr:
-                name, found = parameter.name, list[torch.Tensor]()
-                arguments[name] = _argument(arguments[name], parameter.annotation_type, found)
-                tensors += [(name, tensor) for tensor in found]
+                name = parameter.name
+                arguments[name] = _argument(name, arguments[name], tensors, parameter.annotation_type)
         width, height, depth = [*grid, 1, 1][:3]
         body = functools.partial(run_program, as_python(kernel), arguments)
         work = Work(kernel.__name__, body, tensors, (width, height, depth))
@@ -110,10 +114,17 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
         current_stream().submit(work)
 
 
+def _pickle(tensor: torch.Tensor, protocol: int, reduce: Any = torch.Tensor.__reduce_ex__) -> Any:
+    """Pickling, as in `torch.save`, is the one read by the host that torch offers no hook for."""
+    wait_to_read("pickle", tensor)
+    return reduce(tensor, protocol)
+
+
 def _define(patches: Patches) -> None:
     install(Emulator())
     patches.set_attr(JITFunction, "run", _launch)
     patches.set_attr(InterpretedFunction, "run", lambda fn, *args, **kw: _launch(as_jit(fn), *args, **kw))
+    patches.set_attr(torch.Tensor, "__reduce_ex__", _pickle)
     # Times here say nothing about a GPU, and ranks must agree: every configuration ties, so the first wins.
     patches.set_attr(Autotuner, "_bench", lambda *args, **kwargs: [0.0, 0.0, 0.0])
     patches.set_attr(Autotuner, "check_disk_cache", lambda tuner, key, configs, measure: measure())

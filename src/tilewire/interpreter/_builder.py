@@ -14,10 +14,10 @@ from triton.runtime.interpreter import TensorHandle as Handle
 
 from tilewire.interpreter import _memory as memory
 from tilewire.interpreter import _raw as raw
-from tilewire.interpreter._access import RemotePointer, retype_pointer
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import LOAD, STORE, Mode
 from tilewire.interpreter._numbers import Array, convert, numpy_type, saturate, widen
+from tilewire.interpreter._pointers import mixed, retyped
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 _SEMS = {"RELAXED": "relaxed", "ACQUIRE": "acquire", "RELEASE": "release", "ACQUIRE_RELEASE": "acq_rel"}
@@ -64,7 +64,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         return nearest
 
     def create_bitcast(self, src: Handle, dst_type: tl.dtype) -> Handle:
-        dtype = retype_pointer(src.dtype, dst_type.scalar)
+        dtype = retyped(src.dtype, dst_type.scalar)
         return Handle(src.data.view(numpy_type(dtype)), dtype)
 
     def create_splat(self, block_type: tl.block_type, scalar: Handle) -> Handle:
@@ -88,8 +88,15 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_select(self, condition: Handle, lhs: Handle, rhs: Handle) -> Handle:
         # The compiler's integers have no sign, and Triton's library mixes them here.
         chosen = np.where(condition.data, lhs.data, rhs.data.view(lhs.data.dtype))
-        is_remote = isinstance(lhs.dtype.scalar, RemotePointer)  # the choice is, only if both sides are
-        return Handle(chosen, (rhs if is_remote else lhs).dtype.scalar)
+        if lhs.dtype.is_ptr() and condition.data.min() == condition.data.max():
+            return Handle(chosen, (lhs if condition.data.item(0) else rhs).dtype)
+        return Handle(chosen, mixed(lhs.dtype.scalar, rhs.dtype.scalar))
+
+    def create_cat(self, lhs: Handle, rhs: Handle) -> Handle:
+        return Handle(super().create_cat(lhs, rhs).data, mixed(lhs.dtype.scalar, rhs.dtype.scalar))
+
+    def create_join(self, lhs: Handle, rhs: Handle) -> Handle:
+        return Handle(super().create_join(lhs, rhs).data, mixed(lhs.dtype.scalar, rhs.dtype.scalar))
 
     def create_clampf(self, arg: Handle, low: Handle, high: Handle, nans: Any) -> Handle:
         return convert(
@@ -141,7 +148,11 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_atomic_rmw(
         self, op: Any, pointers: Handle, value: Handle, mask: Handle | None, sem: Any, scope: Any
     ) -> Handle:
-        return Lanes(pointers, mask).update(_mode("update", sem, scope), op.name, value)
+        mode = _mode("update", sem, scope)
+        adds_zero = op.name == "ADD" and value.data.size == 1 and not value.data.item()
+        if adds_zero and not mode.releases:  # Triton compiles this to a load
+            return Lanes(pointers, mask).atomic_load(mode._replace(kind="load"))
+        return Lanes(pointers, mask).update(mode, op.name, value)
 
     def create_atomic_cas(
         self, pointers: Handle, expected: Handle, value: Handle, sem: Any, scope: Any

@@ -6,10 +6,11 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle as Handle
 
-from tilewire.interpreter._access import RemotePointer, aim
+from tilewire.interpreter._access import aim
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._modes import Mode
 from tilewire.interpreter._numbers import shaped_like
+from tilewire.interpreter._pointers import Pointer, bounds_of
 from tilewire.interpreter._scheduler import Watch, scheduler
 
 
@@ -41,8 +42,9 @@ class Emulator:
         heap = next((heap for heap in scheduler.heaps if known == heap.table or known in heap.bases), None)
         if heap is None:
             raise ValueError("tw.remote: the last argument must be `world.peers` of an open world")
-        addresses, ranks = aim(heap, ptr.handle.data, peer.handle.data)
-        pointers = Handle(addresses, RemotePointer(ptr.dtype.element_ty, heap))
+        caller = heap.rank if known == heap.table else heap.bases.index(known)
+        addresses, ranks = aim(heap, ptr.handle.data, caller, peer.handle.data)
+        pointers = Handle(addresses, Pointer(ptr.dtype.element_ty, bounds_of(ptr.handle.dtype), heap))
         if addresses.shape != ptr.handle.data.shape:  # it has been broadcast against a block of ranks
             ptr = shaped_like(peer, Handle(addresses, ptr.dtype))
         return tl.tensor(pointers, ptr.type), tl.tensor(Handle(ranks, tl.int32), peer.type)

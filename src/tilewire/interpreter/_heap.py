@@ -61,6 +61,8 @@ class Heap:
         self.table, self.alarm = peers.data_ptr(), alarm
         self.meters: list[Traffic] = []
         self._words, self._on_fault = peers.numpy(), on_fault
+        has_atomics = bool(self._words[layout.HAS_ATOMICS.value])
+        self.has_remote_atomics = has_atomics and (check is None or check.remote_atomics)
         self._starts: list[int] = []
         self._allocations: list[Allocation] = []
         self.checker: Checker | None = None
@@ -147,8 +149,14 @@ class Heap:
                     return f"byte {address - tensor.data_ptr()} of argument `{name}` of {work.name}"
         return f"address {address:#x}"
 
+    def owner_of(self, address: int) -> int | None:
+        for owner, base in enumerate(self.bases):
+            if 0 <= address - base < self.nbytes:
+                return owner
+        return None
+
     def holds(self, address: int) -> bool:
-        return any(0 <= address - base < self.nbytes for base in self.bases)
+        return self.owner_of(address) is not None
 
     def in_table(self, address: int) -> bool:
         return 0 <= address - self.table < self._words.nbytes

@@ -15,7 +15,7 @@ from tilewire.interpreter._scheduler import Watch, scheduler
 
 
 def describe(addresses: Array, size: int, pointer: tl.dtype | None, mode: Mode) -> Access:
-    """An access that is about to be made. Raises `RaceError` if it strays."""
+    """An access that is about to be made. Raises `RaceError` if it is illegal."""
     pieces = list(locate(addresses, size, pointer, mode))
     for heap, owner, lanes in pieces:
         if heap and heap.meters and owner != heap.rank:

@@ -50,12 +50,18 @@ def _conflict(a: Mode, b: Mode, same_rank: bool) -> bool:
     return (a.writes or b.writes) and not (a.reaches(same_rank) and b.reaches(same_rank))
 
 
+def _conflict_without_atomics(a: Mode, b: Mode, same_rank: bool) -> bool:
+    """Over such a link, a read-modify-write of a rank's own memory can undo a peer's store."""
+    loses_a_store = not same_rank and a.writes and b.writes and "update" in (a.kind, b.kind)
+    return loses_a_store or _conflict(a, b, same_rank)
+
+
 def _synchronise(read: Mode, write: Mode, same_rank: bool) -> bool:
     return read.acquires and write.releases and read.reaches(same_rank) and write.reaches(same_rank)
 
 
 # Each is indexed by the new access's code, the old one's, and whether they come from one rank.
-CONFLICTS, SYNCHRONISES = (
+CONFLICTS, CONFLICTS_WITHOUT_ATOMICS, SYNCHRONISES = (
     np.array([[[relation(new, old, same) for same in (False, True)] for old in MODES] for new in MODES])
-    for relation in (_conflict, _synchronise)
+    for relation in (_conflict, _conflict_without_atomics, _synchronise)
 )

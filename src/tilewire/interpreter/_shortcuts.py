@@ -13,9 +13,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle as Handle
 
-from tilewire.interpreter._access import retype_pointer
 from tilewire.interpreter._lanes import Lanes
 from tilewire.interpreter._numbers import Array, numpy_type
+from tilewire.interpreter._pointers import retyped
 
 # A plan takes the operation's arguments, with handles in place of tensors, and gives the result's handle.
 Plan = Callable[..., Handle | None]
@@ -148,7 +148,7 @@ def _add(result: tl.tensor, left: tl.tensor, right: Any) -> Plan | None:
     if not left.dtype.is_ptr() or _type_name(right) not in _SIGNED:
         return _elementwise(np.add, _NUMBERS)(result, left, right)
     size, offset = max(left.dtype.element_ty.primitive_bitwidth // 8, 1), _reader(right, tl.uint64)
-    return lambda a, b: Handle(a.data + offset(b) * size, a.dtype)  # which says whether it is remote
+    return lambda a, b: Handle(a.data + offset(b) * size, a.dtype)  # which has its provenance
 
 
 def _comparison(op: Callable[..., Array]) -> Planner:
@@ -168,7 +168,7 @@ def _cast(result: tl.tensor, input: Any, dtype: tl.dtype, /) -> Plan | None:
     if not isinstance(input, tl.tensor):
         return lambda *_: result.handle
     if input.dtype.is_ptr() and dtype.is_ptr():
-        return lambda handle, _: Handle(handle.data, retype_pointer(handle.dtype, dtype))
+        return lambda handle, _: Handle(handle.data, retyped(handle.dtype, dtype))
     if not {input.dtype.name, dtype.name} <= _NUMBERS | {"int1"}:
         return None
     if input.dtype.is_floating() and dtype.is_int():  # that saturates

@@ -5,11 +5,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilewire.errors import TilewireError
 from tilewire.interpreter import _memory as memory
-from tilewire.interpreter._dispatch import OperationWatcher, tensors_in
+from tilewire.interpreter import _raw as raw
+from tilewire.interpreter._dispatch import TorchHooks, tensors_in
 from tilewire.interpreter._language import interpreting
 from tilewire.interpreter._scheduler import Work, scheduler
 
@@ -52,7 +54,7 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         if self is not _default:
-            _in_order.__exit__(None, None, None)
+            _in_order.__exit__()
         _entered.set(_entered.get()[:-1])
 
     def record_event(self) -> Event:
@@ -79,19 +81,46 @@ class Stream:
                 _finish([work])
 
 
-def _catch_up(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _wait_to_operate(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """torch's operations run at once, so one that queued work could bear on first runs its stream so far."""
-    queued = {tensor.untyped_storage().data_ptr() for work in scheduler.queue for _, tensor in work.tensors}
-    used = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(*args, *kwargs.values())}
-    if used & queued or any(heap.holds(address) for heap in scheduler.heaps for address in used):
-        try:
-            _finish(current_stream()._after)
-        except TilewireError as error:
-            error.add_note(f"In cpu mode, the host had to run this stream before it could run {op}.")
-            raise
+    if any(map(_is_in_reach, tensors_in(*args, *kwargs.values()))):
+        _catch_up(op)
 
 
-_default, _in_order = Stream(), OperationWatcher(_catch_up)
+def wait_to_read(method: str, tensor: torch.Tensor) -> None:
+    """On a GPU, a copy to the host waits for the current stream. Any other `to` is like an operation."""
+    if not scheduler.running and (method != "to" or _is_in_reach(tensor)):
+        _catch_up(f"{method}()")
+
+
+def _catch_up(cause: object) -> None:
+    try:
+        _finish(current_stream()._after)
+    except TilewireError as error:
+        error.add_note(f"In cpu mode, the host had to run this stream before it could run {cause}.")
+        raise
+
+
+def _is_in_reach(tensor: torch.Tensor) -> bool:
+    """Whether it is symmetric, or queued work has it as an argument or in a table of pointers."""
+    storage = tensor.untyped_storage()
+    start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    def leads_here(argument: torch.Tensor) -> bool:
+        theirs = argument.untyped_storage()
+        if theirs.data_ptr() < stop and start < theirs.data_ptr() + theirs.nbytes():
+            return True
+        if argument.dtype not in (torch.int64, torch.uint64) or not argument.numel():
+            return False
+        strides = [8 * stride for stride in argument.stride()]
+        words = raw.view(argument.data_ptr(), argument.shape, strides, np.dtype(np.int64))
+        return bool(((words >= start) & (words < stop)).any())
+
+    arguments = (argument for work in scheduler.queue for _, argument in work.tensors)
+    return any(heap.holds(start) for heap in scheduler.heaps) or any(map(leads_here, arguments))
+
+
+_default, _in_order = Stream(), TorchHooks(_wait_to_operate, wait_to_read)
 _entered: ContextVar[tuple[Stream, ...]] = ContextVar("streams", default=(_default,))
 
 

@@ -8,16 +8,16 @@ import re
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tilewire.interpreter import _memory as memory
-from tilewire.interpreter._dispatch import OperationWatcher, tensors_in
+from tilewire.interpreter._dispatch import TorchHooks, tensors_in
 from tilewire.interpreter._modes import LOAD, STORE, Mode
 from tilewire.interpreter._scheduler import Work, scheduler
 from tilewire.interpreter._streams import current_stream
 
 # These use only the elements that their other arguments choose.
 _UNSEEN = re.compile(r"::(put|take)|index|gather|scatter|masked|embedding")
+_COPIES_TO_HOST = ("cpu", "tolist", "__repr__", "__format__")  # a GPU's tensor has no numpy()
 
 
 @functools.cache
@@ -30,27 +30,39 @@ def _arguments(op: Any) -> tuple[tuple[str, Mode], ...]:
     )
 
 
-def _submit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _submit(name: str, uses: list[tuple[torch.Tensor, Mode]], *, blocks_host: bool) -> None:
+    checked = [heap for heap in scheduler.heaps if heap.checker]
+    symmetric = [(x, mode) for x, mode in uses if any(heap.holds(x.data_ptr()) for heap in checked)]
+    if symmetric:
+        body = functools.partial(memory.admit_tensors, symmetric)
+        current_stream().submit(Work(f"torch's {name}", body, [("", x) for x, _ in symmetric]))
+    # Any other tensor might be in the host's memory on a GPU too, and then reading it would order nothing.
+    if blocks_host and (symmetric or any(c.has_seen(x) for c in scheduler.checkers for x, _ in uses)):
+        current_stream().synchronize()
+
+
+def _before_operation(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     uses = [
         (tensor, mode)
         for position, (name, mode) in enumerate(_arguments(op))
         for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name))
-        if any(heap.checker and heap.holds(tensor.data_ptr()) for heap in scheduler.heaps)
     ]
-    if uses:
-        name, tensors = f"torch's {op._schema.name.removeprefix('aten::')}", [("", x) for x, _ in uses]
-        current_stream().submit(Work(name, functools.partial(memory.admit_tensors, uses), tensors))
-        if op is torch.ops.aten._local_scalar_dense.default:  # item() waits for the stream
-            current_stream().synchronize()
+    returns_a_number = torch.Tag.data_dependent_output in op.tags  # as item() and torch.equal do
+    _submit(op._schema.name.removeprefix("aten::"), uses, blocks_host=returns_a_number)
 
 
-_watcher = OperationWatcher(_submit)
+def _before_readback(method: str, tensor: torch.Tensor) -> None:
+    if method in _COPIES_TO_HOST:
+        _submit(method, [(tensor, LOAD)], blocks_host=True)
+
+
+_hooks = TorchHooks(_before_operation, _before_readback)
 
 
 def follow_torch() -> None:
     """Start or stop watching on this thread, as checked heaps open and close."""
-    wanted, watching = bool(scheduler.checkers), _get_current_dispatch_mode() is _watcher
+    wanted, watching = bool(scheduler.checkers), _hooks.is_innermost
     if wanted and not watching:
-        _watcher.__enter__()
+        _hooks.__enter__()
     elif watching and not wanted:
-        _watcher.__exit__(None, None, None)
+        _hooks.__exit__()

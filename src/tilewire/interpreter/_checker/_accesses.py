@@ -15,7 +15,7 @@ from tilewire.interpreter._checker._clocks import Clock, join
 from tilewire.interpreter._checker._footprint import Footprint
 from tilewire.interpreter._checker._history import History
 from tilewire.interpreter._checker._log import Log, Record
-from tilewire.interpreter._modes import CODES, CONFLICTS, LOAD, SYNCHRONISES, Mode
+from tilewire.interpreter._modes import CODES, CONFLICTS, CONFLICTS_WITHOUT_ATOMICS, LOAD, SYNCHRONISES, Mode
 from tilewire.interpreter._numbers import Array
 
 if TYPE_CHECKING:
@@ -61,10 +61,9 @@ class _Gather(NamedTuple):
 
 
 class Accesses:
-    def __init__(self, heap: Heap, shadow: Shadow, reporter: Reporter, remote_atomics: bool) -> None:
+    def __init__(self, heap: Heap, shadow: Shadow, reporter: Reporter) -> None:
         self.private = History(mmap.mmap(-1, History.NBYTES, mmap.MAP_PRIVATE), 0, heap.ranks)
         self._heap, self._shadow, self._reporter = heap, shadow, reporter
-        self._remote_atomics = remote_atomics
         self._site_numbers: dict[Hashable, int] = {}
         self._kept_code: list[CodeType] = []  # so that no id in those keys is used again
 
@@ -72,8 +71,6 @@ class Accesses:
         """An atomic brings `perform`, so that memory and its history change in one step."""
         site, heap = self._site_number(thread), self._heap
         owners = [piece.owner for piece in access.pieces if piece.heap is heap]
-        if access.mode.kind == "update" and not self._remote_atomics:
-            self._refuse_if_remote(thread, access, site)
         gather = None if access.mode.sem else thread.gather
         repeats = gather is not None and gather.is_repeated_by(access)
         places = (
@@ -129,12 +126,6 @@ class Accesses:
             footprint = Footprint.of(piece.addresses.view(np.int64) - base, access.size)
         return _Place(history, base, piece.addresses, footprint)
 
-    def _refuse_if_remote(self, thread: Thread, access: Access, site: int) -> None:
-        for heap, owner, addresses in access.pieces:
-            if heap is self._heap and owner != self._heap.rank:
-                update = _new_record(thread, access.mode, site)
-                raise self._heap.fault(self._reporter.remote_update(addresses.item(0), update))
-
     def _acquire(self, thread: Thread, access: Access, place: _Place, rivals: Array, site: int) -> None:
         history, footprint = place.history, place.footprint
         is_flag = access.wanted is not None or (bool(footprint.combs) and _is_on_flags(access))
@@ -185,7 +176,8 @@ class Accesses:
     ) -> None:
         footprint = place.footprint
         if rivals.size and mode.sem:  # a plain access conflicts with them all
-            rivals = rivals[log.related(rivals, CONFLICTS[CODES[mode]], self._heap.rank)]
+            conflicts = CONFLICTS if self._heap.has_remote_atomics else CONFLICTS_WITHOUT_ATOMICS
+            rivals = rivals[log.related(rivals, conflicts[CODES[mode]], self._heap.rank)]
         # After a fault waits fall through, and a race would hide the cause.
         if rivals.size and not self._heap.has_faulted and (racing := log.touching(rivals, footprint)).size:
             old, new = log.read(racing)[0], _new_record(thread, mode, site)

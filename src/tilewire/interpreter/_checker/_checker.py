@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from tilewire.interpreter import _sites as sites
 from tilewire.interpreter._check import Check
 from tilewire.interpreter._checker._accesses import Accesses, Thread
@@ -47,7 +49,7 @@ class Checker:
         self._heap, self._check, self._rank = heap, check, heap.rank
         self._shadow = Shadow(memory, fd, heap.rank, heap.ranks)
         self._reporter = Reporter(self._shadow, check, heap)
-        self._accesses = Accesses(heap, self._shadow, self._reporter, check.remote_atomics)
+        self._accesses = Accesses(heap, self._shadow, self._reporter)
         self._deadlocks = Deadlocks(self._shadow, heap.rank)
         self._wrote_to_heap = False
         self._slots = Slots(heap.rank, heap.ranks)
@@ -149,6 +151,10 @@ class Checker:
             if run := self._runs.get(work):
                 clock = join(clock, run.end)
         return clock
+
+    def has_seen(self, tensor: torch.Tensor) -> bool:
+        """Whether a kernel or a copy has used its storage, which a GPU would therefore hold."""
+        return id(tensor.untyped_storage()) in self._storages
 
     # torch gives a dropped tensor's memory to the next one, on whatever stream. That is no race.
 

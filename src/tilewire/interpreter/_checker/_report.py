@@ -28,7 +28,9 @@ class Reporter:
     def race(self, address: int, old: Record, new: Record, missed: tuple[Record, Record] | None) -> str:
         """`missed` is a flag's write and a read of it that would have ordered the two, were they stronger."""
         lines = [f"race on {self._heap.name_address(address)}", self._access(old), self._access(new)]
-        if MODES[old.mode].sem and MODES[new.mode].sem:
+        if MODES[old.mode].scope == MODES[new.mode].scope == "sys":
+            lines.append("On a link without atomics, a read-modify-write can undo another rank's store.")
+        elif MODES[old.mode].sem and MODES[new.mode].sem:
             needed = "gpu" if self._rank_of(old) == self._rank else "sys"
             lines.append(f'They are atomic towards each other only if both have scope="{needed}".')
         elif missed:
@@ -37,10 +39,6 @@ class Reporter:
         else:
             lines.append("No signal and wait, stream, event or barrier orders the first before the second.")
         return self._signed(lines)
-
-    def remote_update(self, address: int, access: Record) -> str:
-        headline = f"read-modify-write on {self._heap.name_address(address)}, which some links cannot do"
-        return self._signed([headline, self._access(access)])
 
     def deadlock(self, waits: str) -> str:
         return self._signed(["deadlock: every program of every rank is waiting", waits])
