@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from tilewire import TilewireError
-from tilewire.interpreter._checker import _clocks, _history, _pieces
-from tilewire.interpreter._checker._clocks import BEGINNING, Slots, advance, join
-from tilewire.interpreter._checker._footprint import Footprint
-from tilewire.interpreter._checker._history import History
-from tilewire.interpreter._checker._log import RELEASED, TICK, Log, Record
+from tilewire.interpreter.checker import clocks as clocks_module
+from tilewire.interpreter.checker import history as history_module
+from tilewire.interpreter.checker import pieces as pieces_module
+from tilewire.interpreter.checker.clocks import BEGINNING, Slots, advance, join
+from tilewire.interpreter.checker.footprint import Footprint
+from tilewire.interpreter.checker.history import History
+from tilewire.interpreter.checker.log import RELEASED, TICK, Log, Record
 
 pytestmark = pytest.mark.cpu
 
@@ -46,7 +48,7 @@ def clock_at(tick):
 
 def shared_bytes(log, footprint, clock=BEGINNING):
     """By tick, the first byte that each access not before `clock` shares with `footprint`."""
-    near, firsts = log.rivals(footprint, clock), {}
+    near, firsts = log.concurrent(footprint, clock), {}
     for index in log.touching(near, footprint):
         firsts.setdefault(log.table[TICK, index], []).append(log.first_shared(index, footprint))
     return {tick: min(each) for tick, each in firsts.items()}
@@ -62,16 +64,16 @@ def test_footprints_touch_exactly_when_they_share_a_byte():
         log.add(old, at_tick(1), BEGINNING)
         shared = new_bytes & old_bytes
         assert shared_bytes(log, new).get(1) == min(shared, default=None)
-        outcomes.add((bool(shared), bool(old.combs), bool(new.combs)))
+        outcomes.add((bool(shared), bool(old.ranges), bool(new.ranges)))
     assert len(outcomes) == 8
 
 
 @pytest.mark.parametrize("search", ["scan", "index", "crowded index", "index, then scan"])
 def test_a_log_finds_just_the_accesses_that_it_has_not_forgotten(monkeypatch, search):
-    monkeypatch.setattr(_pieces, "_SCAN_COST", {"scan": 0, "index, then scan": 1}.get(search, 10**9))
-    monkeypatch.setattr(_pieces, "_STEP_COST", 1)
+    monkeypatch.setattr(pieces_module, "_SCAN_COST", {"scan": 0, "index, then scan": 1}.get(search, 10**9))
+    monkeypatch.setattr(pieces_module, "_STEP_COST", 1)
     if search in ("crowded index", "index, then scan"):
-        monkeypatch.setattr(_pieces, "_slots", lambda starts, bits: (starts >> bits) % 31)
+        monkeypatch.setattr(pieces_module, "_slots", lambda starts, bits: (starts >> bits) % 31)
     rng, log, model, bases = random.Random(1), empty_log(), {}, range(0, 8000, 1000)
     for tick in range(1, 400):
         if rng.random() < 0.3:
@@ -93,7 +95,7 @@ def test_a_log_finds_just_the_accesses_that_it_has_not_forgotten(monkeypatch, se
 
 
 def test_scatters_in_a_loop_or_between_barriers_take_bounded_room(monkeypatch):
-    monkeypatch.setattr(_pieces.Pieces, "has_room", lambda pieces, count: len(pieces) + count <= 100)
+    monkeypatch.setattr(pieces_module.Pieces, "has_room", lambda pieces, count: len(pieces) + count <= 100)
     rng, log = random.Random(2), empty_log()
     looped, _ = access(rng.sample(range(0, 10**5, 8), 30), 4)
     for tick in range(1, 100):
@@ -126,7 +128,7 @@ def test_a_slot_is_reused_only_by_a_program_that_follows_its_last_holder():
 
 
 def test_clocks_stay_short_in_a_large_grid(monkeypatch):
-    monkeypatch.setattr(_clocks, "_EXACT_SLOTS", 8)
+    monkeypatch.setattr(clocks_module, "_EXACT_SLOTS", 8)
     slots, everything, epochs = Slots(rank=0, ranks=1), BEGINNING, set()
     for _ in range(100):
         component, clock = slots.take(BEGINNING)
@@ -137,7 +139,7 @@ def test_clocks_stay_short_in_a_large_grid(monkeypatch):
 
 
 def test_a_loop_of_signals_takes_bounded_room_and_keeps_its_clocks(monkeypatch):
-    monkeypatch.setattr(_history, "_FIRST_COLLECTION", 64)
+    monkeypatch.setattr(history_module, "_FIRST_COLLECTION", 64)
     history, clock = History(mmap.mmap(-1, History.NBYTES), 0, ranks=1), BEGINNING
     for tick in range(1, 1001):
         clock, low = advance(clock, 0), 0 if tick == 1 else 8

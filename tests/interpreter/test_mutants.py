@@ -17,10 +17,10 @@ import tilewire as tw
 from examples.find_a_race import pass_right
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
 from tilewire import kernels as _kernels
-from tilewire.interpreter import _sites
-from tilewire.interpreter._checker._accesses import Accesses
-from tilewire.interpreter._emulator import Emulator
-from tilewire.interpreter._scheduler import scheduler
+from tilewire.interpreter.checker.accesses import Accesses
+from tilewire.interpreter.core import sites as _sites
+from tilewire.interpreter.core.scheduler import scheduler
+from tilewire.interpreter.triton.emulator import Emulator
 from tilewire.language.target import install
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewire as tw
 from tilewire import interpreter
-from tilewire.interpreter._scheduler import scheduler
+from tilewire.interpreter.core.scheduler import scheduler
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -209,11 +209,11 @@ def spin_until_set(flag):
         pass
 
 
-def test_the_alarm_of_an_abandoned_world_does_not_keep_later_waits_busy(interpreted):
+def test_the_abort_flag_of_an_abandoned_world_does_not_keep_later_waits_busy(interpreted):
     """A wait that never sleeps would keep the GIL from the watchdog."""
     memory, table = torch.zeros(256, dtype=torch.uint8), torch.zeros(256, dtype=torch.int64)
     flag = torch.zeros(1, dtype=torch.int32)
-    abandoned = interpreter.Heap(0, [memory], table, alarm=np.ones(1, np.int64))
+    abandoned = interpreter.Heap(0, [memory], table, abort_flag=np.ones(1, np.int64))
     threading.Timer(0.5, flag.fill_, [1]).start()
     with closing(abandoned), mock.patch.object(scheduler, "pause", wraps=scheduler.pause) as pause:
         spin_until_set[(1,)](flag)

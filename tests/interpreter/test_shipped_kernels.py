@@ -8,7 +8,7 @@ import pytest
 import tilewire as tw
 from tests import test_matmuls
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
-from tilewire.interpreter._scheduler import scheduler
+from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops import _matmul_all_reduce
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
@@ -19,7 +19,7 @@ def back_to_back(world, operation, algorithm):
     for call in ordinary, symmetric, ordinary:
         call()
     ordinary.take_over_the_workspace()
-    return len(scheduler.checkers)
+    return len(scheduler.observers)
 
 
 @pytest.mark.parametrize("operation, algorithm", EVERY_ALGORITHM)
@@ -47,7 +47,7 @@ def mixed(world, seed):
     choices.shuffle(calls)
     for call in calls:
         call()
-    return len(scheduler.checkers)
+    return len(scheduler.observers)
 
 
 @pytest.mark.parametrize("link", ["device", "host"])

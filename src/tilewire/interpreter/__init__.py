@@ -1,9 +1,13 @@
-"""Triton kernels on a CPU, and the race checker. The only user of Triton's private interpreter API."""
+"""Triton kernels on a CPU, and the race checker. Other packages import from here.
 
-from tilewire.interpreter._activation import activate, deactivate, record_launches
-from tilewire.interpreter._check import Check
-from tilewire.interpreter._heap import Heap
-from tilewire.interpreter._streams import Event, Stream, copy, current_stream, synchronize
+`core` runs programs and validates their accesses. `triton` connects Triton's language to it, and `checker`
+observes it. Neither of those two knows of the other.
+"""
+
+from tilewire.interpreter.checker.options import Check
+from tilewire.interpreter.core.streams import Event, Stream, copy, current_stream, synchronize
+from tilewire.interpreter.heap import Heap
+from tilewire.interpreter.triton.launch import activate, deactivate, is_active, record_launches
 
 __all__ = [
     "Check",
@@ -14,6 +18,7 @@ __all__ = [
     "copy",
     "current_stream",
     "deactivate",
+    "is_active",
     "record_launches",
     "synchronize",
 ]

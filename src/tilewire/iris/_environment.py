@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from tilewire.interpreter._scheduler import scheduler
+from tilewire import interpreter
 
 
 def is_simulation_env() -> bool:
@@ -13,7 +13,7 @@ def is_simulation_env() -> bool:
 
 
 def on_gpu() -> bool:
-    return torch.cuda.device_count() > 0 and not is_simulation_env() and not scheduler.heaps
+    return torch.cuda.device_count() > 0 and not is_simulation_env() and not interpreter.is_active()
 
 
 def get_device_id_for_rank(rank: int) -> int:

@@ -1,0 +1,1 @@
+"""The model of a GPU: programs, streams, heaps and memory accesses."""

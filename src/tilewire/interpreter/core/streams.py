@@ -1,0 +1,144 @@
+"""Streams, events and copies, with the part of `torch.cuda`'s interface that the runtime needs."""
+
+import threading
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewire.errors import TilewireError
+from tilewire.interpreter.core import memory, raw
+from tilewire.interpreter.core.scheduler import scheduler
+from tilewire.interpreter.core.torch_hooks import TorchHooks, tensors_in
+from tilewire.interpreter.core.work import Work
+
+_host = threading.RLock()  # the scheduler serves one host thread at a time
+
+
+def _finish(works: list[Work]) -> None:
+    with _host:
+        if any(work.unfinished for work in works):
+            with scheduler.environment:
+                scheduler.finish(works)
+
+
+@dataclass(frozen=True)
+class Event:
+    """A point in a stream, from `Stream.record_event`."""
+
+    _after: tuple[Work, ...] = ()
+
+    def synchronize(self) -> None:
+        _finish(list(self._after))
+        for observer in scheduler.observers:
+            observer.synchronized(self._after)
+
+
+class Stream:
+    """A queue of launches and copies. They run whenever the host waits, interleaved with other streams'.
+
+    The host waits for each piece of work on the default stream, as it does for torch's CPU operations.
+    """
+
+    def __init__(self) -> None:
+        self._after: list[Work] = []  # what the next piece of work must follow
+
+    def __enter__(self) -> "Stream":
+        _entered.set((*_entered.get(), self))
+        if self is not _default:
+            _in_order.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self is not _default:
+            _in_order.__exit__()
+        _entered.set(_entered.get()[:-1])
+
+    def record_event(self) -> Event:
+        return Event(tuple(self._after))
+
+    def wait_event(self, event: Event) -> None:
+        self._after = list(dict.fromkeys([*self._after, *event._after]))
+        if self is _default:
+            _finish(self._after)
+
+    def wait_stream(self, other: "Stream") -> None:
+        self.wait_event(other.record_event())
+
+    def synchronize(self) -> None:
+        self.record_event().synchronize()
+
+    def submit(self, work: Work) -> None:
+        with _host:
+            work.after, self._after = self._after, [work]
+            for observer in reversed(scheduler.observers):
+                observer.submitted(work)
+            scheduler.queue.append(work)
+            if self is _default:
+                _finish([work])
+
+
+def _wait_to_operate(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """torch's operations run at once, so one that queued work could bear on first runs its stream so far."""
+    if any(map(_is_in_reach, tensors_in(*args, *kwargs.values()))):
+        _catch_up(op)
+
+
+def wait_to_read(method: str, tensor: torch.Tensor) -> None:
+    """On a GPU, a copy to the host waits for the current stream. Any other `to` is like an operation."""
+    if not scheduler.running and (method != "to" or _is_in_reach(tensor)):
+        _catch_up(f"{method}()")
+
+
+def _catch_up(cause: object) -> None:
+    try:
+        _finish(current_stream()._after)
+    except TilewireError as error:
+        error.add_note(f"In cpu mode, the host had to run this stream before it could run {cause}.")
+        raise
+
+
+def _is_in_reach(tensor: torch.Tensor) -> bool:
+    """Whether it is symmetric, or queued work has it as an argument or in a table of pointers."""
+    storage = tensor.untyped_storage()
+    start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    def leads_here(argument: torch.Tensor) -> bool:
+        theirs = argument.untyped_storage()
+        if theirs.data_ptr() < stop and start < theirs.data_ptr() + theirs.nbytes():
+            return True
+        if argument.dtype not in (torch.int64, torch.uint64) or not argument.numel():
+            return False
+        strides = [8 * stride for stride in argument.stride()]
+        words = raw.view(argument.data_ptr(), argument.shape, strides, np.dtype(np.int64))
+        return bool(((words >= start) & (words < stop)).any())
+
+    arguments = (argument for work in scheduler.queue for _, argument in work.tensors)
+    return any(heap.holds(start) for heap in scheduler.heaps) or any(map(leads_here, arguments))
+
+
+_default, _in_order = Stream(), TorchHooks(_wait_to_operate, wait_to_read)
+_entered: ContextVar[tuple[Stream, ...]] = ContextVar("streams", default=(_default,))
+
+
+def current_stream() -> Stream:
+    return _entered.get()[-1]
+
+
+def synchronize() -> None:
+    """Finish the work on every stream."""
+    _finish(list(scheduler.queue))
+    for observer in scheduler.observers:
+        observer.synchronized(None)
+
+
+def copy(dst: torch.Tensor, src: torch.Tensor) -> None:
+    """Queue a copy engine's copy on the current stream."""
+    if dst.shape != src.shape or dst.dtype != src.dtype:
+        raise ValueError(
+            f"cannot copy {src.dtype} {tuple(src.shape)} to {dst.dtype} {tuple(dst.shape)}: they must match"
+        )
+    if dst.numel():
+        current_stream().submit(Work("a copy", lambda: memory.copy(dst, src), [("dst", dst), ("src", src)]))

@@ -1,0 +1,1 @@
+"""Everything that patches Triton or extends its private interpreter."""
