@@ -21,11 +21,11 @@ import triton
 import triton.language as tl
 
 from tilewire import cli
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._data import Draw
-from tilewire.bench._driver import measure
-from tilewire.bench._options import Options
-from tilewire.bench._runner import settings_for
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.data import Inputs
+from tilewire.bench.driver import measure
+from tilewire.bench.options import Options
+from tilewire.bench.runner import settings_for
 from tilewire.language import layout
 from tilewire.runtime.bootstrap.spawn import Ranks
 from tilewire.runtime.measure.timer import compare_times
@@ -168,7 +168,7 @@ def cost_of_tracing(world, folder):
     world._device.compiles = False  # no other number of tokens will come, so none is compiled for
     options = Options("gemm-all-reduce", algorithm="two_shot", num_ranks=world.size, **PROBLEM)
     workload, launcher = WORKLOADS[options.workload].load()(options, world), world._launcher
-    workload.fill(Draw(0, world.device))
+    workload.fill(Inputs(0, world.device))
     (call,) = workload.subjects().values()
     path = Path(folder, f"tiles_{world.size}.json")
 
@@ -213,7 +213,7 @@ def the_line_runs(folder):
     return [Figure("the line for a larger card", value, "status 0", status == 0 and result["success"])]
 
 
-class Crew:
+class RestartingRanks:
     """A set of ranks that starts again after a failure."""
 
     def __init__(self, size, workload):
@@ -240,28 +240,28 @@ def report(size, check, *args):
 
 def main(folder):
     began = time.monotonic()
-    accounting = [Crew(size, INDEPENDENT[1]) for size in RANK_COUNTS]
-    tracing = [Crew(size, "gemm-all-reduce") for size in RANK_COUNTS]
+    accounting = [RestartingRanks(size, INDEPENDENT[1]) for size in RANK_COUNTS]
+    tracing = [RestartingRanks(size, "gemm-all-reduce") for size in RANK_COUNTS]
     line = [
         Options(INDEPENDENT[0], **PROBLEM, **tile) for tile in ({}, {"BLK_M": 256, "BLK_N": 64, "BLK_K": 64})
     ]
-    helpers = [Crew(8, INDEPENDENT[0]) for _ in line]
+    helpers = [RestartingRanks(8, INDEPENDENT[0]) for _ in line]
     # Compiling takes longer than all the rest, so the sets of ranks all do theirs at once, first.
     with ThreadPoolExecutor(8) as pool:
-        jobs = [pool.submit(crew.run, compile_accounting) for crew in accounting]
-        jobs += [pool.submit(crew.run, cost_of_tracing, folder) for crew in tracing]
-        jobs += [pool.submit(crew.run, compile_the_line, o) for crew, o in zip(helpers, line, strict=True)]
+        jobs = [pool.submit(group.run, compile_accounting) for group in accounting]
+        jobs += [pool.submit(group.run, cost_of_tracing, folder) for group in tracing]
+        jobs += [pool.submit(group.run, compile_the_line, o) for group, o in zip(helpers, line, strict=True)]
     for error in filter(None, (job.exception() for job in jobs)):
         traceback.print_exception(error)
     print(f"partitions of one {accounting[0].run(card)}; compiled in {time.monotonic() - began:.0f} s")
 
-    verdicts = [report(crew.size, crew.run, cost_of_tracing, folder) for crew in tracing]
-    for crew in accounting:
-        check = functools.partial(report, crew.size, crew.run)
+    verdicts = [report(group.size, group.run, cost_of_tracing, folder) for group in tracing]
+    for group in accounting:
+        check = functools.partial(report, group.size, group.run)
         verdicts += [*(check(sums, workload) for workload in INDEPENDENT), check(fairness)]
         verdicts.append(check(against_the_profiler))  # last, as the profiler slows what follows it
     with ThreadPoolExecutor(8) as pool:  # the line needs nearly all of the card's memory
-        list(pool.map(lambda crew: crew.ranks.close(), [*accounting, *tracing, *helpers]))
+        list(pool.map(lambda group: group.ranks.close(), [*accounting, *tracing, *helpers]))
     verdicts.append(report(8, the_line_runs, folder))
     print(f"{'all hold' if all(verdicts) else 'some fail'}, in {time.monotonic() - began:.0f} s")
     return int(not all(verdicts))

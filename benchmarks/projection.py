@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 from target_table import FUSED, RANKS, SHAPES, shape_name, speedup_key
 
-from tilewire.bench._results import load
+from tilewire.bench.results import load
 from tilewire.ops import Config
 from tilewire.ops._costs import cheapest, estimate
 from tilewire.ops._problem import Problem

@@ -18,9 +18,9 @@ import torch
 from target_table import FUSED, SHAPES, print_table
 
 import tilewire as tw
-from tilewire.bench._driver import compare
-from tilewire.bench._options import Options
-from tilewire.bench._results import load
+from tilewire.bench.driver import compare
+from tilewire.bench.options import Options
+from tilewire.bench.results import load
 from tilewire.runtime import compare_times
 from tilewire.runtime.bootstrap.spawn import Ranks
 from tilewire.runtime.settings import make_settings
@@ -112,7 +112,7 @@ def time_raw_copies(world, nbytes):
 
 
 def time_against_chunks(world):
-    """cuBLAS in chunks, each sent up and fetched by copy engines, in one race with our operation."""
+    """cuBLAS in chunks, each sent up and fetched by copy engines, timed in turn with our operation."""
     m, n, k = LONG_K
 
     def normal(*shape):

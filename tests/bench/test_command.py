@@ -3,15 +3,19 @@
 import argparse
 import csv
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.bench.test_stored_results import SCHEMA_1
-from tilewire.bench import _plot, _results, _runner
-from tilewire.bench._options import OPTIONS, Options
-from tilewire.cli import bench, main
+from tilewire import bench
+from tilewire.bench import plot, runner
+from tilewire.bench.options import OPTIONS, Options
+from tilewire.bench.results import blank_result
+from tilewire.cli import main
+from tilewire.cli.bench import configure
 from tilewire.cli.bench_tables import print_results
 
 QUICK = "-m 64 -n 64 -k 64 --warmup 0 --repeat 1"
@@ -34,7 +38,7 @@ def torchrun(line, folder, program="-m tilewire"):
 
 
 def parse(line):
-    bench.configure(parser := argparse.ArgumentParser())
+    configure(parser := argparse.ArgumentParser())
     return vars(parser.parse_args(["latency", *line.split()]))
 
 
@@ -63,7 +67,7 @@ def test_only_a_gpus_table_has_speedup_efficiency_and_tflops(where, count, capsy
         "kernels": "k",
         "mode": where,
     }
-    print_results([_results.load(SCHEMA_1)[0] | measured | {"success": False}] * count)
+    print_results([bench.load(SCHEMA_1)[0] | measured | {"success": False}] * count)
     out = capsys.readouterr().out
     labels = ["speedup", "TFLOP/s", *["efficiency", "hidden"] * (count == 1)]
     assert {label in out for label in labels} == {where != "cpu"}
@@ -82,10 +86,10 @@ def test_the_sum_is_printed_in_words(command, tmp_path):
 
 
 def test_a_sweep_saves_each_row_and_outlives_failed_ones(command, tmp_path, monkeypatch):
-    started, saved, real_ranks, real_save = [], [], _runner.Ranks, _results.save
-    monkeypatch.setattr(_runner, "Ranks", lambda *args: started.append(args) or real_ranks(*args))
+    started, saved, real_ranks, real_save = [], [], runner.Ranks, bench.save
+    monkeypatch.setattr(runner, "Ranks", lambda *args: started.append(args) or real_ranks(*args))
     monkeypatch.setattr(
-        _results, "save", lambda p, rows, **how: saved.append(len(rows)) or real_save(p, rows, **how)
+        bench, "save", lambda p, rows, **how: saved.append(len(rows)) or real_save(p, rows, **how)
     )
     (tmp_path / "rows.csv").write_text("M;N\n16;32\n32;33\n32;32\n1024;1024\n16;16\n")
 
@@ -103,8 +107,8 @@ def test_a_sweep_saves_each_row_and_outlives_failed_ones(command, tmp_path, monk
 
 
 def test_a_row_too_large_for_memory_fails_alone(command, tmp_path, monkeypatch):
-    heaps, real_ranks = [], _runner.Ranks
-    monkeypatch.setattr(_runner, "Ranks", lambda n, how: heaps.append(how.heap_size) or real_ranks(n, how))
+    heaps, real_ranks = [], runner.Ranks
+    monkeypatch.setattr(runner, "Ranks", lambda n, how: heaps.append(how.heap_size) or real_ranks(n, how))
     (tmp_path / "rows.csv").write_text("size\n64\n1000000GiB\n64\n128\n")
     command("all-reduce -r 1 --csv rows.csv --input_memory symmetric --no-benchmark --output_file out.json")
     results = json.loads((tmp_path / "out.json").read_text())
@@ -117,7 +121,7 @@ def test_a_range_of_sizes_gives_a_list_and_a_curve_for_each_algorithm(command, t
     results = json.loads((tmp_path / "out.json").read_text())
     assert status == 0
     assert [result["size"] for result in results] == [1024, 1024, 2048, 2048, 4096, 4096]
-    curves = {line.get_label(): list(line.get_ydata()) for line in _plot.chart(results).axes[0].lines}
+    curves = {line.get_label(): list(line.get_ydata()) for line in plot.chart(results).axes[0].lines}
     assert curves == {
         name: [r["total_ms"] for r in results if r["algorithm"] == name] for name in ("one_shot", "pipelined")
     }
@@ -126,8 +130,8 @@ def test_a_range_of_sizes_gives_a_list_and_a_curve_for_each_algorithm(command, t
 def test_long_labels_leave_room_for_the_bars():
     columns = ("m", "n", "k", "m_comm", "n_comm", "num_ranks", "graph", "distribution", "only_gemm")
     timed = {"device": "CPU", "mode": "cpu", "total_ms": 2, "total_min_ms": 1, "total_max_ms": 3}
-    blank = _results.blank_result(Options("load")) | timed
-    figure = _plot.chart([blank | {name: i << row for i, name in enumerate(columns, 1000)} for row in (1, 2)])
+    blank = blank_result(Options("load")) | timed
+    figure = plot.chart([blank | {name: i << row for i, name in enumerate(columns, 1000)} for row in (1, 2)])
     figure.draw_without_rendering()
     first, second = (label.get_window_extent() for label in figure.axes[0].get_yticklabels())
     assert figure.axes[0].get_position().width > 0.5
@@ -172,7 +176,7 @@ def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
     ],
 )
 def test_bad_input_is_named_before_any_rank_starts(command, tmp_path, monkeypatch, line, message):
-    monkeypatch.setattr(_runner, "Ranks", lambda *args: pytest.fail("ranks were started"))
+    monkeypatch.setattr(runner, "Ranks", lambda *args: pytest.fail("ranks were started"))
     (tmp_path / "rows.csv").write_text("size\n64\n")
     (tmp_path / "dangling.json").symlink_to("absent/out.json")
     status, _, err = command(line)
@@ -185,7 +189,7 @@ def test_bad_input_is_named_before_any_rank_starts(command, tmp_path, monkeypatc
     [("--output_file out.json", "--output_file 'out.json'"), ("-t", "--trace_file 'tile_trace.json'")],
 )
 def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch, flags, file):
-    monkeypatch.setattr(_results.os, "access", lambda path, mode: False)  # no permission stops root
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # no permission stops root
     status, out, err = command(f"load {flags}")
     assert (status, out) == (1, "")
     assert f"cannot write {file}: no permission" in err
@@ -197,7 +201,7 @@ def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch, 
     [("gemm-all-reduce -m 4096 -n 8192 -k 8192", True), ("load --size 1KiB:1GiB", True), ("load", False)],
 )
 def test_a_size_for_a_gpu_gets_a_warning_before_it_is_interpreted(command, monkeypatch, line, warns):
-    monkeypatch.setattr(_runner, "run_all", lambda todo: [])
+    monkeypatch.setattr(runner, "run_all", lambda todo: [])
     assert ("may take minutes or hours" in command(line)[2]) == warns
 
 
@@ -221,17 +225,15 @@ def test_a_mistyped_command_leaves_earlier_results_alone(command, tmp_path):
 def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
     (path := tmp_path / "out.json").touch(0o600)
     (link := tmp_path / "link.json").symlink_to(path)
-    _results.save(str(link), [], as_list=True)
+    bench.save(str(link), [], as_list=True)
     assert (path.read_text(), path.stat().st_mode & 0o777, link.is_symlink()) == ("[]\n", 0o600, True)
 
 
 def test_results_on_redirected_output_come_once_and_leave_the_table(monkeypatch, capfd):
     def run_all(todo):
-        return (
-            [_results.blank_result(options) | {"success": False, "error": "none ran"}] for options in todo
-        )
+        return ([blank_result(options) | {"success": False, "error": "none ran"}] for options in todo)
 
-    monkeypatch.setattr(_runner, "run_all", run_all)
+    monkeypatch.setattr(runner, "run_all", run_all)
     main(["bench", "load", "--size", "64:128", "--output_file", "/proc/self/fd/1"])
     results, end = json.JSONDecoder().raw_decode(out := capfd.readouterr().out)
     assert ([result["size"] for result in results], out[end:].count("ERROR")) == ([64, 128], 2)
@@ -251,15 +253,15 @@ def test_help_shows_examples_without_loading_torch():
         text=True,
     )
     assert "tilewire bench gemm-all-reduce -r 4" in done.stdout
-    assert "tilewire.bench._catalog" in done.stderr
+    assert "tilewire.bench.catalog" in done.stderr
     assert "torch" not in done.stderr
 
 
 def test_text_stays_text_in_csv(tmp_path):
-    result = _results.blank_result(Options("load", csv="=1+1.csv")) | {
+    result = blank_result(Options("load", csv="=1+1.csv")) | {
         "error": "\x1b[31m\nred",
         "speedup": -1.5,
     }
-    _results.save(str(path := tmp_path / "out.CSV"), [result], as_list=True)
+    bench.save(str(path := tmp_path / "out.CSV"), [result], as_list=True)
     (row,) = csv.DictReader(path.read_text().splitlines())
     assert (row["csv"], row["error"], row["speedup"]) == ("'=1+1.csv", r"\x1b[31m; red", "-1.5")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.compiling import TARGETS, absent_world, compile_loaded
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._options import Options
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.options import Options
 from tilewire.runtime.measure.timer import Stopwatch
 
 pytestmark = [pytest.mark.kernels, pytest.mark.cpu]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tilewire.bench import _results
+from tilewire import bench
 
 pytestmark = pytest.mark.cpu
 
@@ -19,7 +19,7 @@ MOVED = ("unfused_ms", "speedup", "overlap_efficiency")
 def test_schema_1_opens_whole_with_its_baseline_as_the_vendors():
     stored = json.loads(SCHEMA_1.read_text())
     assert {old.get("schema") for old in stored} == {1, None}
-    for old, new in zip(stored, _results.load(SCHEMA_1), strict=True):
+    for old, new in zip(stored, bench.load(SCHEMA_1), strict=True):
         assert new.get("schema") == (2 if "schema" in old else None)
         for key in old.keys() - {"schema"}:
             assert new[f"vendor_{key}" if key in MOVED else key] == old[key]
@@ -30,9 +30,9 @@ def test_schema_1_opens_whole_with_its_baseline_as_the_vendors():
 
 
 def test_an_upgraded_result_is_saved_and_opened_unchanged(tmp_path):
-    first = _results.load(SCHEMA_1)[:1]
-    _results.save(str(path := tmp_path / "one.json"), first, as_list=False)
-    assert _results.load(path) == first
+    first = bench.load(SCHEMA_1)[:1]
+    bench.save(str(path := tmp_path / "one.json"), first, as_list=False)
+    assert bench.load(path) == first
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_an_upgraded_result_is_saved_and_opened_unchanged(tmp_path):
 def test_a_file_that_cannot_be_read_is_named(tmp_path, text, message):
     (path := tmp_path / "bad.json").write_text(text)
     with pytest.raises(ValueError, match=f"bad.json: .*{message}"):
-        _results.load(path)
+        bench.load(path)
 
 
 def script(name, *args):

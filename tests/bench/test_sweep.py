@@ -2,9 +2,9 @@
 
 import pytest
 
-from tilewire.bench._options import Options
-from tilewire.bench._sweep import read_sweep
-from tilewire.bench._values import byte_range
+from tilewire.bench.options import Options
+from tilewire.bench.sweep import read_sweep
+from tilewire.bench.values import byte_range
 
 WORKLOAD = "gemm-all-reduce-independent"
 CLEAN = "m,n,datatype,blk_m\n4096,512,fp16,64\n128,256,bf16,32\n"

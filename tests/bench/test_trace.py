@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
-from tilewire.bench._driver import measure
-from tilewire.bench._options import Options
+from tilewire.bench.driver import measure
+from tilewire.bench.options import Options
 
 pytestmark = pytest.mark.kernels
 

@@ -10,12 +10,12 @@ import torch
 import tilewire as tw
 from tests.support import assert_equal, exact
 from tilewire import interpreter
-from tilewire.bench import _cublas, _driver, _nccl
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._data import Check, Draw, tolerance
-from tilewire.bench._driver import compare, measure
-from tilewire.bench._options import Options
-from tilewire.bench._workloads.independent import account
+from tilewire.bench import cublas, driver, nccl
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.data import Check, Inputs, tolerance
+from tilewire.bench.driver import compare, measure
+from tilewire.bench.options import Options
+from tilewire.bench.workloads.independent import account
 from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime import Stopwatch, Timing
 from tilewire.runtime.memory.peer_table import progress
@@ -51,16 +51,16 @@ def test_every_workload_passes_and_gives_a_flat_result(ranks, mode, workload):
 
 def with_no_kernels_on_the_last_call(world, options):
     """Earlier calls leave right answers lying about, and none of them may pass for a later one."""
-    real_race = _driver._Trial._race
+    real_time = driver._Trial._time
 
-    def race_then_fail(trial, *args):
-        timings = real_race(trial, *args)
+    def time_then_fail(trial, *args):
+        timings = real_time(trial, *args)
         trial._world._launcher.run = lambda *args, **kwargs: None
         trial._world._launcher.recordings.clear()  # a repeated call would launch without `run`
         return timings
 
     world.barrier()
-    patch = mock.patch.object(_driver._Trial, "_race", race_then_fail)
+    patch = mock.patch.object(driver._Trial, "_time", time_then_fail)
     patches = world.mode != "split" or world.rank == 0  # threads share the class
     if patches:
         patch.start()
@@ -131,7 +131,7 @@ def on_a_clock_that_adds_up_prices(world, options, prices):
         kind = "own transfer" if name.endswith("_tiles") else "our GEMM" if "gemm" in name else "collective"
         return prices[kind]
 
-    def race(contenders, world, **_):
+    def compare_times(contenders, world, **_):
         timings = {}
         for name, contender in contenders.items():
             with interpreter.record_launches() as kernels, mock.patch("torch.mm", wraps=torch.mm) as mm:
@@ -140,7 +140,7 @@ def on_a_clock_that_adds_up_prices(world, options, prices):
             timings[name] = Timing((ms,), ({"gemm": (0, ms)},))
         return timings
 
-    with mock.patch.object(_driver, "race", race):
+    with mock.patch.object(driver, "compare_times", compare_times):
         return measure(world, options)
 
 
@@ -207,14 +207,14 @@ def test_bandwidths_are_those_of_nccl_tests(ranks, workload, factor):
 
 
 def count_calls_at_6_ms_a_repetition(world, options):
-    def race(contenders, world, **_):
+    def compare_times(contenders, world, **_):
         before = progress(world._table)
         contenders["auto"](None)
         counts.append(progress(world._table) - before)
         return {"auto": Timing((6.0,))}
 
     counts = []
-    with mock.patch.object(_driver, "race", race):
+    with mock.patch.object(driver, "compare_times", compare_times):
         return measure(world, options), counts
 
 
@@ -227,7 +227,7 @@ def test_a_graph_of_three_calls_reports_one(ranks):
 
 @pytest.mark.parametrize("workload", INDEPENDENT)
 @pytest.mark.parametrize(("distribution", "n_comm"), [(0, 144), (1, 51)])
-def test_transfers_cover_ragged_tiles_however_they_are_dealt(ranks, workload, distribution, n_comm):
+def test_transfers_cover_ragged_tiles_however_they_are_shared(ranks, workload, distribution, n_comm):
     tiles = {"BLK_M": 16, "BLK_N": 32, "gsize_m": 2, "comm_sms": 2, "distribution": distribution}
     result = run(ranks, workload, 3, only_comm=True, m_comm=70, n_comm=n_comm, benchmark=False, **tiles)
     assert result["success_comm"]
@@ -293,16 +293,16 @@ def test_a_matrix_has_every_pair(ranks):
 
 
 def torch_distributed_baselines(world):
-    _nccl.join(world, "gloo")
+    nccl.join(world, "gloo")
     wrong = {}
     for name in FUSED:
         options = small(name, num_ranks=world.size, mode=world.mode, datatype="fp32")
-        workload, draw = WORKLOADS[name].load()(options, world), Draw(1, world.device)
-        workload.fill(draw)
-        (check,) = workload.checks(draw)
-        check.got.copy_(workload.halves.with_nccl(world.size)())
+        workload, inputs = WORKLOADS[name].load()(options, world), Inputs(1, world.device)
+        workload.fill(inputs)
+        (check,) = workload.checks(inputs)
+        check.got.copy_(workload.unfused.with_nccl(world.size)())
         wrong[name] = check.count_wrong()
-    _nccl.leave()
+    nccl.leave()
     return wrong
 
 
@@ -319,9 +319,9 @@ def test_workloads_with_kernels_of_their_own_refuse_several_machines():
 def beside_nccl(world):
     # NCCL lets ranks share a card only if they seem far apart.
     os.environ |= {"NCCL_HOSTID": f"rank-{world.rank}", "NCCL_IB_DISABLE": "1"}
-    with mock.patch.object(_nccl, "serves", return_value=True):
+    with mock.patch.object(nccl, "serves", return_value=True):
         results = [measure(world, Options(name, m=256, n=256, k=256, repeat=1)) for name in FUSED]
-    _nccl.leave()
+    nccl.leave()
     return results
 
 
@@ -335,7 +335,7 @@ def test_nccl_joins_the_baselines():
 def multiply_with_each_candidate(world, dtype, k):
     x, weight = (exact(world, (rows, 256), dtype, rows, largest=1)[0] for rows in (136, 72))
     wanted, product = (x[:, :k].float() @ weight[:, :k].float().T).to(dtype), x.new_empty(136, 72).cuda()
-    candidates = _cublas.Candidates(x.cuda()[:, :k], weight.cuda()[:, :k], product, sms=16)
+    candidates = cublas.Candidates(x.cuda()[:, :k], weight.cuda()[:, :k], product, sms=16)
     for algorithm in candidates.algorithms:
         product.fill_(torch.nan)
         candidates.run(algorithm)

@@ -6,13 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tilewire import bench
 from tilewire._files import is_stream
-from tilewire.bench import _launcher, _plot, _results
-from tilewire.bench._catalog import WORKLOADS, configurations
-from tilewire.bench._options import OPTIONS, Options
-from tilewire.bench._results import Result
-from tilewire.bench._sweep import read_sweep
-from tilewire.bench._traces import trace_paths
+from tilewire.bench import OPTIONS, WORKLOADS, Options, Result
 from tilewire.cli.run_options import add_options, given_options
 from tilewire.text import printable
 
@@ -44,53 +40,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run every configuration, write what was asked for, and return the exit status."""
-    speaks = _launcher.speaks()
+    is_main = bench.is_main_process()
     given = given_options(args)
-    todo, cautions = configurations(args.workload, given), list[str]()
+    todo, messages = bench.configurations(args.workload, given), list[str]()
     if args.csv is not None:
-        todo, cautions = read_sweep(args.csv, args.workload, given)
-    if speaks:
+        todo, messages = bench.read_sweep(args.csv, args.workload, given)
+    if is_main:
         _check_files(args, todo)
-        _warn(cautions)
+        _warn(messages)
 
-    from tilewire.bench import _runner  # it loads torch, which bad input should not wait for
-
-    if speaks and any(map(_runner.is_slow_to_interpret, todo)):
+    if is_main and any(map(bench.is_slow_to_interpret, todo)):
         _warn(["this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"])
     results: list[Result] = []
     is_sweep = bool(args.csv) or len(todo) > 1
     as_list = is_sweep or "," in (args.algorithm or "") or args.algorithm == "all"
     streams = bool(args.output_file) and is_stream(Path(args.output_file))  # then it is written once
     try:
-        with _progress_bar(len(todo), shown=speaks and is_sweep) as advance:
-            for finished in _runner.run_all(todo):
+        with _progress_bar(len(todo), shown=is_main and is_sweep) as advance:
+            for finished in bench.run_all(todo):
                 results += finished
-                if speaks and args.output_file and not streams:
-                    _results.save(args.output_file, results, as_list=as_list)
+                if is_main and args.output_file and not streams:
+                    bench.save(args.output_file, results, as_list=as_list)
                 advance()
     finally:  # an interrupted sweep still shows what it has
-        if speaks and results:
+        if is_main and results:
             if streams:
-                _results.save(args.output_file, results, as_list=as_list)
+                bench.save(args.output_file, results, as_list=as_list)
             _report(results, args)
-    _launcher.wait_for_the_report()
-    return int(any(map(_results.failed, results)))
+    bench.wait_for_the_report()
+    return int(any(map(bench.failed, results)))
 
 
 def _check_files(args: argparse.Namespace, todo: list[Options]) -> None:
     written = [("output_file", args.output_file), ("plot", args.plot)]
     for path in dict.fromkeys(options.trace_file for options in todo):
         if path is not None:  # as it was given, before a number is put in its name
-            _results.require_writable("trace_file", path)
-    written += [("trace_file", path) for path in trace_paths(todo)]
+            bench.require_writable("trace_file", path)
+    written += [("trace_file", path) for path in bench.trace_paths(todo)]
     owners = {Path(args.csv).resolve(): "csv"} if args.csv else {}
     for option, path in written:
         if path is not None:
-            _results.require_writable(option, path)
+            bench.require_writable(option, path)
             if (owner := owners.setdefault(Path(path).resolve(), option)) != option:
                 raise ValueError(f"--{option} {path!r} would overwrite the file of --{owner}")
     if args.plot:
-        _plot.require_drawable(args.plot, todo)
+        bench.require_drawable(args.plot, todo)
 
 
 def _report(results: list[Result], args: argparse.Namespace) -> None:
@@ -103,12 +97,12 @@ def _report(results: list[Result], args: argparse.Namespace) -> None:
             message = "\n".join(map(printable, result["error"].splitlines()))
             print(f"tilewire bench: {f'run {number}: ' * (len(results) > 1)}{message}", file=sys.stderr)
     if args.plot and any("total_ms" in result for result in results):
-        _plot.draw(args.plot, results)
+        bench.draw(args.plot, results)
 
 
-def _warn(cautions: list[str]) -> None:
-    for caution in cautions:
-        print(f"warning: {printable(caution)}", file=sys.stderr)
+def _warn(messages: list[str]) -> None:
+    for message in messages:
+        print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

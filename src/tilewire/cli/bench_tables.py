@@ -8,8 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tilewire.bench._labels import caveat, describe, differing, heading
-from tilewire.bench._results import Result
+from tilewire.bench import Result, caveat, describe, differing, heading
 from tilewire.text import printable
 
 

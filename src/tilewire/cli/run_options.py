@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from tilewire.bench._options import OPTIONS, Options, flag
-from tilewire.bench._values import Parse, truth
+from tilewire.bench import OPTIONS, Options, Parse, flag, truth
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

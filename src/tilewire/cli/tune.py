@@ -2,8 +2,7 @@
 
 import argparse
 
-from tilewire.bench._catalog import WORKLOADS, configurations
-from tilewire.bench._launcher import speaks
+from tilewire.bench import WORKLOADS, configurations, is_main_process
 from tilewire.cli.run_options import add_options, given_options
 
 _OPTIONS = ("m", "n", "k", "size", "datatype", "input_memory", "output_memory", "num_ranks", "mode", "link")
@@ -31,11 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     todo = configurations(args.workload, given_options(args), _OPTIONS)
 
-    from tilewire.bench._tuning import tune_all  # it loads torch, which bad input should not wait for
+    from tilewire.bench import tune_all  # it loads torch, which bad input should not wait for
     from tilewire.runtime import cache_path
 
     tuned = tune_all(todo)
-    if not speaks():
+    if not is_main_process():
         return 0
     for call, candidates in tuned:
         print(call)

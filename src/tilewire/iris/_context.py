@@ -16,7 +16,7 @@ from tilewire.iris._environment import get_device_id_for_rank, is_simulation_env
 from tilewire.iris._factories import Factories
 from tilewire.iris._heap import Heap
 from tilewire.iris._left_out import Tracing
-from tilewire.iris._lifetime import Lease, open_world
+from tilewire.iris._lifetime import Worlds, open_world
 from tilewire.iris._logging import logger
 from tilewire.iris._namespaces import Collectives, FusedGemms
 from tilewire.runtime import DEFAULT_HEAP_SIZE, World, one_of, require_world, whole_number
@@ -43,8 +43,8 @@ class Iris(Factories):
     ) -> None:
         self._allocator_type = str(os.environ.get("IRIS_ALLOCATOR") or allocator_type).lower()
         one_of("allocator_type (or IRIS_ALLOCATOR)", self._allocator_type, ("torch", "vmem"))
-        self._lease = lease = _start(heap_size, options) if world is None else _borrow(world, options)
-        self.world = world = lease.world
+        self._worlds = worlds = _start(heap_size, options) if world is None else _borrow(world, options)
+        self.world = world = worlds.world
         if world.node.size != world.size:
             raise ValueError(
                 f"an Iris heap spans one machine, which holds {world.node.size} of these {world.size} ranks; "
@@ -52,10 +52,10 @@ class Iris(Factories):
             )
         self.cur_rank, self.num_ranks = world.rank, world.size
         self.device, self.gpu_id = str(world.device), world.device.index or 0
-        self.heap = Heap(lease)
-        self.heap_size = heap_size if lease.owns_world else world._heap._regions.heap_size
+        self.heap = Heap(worlds)
+        self.heap_size = heap_size if worlds.owns_world else world._heap._regions.heap_size
         self.heap_bases, self._device_context = (
-            lease.extend_to(torch.tensor(words, dtype=torch.int64, device=world.device))
+            worlds.keep_open_for(torch.tensor(words, dtype=torch.int64, device=world.device))
             for words in (self.heap.bases, [world.rank, world.size, *self.heap.bases, *[0] * TRACING_WORDS])
         )
 
@@ -99,7 +99,7 @@ class Iris(Factories):
 
     def barrier(self, stream: Any = None, group: Any = None) -> None:
         """Wait for this rank's queued work, or only for `stream`'s, and then for the ranks of `group`."""
-        world = self._lease.world_of(group)
+        world = self._worlds.of(group)
         if stream is None:
             world.barrier()
             return
@@ -110,8 +110,8 @@ class Iris(Factories):
 
     def device_barrier(self, group: Any = None) -> None:
         """Hold the current stream until every rank of `group` has got this far. The host does not wait."""
-        # Every operation begins by hearing from all ranks, and one on no data does nothing else.
-        ops.broadcast(self.heap_bases[:0], self._lease.world_of(group))
+        # Every operation begins with a handshake among all ranks, and one on no data does nothing else.
+        ops.broadcast(self.heap_bases[:0], self._worlds.of(group))
 
     def broadcast(self, value: Any, src: int = 0) -> Any:
         """The `value` of rank `src`, on every host; the others may give None.
@@ -168,10 +168,6 @@ class Iris(Factories):
     def _log(self, level: int, message: object) -> None:
         logger.log(level, message, extra={"rank": f"{self.cur_rank}/{self.num_ranks}"}, stacklevel=3)
 
-    def _finish(self, async_op: bool, group: Any = None) -> None:
-        if not async_op:
-            self.barrier(group=group)
-
 
 def iris(
     heap_size: int = DEFAULT_HEAP_SIZE,
@@ -184,7 +180,7 @@ def iris(
     return Iris(heap_size, allocator_type, world=world, **options)
 
 
-def _start(heap_size: int, options: dict[str, Any]) -> Lease:
+def _start(heap_size: int, options: dict[str, Any]) -> Worlds:
     if not dist.is_initialized():
         raise RuntimeError(
             "iris.iris needs the default process group: call torch.distributed.init_process_group first, "
@@ -196,11 +192,11 @@ def _start(heap_size: int, options: dict[str, Any]) -> Lease:
     return open_world(heap_size, **options)
 
 
-def _borrow(world: World, options: dict[str, Any]) -> Lease:
+def _borrow(world: World, options: dict[str, Any]) -> Worlds:
     require_world(world)
     if options:
         raise TypeError(f"a world that exists takes no options; got {options!r}")
-    return Lease(world)
+    return Worlds(world)
 
 
 def _sole_owners(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 
 from tilewire.errors import HeapExhausted
-from tilewire.iris._lifetime import Lease
+from tilewire.iris._lifetime import Worlds
 from tilewire.runtime import whole_number
 
 
 class Heap:
     """The symmetric heap of a context. `bases` is where each rank's lies in this process."""
 
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
-        heaps = lease.world._launcher.device.heaps
+    def __init__(self, worlds: Worlds) -> None:
+        self._worlds = worlds
+        heaps = worlds.world._launcher.device.heaps
         self.bases = [heap.data_ptr() for heap in heaps]
-        self._start, self._nbytes = self.bases[lease.world.rank], heaps[lease.world.rank].nbytes
+        self._start, self._nbytes = self.bases[worlds.world.rank], heaps[worlds.world.rank].nbytes
 
     def allocate(self, num_elements: int, dtype: torch.dtype, alignment: int = 1024) -> torch.Tensor:
         """A symmetric (num_elements,) tensor, whose offset is a multiple of `alignment`. Collective."""
@@ -39,6 +39,6 @@ class Heap:
 
     def _make(self, factory: str, *args: Any, **options: Any) -> torch.Tensor:
         try:
-            return self._lease.extend_to(getattr(self._lease.world, factory)(*args, **options))
+            return self._worlds.keep_open_for(getattr(self._worlds.world, factory)(*args, **options))
         except HeapExhausted as error:
             raise MemoryError(str(error)) from None

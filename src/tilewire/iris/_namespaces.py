@@ -1,24 +1,20 @@
 """`ctx.ccl` and `ctx.ops`: the functions of those modules, with the context filled in."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from tilewire.iris import ccl, ops
 from tilewire.iris._configs import AllReduceWorkspace, Config, FusedConfig, FusedWorkspace, ReduceOp
-
-if TYPE_CHECKING:
-    from tilewire.iris._context import Iris
+from tilewire.iris._lifetime import HasWorlds
 
 
 @dataclass(frozen=True)
 class Collectives:
     """The functions of `iris.ccl`, on one context."""
 
-    _ctx: Iris
+    _ctx: HasWorlds
 
     def all_reduce(
         self,
@@ -82,7 +78,7 @@ class Collectives:
 class FusedGemms:
     """The functions of `iris.ops`, on one context."""
 
-    _ctx: Iris
+    _ctx: HasWorlds
 
     def matmul_all_reduce(
         self,

@@ -10,16 +10,16 @@ from tilewire.runtime import World
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles are numbered as by `tw.tile_coords`, and dealt to the ranks in turn or in consecutive runs."""
+    """Tiles are numbered as by `tw.tile_coords`, and go to the ranks round-robin or in runs."""
 
     block_m: int
     block_n: int
     group_m: int
-    in_turn: bool = False
+    round_robin: bool = False
 
-    def own_band(self, rows: int, world: World) -> slice | None:
-        """This rank's rows, if every rank's tiles make an equal band: then a true reduce-scatter serves."""
-        if self.in_turn or rows % (world.size * self.group_m * self.block_m):
+    def own_rows(self, rows: int, world: World) -> slice | None:
+        """This rank's rows, if all ranks own equal ranges of whole rows: then a reduce-scatter serves."""
+        if self.round_robin or rows % (world.size * self.group_m * self.block_m):
             return None
         height = rows // world.size
         return slice(world.rank * height, (world.rank + 1) * height)
@@ -31,6 +31,6 @@ class Tiling:
         column = torch.arange(tiles_n, device=out.device)
         top = row - row % self.group_m
         tile = top * tiles_n + column * (tiles_m - top).clamp(max=self.group_m) + row - top
-        owner = tile % world.size if self.in_turn else tile // cdiv(tile.numel(), world.size)
+        owner = tile % world.size if self.round_robin else tile // cdiv(tile.numel(), world.size)
         own = (owner == world.rank).repeat_interleave(self.block_m, 0).repeat_interleave(self.block_n, 1)
         torch.where(own[:m, :n], whole, out, out=out)

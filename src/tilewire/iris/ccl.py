@@ -4,19 +4,15 @@ Each waits for its peers on the device, so none needs a barrier before it. Each 
 among the group, unless `async_op` is true.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tilewire import ops
 from tilewire.iris._configs import ALL_REDUCE_ALGORITHMS, AllReduceWorkspace, Config, ReduceOp
+from tilewire.iris._lifetime import HasWorlds
 from tilewire.iris._shapes import matrix_shape, require_shape
 from tilewire.iris._tiling import Tiling
-
-if TYPE_CHECKING:
-    from tilewire.iris._context import Iris
 
 __all__ = [
     "AllReduceWorkspace",
@@ -33,7 +29,7 @@ __all__ = [
 def all_reduce_preamble(
     output_tensor: torch.Tensor,
     input_tensor: torch.Tensor,
-    ctx: Iris,
+    ctx: HasWorlds,
     config: Config | None = None,
     workspace: AllReduceWorkspace | None = None,
 ) -> AllReduceWorkspace:
@@ -48,7 +44,7 @@ def all_reduce_preamble(
 def all_reduce(
     output_tensor: torch.Tensor,
     input_tensor: torch.Tensor,
-    ctx: Iris,
+    ctx: HasWorlds,
     op: ReduceOp | None = None,
     group: Any = None,
     async_op: bool = False,
@@ -59,39 +55,41 @@ def all_reduce(
     _require_sum("all_reduce", op)
     workspace = all_reduce_preamble(output_tensor, input_tensor, ctx, config, workspace)
     algorithm = ALL_REDUCE_ALGORITHMS[config.all_reduce_variant] if config else "auto"
-    world = ctx._lease.world_of(group)
+    world = ctx._worlds.of(group)
     ops.all_reduce(
         input_tensor.detach(), world, out=output_tensor, algorithm=algorithm, config=_tuning(config)
     )
-    ctx._finish(async_op, group)
+    if not async_op:
+        world.barrier()
     return workspace
 
 
 def all_gather(
     output_tensor: torch.Tensor,
     input_tensor: torch.Tensor,
-    ctx: Iris,
+    ctx: HasWorlds,
     group: Any = None,
     async_op: bool = False,
     config: Config | None = None,
 ) -> None:
     """Stack the ranks' (M, N) inputs into every rank's (W * M, N) output."""
-    world = ctx._lease.world_of(group)
+    world = ctx._worlds.of(group)
     _check("all_gather", output_tensor, input_tensor, world.size)
     ops.all_gather(input_tensor.detach(), world, out=output_tensor, config=_tuning(config))
-    ctx._finish(async_op, group)
+    if not async_op:
+        world.barrier()
 
 
 def all_to_all(
     output_tensor: torch.Tensor,
     input_tensor: torch.Tensor,
-    ctx: Iris,
+    ctx: HasWorlds,
     group: Any = None,
     async_op: bool = False,
     config: Config | None = None,
 ) -> None:
     """Both are (M, W * N): block s of the columns of rank r's output is block r of rank s's input."""
-    world = ctx._lease.world_of(group)
+    world = ctx._worlds.of(group)
     _, columns = _check("all_to_all", output_tensor, input_tensor)
     if columns % world.size:
         raise ValueError(f"all_to_all: {columns} columns do not divide among {world.size} ranks; pad them")
@@ -100,13 +98,14 @@ def all_to_all(
         for tensor in (input_tensor, output_tensor)
     )
     ops.all_to_all(blocks, world, out=out, config=_tuning(config))
-    ctx._finish(async_op, group)
+    if not async_op:
+        world.barrier()
 
 
 def reduce_scatter(
     output_tensor: torch.Tensor,
     input_tensor: torch.Tensor,
-    ctx: Iris,
+    ctx: HasWorlds,
     op: ReduceOp | None = None,
     group: Any = None,
     async_op: bool = False,
@@ -114,17 +113,18 @@ def reduce_scatter(
 ) -> None:
     """Sum the ranks' (M, N) inputs, and write into each rank's (M, N) output only the tiles that it owns.
 
-    Unless those are an equal band of rows for each rank, it costs an all-reduce.
+    Unless all ranks own equal ranges of whole rows, it costs an all-reduce.
     """
     _require_sum("reduce_scatter", op)
     rows, _ = _check("reduce_scatter", output_tensor, input_tensor)
-    world, x, how = ctx._lease.world_of(group), input_tensor.detach(), config or Config()
+    world, x, how = ctx._worlds.of(group), input_tensor.detach(), config or Config()
     tiling = Tiling(how.block_size_m, how.block_size_n, how.swizzle_size, how.all_reduce_distribution == 0)
-    if band := tiling.own_band(rows, world):
-        ops.reduce_scatter(x, world, out=output_tensor.detach()[band], config=_tuning(config))
+    if own := tiling.own_rows(rows, world):
+        ops.reduce_scatter(x, world, out=output_tensor.detach()[own], config=_tuning(config))
     else:
         tiling.copy_own_tiles(output_tensor, ops.all_reduce(x, world, config=_tuning(config)), world)
-    ctx._finish(async_op, group)
+    if not async_op:
+        world.barrier()
 
 
 def _check(operation: str, output: torch.Tensor, input: torch.Tensor, copies: int = 1) -> tuple[int, int]:

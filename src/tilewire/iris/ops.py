@@ -4,20 +4,14 @@ A bias has one value for each row. The output may have a wider type than the ope
 barrier, unless `async_op` is true.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
 from tilewire import ops
 from tilewire.iris._configs import MATMUL_ALL_REDUCE_ALGORITHMS, FusedConfig, FusedWorkspace
 from tilewire.iris._left_out import refuse
+from tilewire.iris._lifetime import HasWorlds
 from tilewire.iris._shapes import matrix_shape, require_shape
 from tilewire.iris._tiling import Tiling
-
-if TYPE_CHECKING:
-    from tilewire.iris._context import Iris
 
 __all__ = [
     "FusedConfig",
@@ -34,7 +28,7 @@ __all__ = [
 
 
 def matmul_all_reduce(
-    ctx: Iris,
+    ctx: HasWorlds,
     output_tensor: torch.Tensor,
     A: torch.Tensor,
     B: torch.Tensor,
@@ -51,12 +45,13 @@ def matmul_all_reduce(
     ops.matmul_all_reduce(a, b, ctx.world, out=out, algorithm=algorithm, config=_tuning(config))
     if bias is not None:
         out += bias[:, None]
-    ctx._finish(async_op)
+    if not async_op:
+        ctx.world.barrier()
     return workspace
 
 
 def matmul_reduce_scatter(
-    ctx: Iris,
+    ctx: HasWorlds,
     output_tensor: torch.Tensor,
     A: torch.Tensor,
     B: torch.Tensor,
@@ -68,25 +63,26 @@ def matmul_reduce_scatter(
 ) -> FusedWorkspace:
     """As `matmul_all_reduce`, but each rank's (M, N) output gets only its own consecutive run of tiles.
 
-    It has half the traffic if those are an equal band of rows for each rank, and otherwise as much.
+    It has half the traffic if all ranks own equal ranges of whole rows, and otherwise as much.
     """
     workspace = matmul_reduce_scatter_preamble(ctx, output_tensor, A, B, config, workspace)
     out, a, b, bias = _operands(workspace, output_tensor, A, B, bias, config)
     world, how = ctx.world, config or FusedConfig()
     tiling = Tiling(how.block_size_m, how.block_size_n, how.group_size_m)
-    if band := tiling.own_band(len(out), world):
-        ops.matmul_reduce_scatter(a, b, world, out=out[band], config=_tuning(config))
+    if own := tiling.own_rows(len(out), world):
+        ops.matmul_reduce_scatter(a, b, world, out=out[own], config=_tuning(config))
         if bias is not None:
-            out[band] += bias[band, None]
+            out[own] += bias[own, None]
     else:
         total = ops.matmul_all_reduce(a, b, world, config=_tuning(config))
         tiling.copy_own_tiles(out, total if bias is None else total.add_(bias[:, None]), world)
-    ctx._finish(async_op)
+    if not async_op:
+        ctx.world.barrier()
     return workspace
 
 
 def matmul_all_gather(
-    ctx: Iris,
+    ctx: HasWorlds,
     output_tensor: torch.Tensor,
     A: torch.Tensor,
     B: torch.Tensor,
@@ -96,16 +92,17 @@ def matmul_all_gather(
     workspace: FusedWorkspace | None = None,
 ) -> FusedWorkspace:
     """All ranks' `A @ B`, stacked on every rank: (M/W, K) and (K, N) give (M, N). `bias` is (M/W,)."""
-    workspace = _describe("matmul_all_gather", ctx, A, B, workspace, m_shards=ctx.num_ranks)
+    workspace = _describe("matmul_all_gather", ctx, A, B, workspace, m_shards=ctx.world.size)
     out, a, b, bias = _operands(workspace, output_tensor, A, B, bias, config)
     # Transposed, rows become the columns that ours gathers and gives a bias to.
     ops.matmul_all_gather(b.T, a.T, ctx.world, bias=bias, out=out.T, config=_tuning(config))
-    ctx._finish(async_op)
+    if not async_op:
+        ctx.world.barrier()
     return workspace
 
 
 def all_gather_matmul(
-    ctx: Iris,
+    ctx: HasWorlds,
     output_tensor: torch.Tensor,
     A_sharded: torch.Tensor,
     B: torch.Tensor,
@@ -118,19 +115,20 @@ def all_gather_matmul(
 
     It gathers and then multiplies; `tw.all_gather_matmul`, which gathers along M, overlaps the two.
     """
-    workspace = _describe("all_gather_matmul", ctx, A_sharded, B, workspace, k_shards=ctx.num_ranks)
+    workspace = _describe("all_gather_matmul", ctx, A_sharded, B, workspace, k_shards=ctx.world.size)
     out, a, b, bias = _operands(workspace, output_tensor, A_sharded, B, bias, config)
     gathered = ops.all_gather(a, ctx.world, dim=1)
     if bias is None:
         torch.mm(gathered, b, out=out)
     else:
         torch.addmm(bias[:, None], gathered, b, out=out)
-    ctx._finish(async_op)
+    if not async_op:
+        ctx.world.barrier()
     return workspace
 
 
 def all_gather_matmul_hbm_buffer(
-    ctx: Iris,
+    ctx: HasWorlds,
     output_tensor: torch.Tensor,
     A_sharded: torch.Tensor,
     B: torch.Tensor,
@@ -156,7 +154,7 @@ def all_gather_matmul_hbm_buffer(
 
 
 def matmul_all_reduce_preamble(
-    ctx: Iris,
+    ctx: HasWorlds,
     C: torch.Tensor,
     A: torch.Tensor,
     B: torch.Tensor,
@@ -169,7 +167,7 @@ def matmul_all_reduce_preamble(
 
 
 def matmul_reduce_scatter_preamble(
-    ctx: Iris,
+    ctx: HasWorlds,
     C: torch.Tensor,
     A: torch.Tensor,
     B: torch.Tensor,
@@ -181,15 +179,15 @@ def matmul_reduce_scatter_preamble(
 
 
 def all_gather_matmul_preamble(
-    ctx: Iris, A_sharded: torch.Tensor, B: torch.Tensor, config: FusedConfig | None = None
+    ctx: HasWorlds, A_sharded: torch.Tensor, B: torch.Tensor, config: FusedConfig | None = None
 ) -> FusedWorkspace:
     """The workspace for `A_sharded` (M, K/W) and `B` (K, N). No call needs one."""
-    return _describe("all_gather_matmul", ctx, A_sharded, B, None, k_shards=ctx.num_ranks)
+    return _describe("all_gather_matmul", ctx, A_sharded, B, None, k_shards=ctx.world.size)
 
 
 def _describe(
     operation: str,
-    ctx: Iris,
+    ctx: HasWorlds,
     a: torch.Tensor,
     b: torch.Tensor,
     workspace: FusedWorkspace | None,
@@ -204,7 +202,7 @@ def _describe(
         raise ValueError(f"{operation}: A and B must have one type; got {a.dtype} and {b.dtype}")
     workspace = workspace or FusedWorkspace()
     workspace.operation, workspace.shape = operation, (m * m_shards, n, k * k_shards)
-    workspace.dtype, workspace.world_size = a.dtype, ctx.num_ranks
+    workspace.dtype, workspace.world_size = a.dtype, ctx.world.size
     workspace.variant, workspace.prepared = variant, True
     return workspace
 

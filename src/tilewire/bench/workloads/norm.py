@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from tilewire import ops
-from tilewire.bench._baselines import Exchange
-from tilewire.bench._data import Check, Draw, tolerance
-from tilewire.bench._options import Options
-from tilewire.bench._workload import Contenders, Figures, Heat, Operation, Timings, total
-from tilewire.bench._workloads.collectives import bandwidths
+from tilewire.bench.baselines import Exchange
+from tilewire.bench.data import Check, Inputs, tolerance
+from tilewire.bench.options import Options
+from tilewire.bench.workload import Contenders, Figures, Operation, PickFastest, Timings, total
+from tilewire.bench.workloads.collectives import bandwidths
 from tilewire.ops._all_reduce_rms_norm import reference
 from tilewire.runtime import Stopwatch
 
@@ -33,13 +33,13 @@ class AllReduceRmsNorm(Operation):
         )
         self.reduced = self.intermediate(tokens, hidden)
 
-    def fill(self, draw: Draw) -> None:
-        self.x.copy_(draw.exact("x", self.world.rank, self.x))
-        self.residual.copy_(draw.exact("residual", 0, self.residual))
-        self.weight.copy_(draw.normal("weight", 0, self.weight))
+    def fill(self, inputs: Inputs) -> None:
+        self.x.copy_(inputs.exact("x", self.world.rank, self.x))
+        self.residual.copy_(inputs.exact("residual", 0, self.residual))
+        self.weight.copy_(inputs.normal("weight", 0, self.weight))
 
-    def checks(self, draw: Draw) -> list[Check]:
-        reduced = draw.exact_sum("x", self.world.size, self.x)
+    def checks(self, inputs: Inputs) -> list[Check]:
+        reduced = inputs.exact_sum("x", self.world.size, self.x)
         normed, added = reference([reduced], self.residual, self.weight, _EPS)
         return [Check("norm", self.normed, normed, tolerance(normed)), Check("residual", self.added, added)]
 
@@ -50,9 +50,9 @@ class AllReduceRmsNorm(Operation):
     def used(self, subject: str) -> Figures:
         return super().used(subject) | {"m": len(self.x), "size": self.x.nbytes}
 
-    def baselines(self, heat: Heat) -> Contenders:
+    def baselines(self, pick_fastest: PickFastest) -> Contenders:
         exchange = Exchange("all_reduce", self.x, self.reduced)
-        self.comm_algorithm, all_reduce = exchange.fastest(self.world, heat)
+        self.comm_algorithm, all_reduce = exchange.fastest(self.world, pick_fastest)
 
         def unfused(watch: Stopwatch) -> torch.Tensor:
             all_reduce(watch)

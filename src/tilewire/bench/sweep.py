@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from tilewire.bench._catalog import configurations
-from tilewire.bench._options import FILES, OPTIONS, Options
+from tilewire.bench.catalog import configurations
+from tilewire.bench.options import FILES, OPTIONS, Options
 from tilewire.text import Notes, Table, find_table, parse_number, read_lines
 
 
@@ -75,12 +75,12 @@ def _find_table(lines: list[str]) -> Table | None:
     def known(cells: list[str]) -> int:
         return sum(_plain(cell) in _COLUMNS for cell in cells)
 
-    def survey(cells: list[str]) -> bool:
+    def count_known(cells: list[str]) -> bool:
         counts.append(known(cells))
         return False
 
     counts = [1]
-    find_table(lines, survey)
+    find_table(lines, count_known)
     most = max(counts)
     return find_table(lines, lambda cells: known(cells) == most)
 

@@ -10,12 +10,12 @@ from typing import Any, cast
 
 import torch
 
-from tilewire.bench import _nccl
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._driver import compare
-from tilewire.bench._options import Options
-from tilewire.bench._results import Result, blank_result
-from tilewire.bench._traces import with_own_traces
+from tilewire.bench import nccl
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.driver import compare
+from tilewire.bench.options import Options
+from tilewire.bench.results import Result, blank_result
+from tilewire.bench.traces import with_own_traces
 from tilewire.errors import TilewireError
 from tilewire.runtime import (
     Ranks,
@@ -33,7 +33,7 @@ _MIB = 1 << 20
 Job = Callable[[World, Options], Any]
 
 
-class _Surveyor:
+class _DryRunWorld:
     """Stands in for a world, and adds up what a workload would put on the heap."""
 
     device = torch.device("meta")
@@ -74,9 +74,9 @@ def settings_for(configurations: Sequence[Options]) -> Settings:
     """For one world that serves all of these, which agree about the ranks. Raises if one cannot run."""
     heap = message = 0
     for options in map(settle_ranks, configurations):
-        surveyor = _Surveyor(options)
-        workload = WORKLOADS[options.workload].load()(options, cast(World, surveyor))
-        heap, message = max(heap, surveyor.heap_bytes), max(message, workload.message.nbytes)
+        dry_run = _DryRunWorld(options)
+        workload = WORKLOADS[options.workload].load()(options, cast(World, dry_run))
+        heap, message = max(heap, dry_run.heap_bytes), max(message, workload.message.nbytes)
     # Pinning host memory is slow, so this is the least workspace that is as fast as the default 512 MiB:
     # half of it, up to 96 MiB, stages three rounds of a message, and the rest holds a GEMM's product.
     workspace = min(512 * _MIB, max(64 * _MIB, min(6 * message, 192 * _MIB), 2 * message))
@@ -89,16 +89,16 @@ def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
     If none can start, the first one's reason is raised.
     """
     configurations = with_own_traces(configurations)
-    obstacles = {options: _obstacle(options) for options in configurations}
-    if all(obstacles.values()):
-        raise ValueError(obstacles[configurations[0]])
+    errors = {options: _setup_error(options) for options in configurations}
+    if all(errors.values()):
+        raise ValueError(errors[configurations[0]])
     with _Sweep() as sweep:
         for index, options in enumerate(configurations):
-            if obstacle := obstacles[options]:
-                yield [_failure(options, obstacle)]
+            if error := errors[options]:
+                yield [_failure(options, error)]
             else:
-                yield sweep.run(options, (o for o in configurations[index:] if not obstacles[o]))
-    _nccl.leave()
+                yield sweep.run(options, (o for o in configurations[index:] if not errors[o]))
+    nccl.leave()
 
 
 class _Sweep(contextlib.ExitStack):
@@ -133,7 +133,7 @@ class _Sweep(contextlib.ExitStack):
         self._run, self._served = self.enter_context(start_ranks(size, own)), [options]
 
 
-def _obstacle(options: Options) -> Exception | None:
+def _setup_error(options: Options) -> Exception | None:
     try:
         settings_for([options])
     except (ValueError, RuntimeError) as error:  # torch raises the latter for a size that overflows

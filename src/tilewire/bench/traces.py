@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._options import Options
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.options import Options
 
 
 def is_traced(options: Options) -> bool:

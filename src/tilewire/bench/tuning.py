@@ -3,11 +3,11 @@
 from typing import Any
 
 from tilewire import ops
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._data import Draw
-from tilewire.bench._options import Options
-from tilewire.bench._runner import settings_for, settle_ranks, start_ranks
-from tilewire.bench._workload import Operation
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.data import Inputs
+from tilewire.bench.options import Options
+from tilewire.bench.runner import settings_for, settle_ranks, start_ranks
+from tilewire.bench.workload import Operation
 from tilewire.runtime import World
 
 Tuned = tuple[str, list[dict[str, Any]]]  # the call in words, and its candidates from the fastest
@@ -28,6 +28,6 @@ def tune_all(configurations: list[Options]) -> list[Tuned]:
 def _tune(world: World, options: Options) -> Tuned:
     workload = WORKLOADS[options.workload].load()(options, world)
     assert isinstance(workload, Operation)
-    workload.fill(Draw(0, world.device))  # zeros would run faster than real data does
+    workload.fill(Inputs(0, world.device))  # zeros would run faster than real data does
     candidates = ops.tune(lambda _, **how: workload.call(**how), world)
     return str(world._launcher.last_plan.problem), candidates

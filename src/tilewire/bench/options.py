@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from tilewire.bench._values import Parse, byte_count, byte_range, datatype, names, one_of, truth, whole
+from tilewire.bench.values import Parse, byte_count, byte_range, datatype, names, one_of, truth, whole
 
 
 class Option(NamedTuple):
@@ -55,7 +55,7 @@ class Options:
 
     m_comm: int = _option(_INDEPENDENT, whole(), "rows of the transfer (default: m)")
     n_comm: int = _option(_INDEPENDENT, whole(), "columns of the transfer (default: n)")
-    distribution: int = _option(_INDEPENDENT, one_of(0, 1), "deal tiles in turn (0, default) or in runs (1)")
+    distribution: int = _option(_INDEPENDENT, one_of(0, 1), "tiles round-robin (0, default) or in runs (1)")
     schedule: str = _option(_INDEPENDENT, one_of("concurrent", "serial"), "concurrent (default) or serial")
     only_gemm: bool = _option(_INDEPENDENT, truth, "run the GEMM alone", "gemm_only", default=False)
     only_comm: bool = _option(_INDEPENDENT, truth, "run the transfer alone", "comm_only", default=False)

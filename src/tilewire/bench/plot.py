@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewire.bench._labels import caveat, describe, differing, heading
-from tilewire.bench._options import Options
-from tilewire.bench._results import Result, failed
-from tilewire.bench._values import format_bytes
+from tilewire.bench.labels import caveat, describe, differing, heading
+from tilewire.bench.options import Options
+from tilewire.bench.results import Result, failed
+from tilewire.bench.values import format_bytes
 
 _FORMATS = (".png", ".svg", ".pdf")
 _LABEL_WIDTH = 40  # characters, which leave the bars more than half of the picture

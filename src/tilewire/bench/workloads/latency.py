@@ -4,10 +4,10 @@ import itertools
 
 import torch
 
-from tilewire.bench._data import Check, Draw
-from tilewire.bench._kernels.memory import tilewire_round_trips
-from tilewire.bench._options import Options
-from tilewire.bench._workload import Contenders, Figures, Timings, Workload, total
+from tilewire.bench.data import Check, Inputs
+from tilewire.bench.kernels.memory import tilewire_round_trips
+from tilewire.bench.options import Options
+from tilewire.bench.workload import Contenders, Figures, Timings, Workload, total
 from tilewire.runtime import Contender, Launch, Stopwatch
 
 
@@ -27,11 +27,11 @@ class Latency(Workload):
         mode, shared_cards = self.world.mode, self.world._launcher.hardware.ranks_per_card > 1
         return 2 if mode == "cpu" or (mode == "gpu" and shared_cards) else 256
 
-    def fill(self, draw: Draw) -> None:
+    def fill(self, inputs: Inputs) -> None:
         self.flags.zero_()
         self.sent.zero_()
 
-    def checks(self, draw: Draw) -> list[Check]:
+    def checks(self, inputs: Inputs) -> list[Check]:
         signals = torch.full_like(self.sent, 2 * self.trips)  # as the caller, and as the callee
         signals[self.world.rank] = 0
         return [

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import torch
 
 from tilewire import ops
-from tilewire.bench._data import Check, Draw
-from tilewire.bench._options import Options
-from tilewire.bench._workload import Figures, Operation, Timings, gb_per_second, total
+from tilewire.bench.data import Check, Inputs
+from tilewire.bench.options import Options
+from tilewire.bench.workload import Figures, Operation, Timings, gb_per_second, total
 from tilewire.runtime import Timing
 
 
@@ -28,7 +28,7 @@ class Collective(Operation):
     gets_one_part: ClassVar[bool] = False
 
     @abstractmethod
-    def wanted(self, draw: Draw) -> torch.Tensor: ...
+    def wanted(self, inputs: Inputs) -> torch.Tensor: ...
 
     def bus_factor(self, ranks: int) -> float:
         return (ranks - 1) / ranks
@@ -43,18 +43,18 @@ class Collective(Operation):
         self.out = self.tensor(part if self.gets_one_part else part * parts, memory=options.output_memory)
         self.message = max(self.x, self.out, key=len)
 
-    def fill(self, draw: Draw) -> None:
-        self.x.copy_(draw.exact("x", self.world.rank, self.x))
+    def fill(self, inputs: Inputs) -> None:
+        self.x.copy_(inputs.exact("x", self.world.rank, self.x))
 
-    def inputs(self, draw: Draw) -> Iterator[torch.Tensor]:
+    def all_inputs(self, inputs: Inputs) -> Iterator[torch.Tensor]:
         """Every rank's, one at a time: together they may not fit."""
-        return (draw.exact("x", rank, self.x) for rank in range(self.world.size))
+        return (inputs.exact("x", rank, self.x) for rank in range(self.world.size))
 
     def own_part(self, message: torch.Tensor) -> torch.Tensor:
         return message.view(self.world.size, -1)[self.world.rank].clone()
 
-    def checks(self, draw: Draw) -> list[Check]:
-        return [Check("result", self.out, self.wanted(draw))]
+    def checks(self, inputs: Inputs) -> list[Check]:
+        return [Check("result", self.out, self.wanted(inputs))]
 
     def call(self, **how: Any) -> object:
         return getattr(ops, self.operation)(self.x, self.world, out=self.out, **how)
@@ -73,29 +73,29 @@ class AllReduce(Collective):
     def bus_factor(self, ranks: int) -> float:
         return 2 * (ranks - 1) / ranks
 
-    def wanted(self, draw: Draw) -> torch.Tensor:
-        return draw.exact_sum("x", self.world.size, self.x)
+    def wanted(self, inputs: Inputs) -> torch.Tensor:
+        return inputs.exact_sum("x", self.world.size, self.x)
 
 
 class AllGather(Collective):
     operation, gives_one_part = "all_gather", True
 
-    def wanted(self, draw: Draw) -> torch.Tensor:
-        return torch.cat(list(self.inputs(draw)))
+    def wanted(self, inputs: Inputs) -> torch.Tensor:
+        return torch.cat(list(self.all_inputs(inputs)))
 
 
 class ReduceScatter(Collective):
     operation, gets_one_part = "reduce_scatter", True
 
-    def wanted(self, draw: Draw) -> torch.Tensor:
-        return self.own_part(draw.exact_sum("x", self.world.size, self.x))
+    def wanted(self, inputs: Inputs) -> torch.Tensor:
+        return self.own_part(inputs.exact_sum("x", self.world.size, self.x))
 
 
 class AllToAll(Collective):
     operation = "all_to_all"
 
-    def wanted(self, draw: Draw) -> torch.Tensor:
-        return torch.cat([self.own_part(x) for x in self.inputs(draw)])
+    def wanted(self, inputs: Inputs) -> torch.Tensor:
+        return torch.cat([self.own_part(x) for x in self.all_inputs(inputs)])
 
 
 class Broadcast(Collective):
@@ -104,5 +104,5 @@ class Broadcast(Collective):
     def bus_factor(self, ranks: int) -> float:
         return 1
 
-    def wanted(self, draw: Draw) -> torch.Tensor:
-        return draw.exact("x", 0, self.x)
+    def wanted(self, inputs: Inputs) -> torch.Tensor:
+        return inputs.exact("x", 0, self.x)

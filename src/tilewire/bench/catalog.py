@@ -4,10 +4,10 @@ import pkgutil
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewire.bench._options import OPTIONS, Options, flag
+from tilewire.bench.options import OPTIONS, Options, flag
 
 if TYPE_CHECKING:
-    from tilewire.bench._workload import Workload
+    from tilewire.bench.workload import Workload
 
 _TILES = {"BLK_M", "BLK_N", "BLK_K", "gsize_m", "num_stages", "num_warps", "gemm_sms", "comm_sms"}
 _OPERATION = {"datatype", "algorithm", "input_memory", "output_memory", "graph", "comm_sms"}
@@ -31,9 +31,7 @@ class Entry(NamedTuple):
     summary: str
 
     def load(self) -> "type[Workload]":
-        workload: type[Workload] = pkgutil.resolve_name(
-            f"tilewire.bench._workloads.{self.family}:{self.name}"
-        )
+        workload: type[Workload] = pkgutil.resolve_name(f"tilewire.bench.workloads.{self.family}:{self.name}")
         return workload
 
     def takes(self, option: str) -> bool:

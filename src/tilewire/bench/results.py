@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewire._files import replace_text
-from tilewire.bench._options import Options
+from tilewire.bench.options import Options
 from tilewire.text import inert
 
 SCHEMA = 2

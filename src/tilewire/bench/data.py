@@ -27,8 +27,8 @@ def tolerance(like: torch.Tensor, terms: int = 1) -> float:
 
 
 @dataclass(frozen=True)
-class Draw:
-    """One set of inputs for all ranks. A rank draws its peers' too, so a check needs no communication."""
+class Inputs:
+    """One set of inputs for all ranks. A rank makes its peers' too, so a check needs no communication."""
 
     seed: int
     device: torch.device

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 
 from tilewire import ops
-from tilewire.bench._baselines import UNFUSED_FORMS, Exchange, Halves
-from tilewire.bench._data import Check, Draw, tolerance
-from tilewire.bench._options import Options
-from tilewire.bench._workload import Contenders, Figures, Heat, Operation, Timings, round_up, total
+from tilewire.bench.baselines import UNFUSED_FORMS, Exchange, Unfused
+from tilewire.bench.data import Check, Inputs, tolerance
+from tilewire.bench.options import Options
+from tilewire.bench.workload import Contenders, Figures, Operation, PickFastest, Timings, round_up, total
 from tilewire.ops._rounds import cdiv
 
 
@@ -31,7 +31,7 @@ class FusedGemm(Operation):
     algorithm_on_cpu: ClassVar[str] = "overlapped"
     weight: torch.Tensor
     out: torch.Tensor
-    halves: Halves
+    unfused: Unfused
 
     def defaults(self, options: Options) -> Figures:
         # `auto` would leave so small a problem unfused, and a CPU is here to try the fused kernels.
@@ -43,30 +43,30 @@ class FusedGemm(Operation):
         self.weight = self.tensor(columns, x[1])
         self.out = self.tensor(*out, memory=self.options.output_memory)
 
-    def followed_by(self, collective: str, dim: int = 0) -> Halves:
+    def followed_by(self, collective: str, dim: int = 0) -> Unfused:
         product = self.intermediate(len(self.x), len(self.weight)) if self.world.size > 1 else self.out
-        return Halves(self.x, self.weight.T, product, Exchange(collective, product, self.out, dim))
+        return Unfused(self.x, self.weight.T, product, Exchange(collective, product, self.out, dim))
 
-    def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
-        return draw.normal("x", rank, self.x)
+    def x_of(self, inputs: Inputs, rank: int) -> torch.Tensor:
+        return inputs.normal("x", rank, self.x)
 
-    def weight_of(self, draw: Draw, rank: int) -> torch.Tensor:
-        return draw.normal("weight", rank, self.weight, self.options.k**-0.5)  # results have unit variance
+    def weight_of(self, inputs: Inputs, rank: int) -> torch.Tensor:
+        return inputs.normal("weight", rank, self.weight, self.options.k**-0.5)  # results have unit variance
 
-    def fill(self, draw: Draw) -> None:
-        self.x.copy_(self.x_of(draw, self.world.rank))
-        self.weight.copy_(self.weight_of(draw, self.world.rank))
+    def fill(self, inputs: Inputs) -> None:
+        self.x.copy_(self.x_of(inputs, self.world.rank))
+        self.weight.copy_(self.weight_of(inputs, self.world.rank))
 
     def call(self, **how: Any) -> object:
         return getattr(ops, self.operation)(self.x, self.weight.T, self.world, out=self.out, **how)
 
-    def baselines(self, heat: Heat) -> Contenders:
-        return self.halves.contenders(self.world, heat)
+    def baselines(self, pick_fastest: PickFastest) -> Contenders:
+        return self.unfused.contenders(self.world, pick_fastest)
 
     def figures(self, subject: str, timings: Timings) -> Figures:
         ms = timings[subject].ms
         return (
-            total(timings[subject]) | {"tflops": tflops(self.options, ms)} | self.halves.figures(ms, timings)
+            total(timings[subject]) | {"tflops": tflops(self.options, ms)} | self.unfused.figures(ms, timings)
         )
 
 
@@ -75,15 +75,15 @@ class SplitAlongK(FusedGemm):
     def shard_k(self) -> int:
         return cdiv(self.options.k, self.world.size)
 
-    def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
-        x = super().x_of(draw, rank)
+    def x_of(self, inputs: Inputs, rank: int) -> torch.Tensor:
+        x = super().x_of(inputs, rank)
         x[:, max(0, self.options.k - rank * self.shard_k) :] = 0  # past the end of K
         return x
 
-    def check_rows(self, draw: Draw, rows: slice) -> list[Check]:
+    def check_rows(self, inputs: Inputs, rows: slice) -> list[Check]:
         wanted = torch.zeros_like(self.out, dtype=torch.float32)
         for rank in range(self.world.size):
-            wanted += self.x_of(draw, rank)[rows] @ self.weight_of(draw, rank).T
+            wanted += self.x_of(inputs, rank)[rows] @ self.weight_of(inputs, rank).T
         return [Check("result", self.out, wanted, tolerance(self.out, self.world.size))]
 
 
@@ -99,10 +99,10 @@ class GemmAllReduce(SplitAlongK):
     def allocate(self) -> None:
         m, n = self.options.m, self.options.n
         self.make_tensors((m, self.shard_k), n, (m, n))
-        self.halves, self.message = self.followed_by("all_reduce"), self.out
+        self.unfused, self.message = self.followed_by("all_reduce"), self.out
 
-    def checks(self, draw: Draw) -> list[Check]:
-        return self.check_rows(draw, slice(None))
+    def checks(self, inputs: Inputs) -> list[Check]:
+        return self.check_rows(inputs, slice(None))
 
 
 class GemmReduceScatter(SplitAlongK):
@@ -111,12 +111,12 @@ class GemmReduceScatter(SplitAlongK):
     def allocate(self) -> None:
         m, n = self.options.m, self.options.n
         self.make_tensors((m, self.shard_k), n, (self.share("m"), n))
-        self.halves = self.followed_by("reduce_scatter")
-        self.message = self.halves.product
+        self.unfused = self.followed_by("reduce_scatter")
+        self.message = self.unfused.product
 
-    def checks(self, draw: Draw) -> list[Check]:
+    def checks(self, inputs: Inputs) -> list[Check]:
         top = self.world.rank * len(self.out)
-        return self.check_rows(draw, slice(top, top + len(self.out)))
+        return self.check_rows(inputs, slice(top, top + len(self.out)))
 
 
 class GemmAllScatter(FusedGemm):
@@ -125,13 +125,13 @@ class GemmAllScatter(FusedGemm):
     def allocate(self) -> None:
         m, n, k = self.options.m, self.options.n, self.options.k
         self.make_tensors((m, k), self.share("n"), (m, n))
-        self.halves, self.message = self.followed_by("all_gather", dim=1), self.out
+        self.unfused, self.message = self.followed_by("all_gather", dim=1), self.out
 
-    def x_of(self, draw: Draw, rank: int) -> torch.Tensor:
-        return super().x_of(draw, 0)  # every rank has the same activations
+    def x_of(self, inputs: Inputs, rank: int) -> torch.Tensor:
+        return super().x_of(inputs, 0)  # every rank has the same activations
 
-    def checks(self, draw: Draw) -> list[Check]:
-        wanted = torch.cat([self.x @ self.weight_of(draw, rank).T for rank in range(self.world.size)], 1)
+    def checks(self, inputs: Inputs) -> list[Check]:
+        wanted = torch.cat([self.x @ self.weight_of(inputs, rank).T for rank in range(self.world.size)], 1)
         return [Check("result", self.out, wanted, tolerance(self.out))]
 
 
@@ -142,8 +142,8 @@ class AllGatherGemm(FusedGemm):
         m, k, columns = self.options.m, self.options.k, self.share("n")
         self.make_tensors((self.share("m"), k), columns, (m, columns))
         self.message = gathered = self.tensor(m, k) if self.world.size > 1 else self.x
-        self.halves = Halves(gathered, self.weight.T, self.out, Exchange("all_gather", self.x, gathered))
+        self.unfused = Unfused(gathered, self.weight.T, self.out, Exchange("all_gather", self.x, gathered))
 
-    def checks(self, draw: Draw) -> list[Check]:
-        wanted = torch.cat([self.x_of(draw, rank) @ self.weight.T for rank in range(self.world.size)])
+    def checks(self, inputs: Inputs) -> list[Check]:
+        wanted = torch.cat([self.x_of(inputs, rank) @ self.weight.T for rank in range(self.world.size)])
         return [Check("result", self.out, wanted, tolerance(self.out))]

@@ -6,7 +6,7 @@ import sys
 from datetime import timedelta
 
 
-def speaks() -> bool:
+def is_main_process() -> bool:
     """Whether this is the process that prints, and writes the files."""
     return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
 
@@ -14,7 +14,7 @@ def speaks() -> bool:
 def wait_for_the_report() -> None:
     """A launcher ends all ranks once one has failed, so none may leave while rank 0 still writes.
 
-    They meet in the launcher's store, because a failure has ended their world.
+    They synchronise through the launcher's store, because a failure has ended their world.
     """
     from torch.distributed import DistError
 

@@ -11,15 +11,15 @@ import triton
 
 import tilewire
 from tilewire import interpreter
-from tilewire.bench._catalog import WORKLOADS
-from tilewire.bench._data import Draw
-from tilewire.bench._options import Options
-from tilewire.bench._results import Result, blank_result
-from tilewire.bench._traces import is_traced, trace_path
-from tilewire.bench._workload import Contenders, Figures, Timings, Workload
+from tilewire.bench.catalog import WORKLOADS
+from tilewire.bench.data import Inputs
+from tilewire.bench.options import Options
+from tilewire.bench.results import Result, blank_result
+from tilewire.bench.traces import is_traced, trace_path
+from tilewire.bench.workload import Contenders, Figures, Timings, Workload
 from tilewire.runtime import Contender, Stopwatch, Timing, World, compare_times, time_once
 
-_HEAT_REPETITIONS = 5
+_REPETITIONS_TO_PICK = 5
 
 Verdict = dict[str, bool]  # by check: whether it held on every rank
 
@@ -27,23 +27,23 @@ Verdict = dict[str, bool]  # by check: whether it held on every rank
 def measure(world: World, options: Options) -> Result:
     """Run one configuration with one algorithm. Collective; every rank gets the same flat result.
 
-    The world stands in for the options that describe the ranks. `_runner.settings_for` makes one that fits.
+    The world stands in for the options that describe the ranks. `runner.settings_for` makes one that fits.
     """
     (result,) = compare(world, options)
     return result
 
 
 def compare(world: World, options: Options) -> list[Result]:
-    """`measure` for several algorithms, which share one race and its baselines."""
+    """`measure` for several algorithms, which are timed in turn, against one set of baselines."""
     kind, on_cpu = WORKLOADS[options.workload].load(), world.mode == "cpu"
     if world.node is not world and not kind.spans_nodes:
         raise ValueError(f"{options.workload} runs within one machine, and these ranks are on several")
     options = dataclasses.replace(options, num_ranks=world.size, mode=world.mode, link=world.link)
     options = options.with_defaults(warmup=1 if on_cpu else 3, repeat=3 if on_cpu else 25)
-    with _collecting_warnings(world) as cautions:
+    with _collecting_warnings(world) as warned:
         workload = kind(options, world)
         results = _Trial(workload).run()
-    common = blank_result(workload.options) | _surroundings(world) | {"warnings": "\n".join(cautions)}
+    common = blank_result(workload.options) | _environment(world) | {"warnings": "\n".join(warned)}
     return [common | result for result in results]
 
 
@@ -62,8 +62,8 @@ class _Trial:
         subjects = self._in_graphs(eager)
         verdicts = [self._validate(subjects)]
         if options.benchmark:
-            baselines = self._in_graphs(workload.baselines(self._heat)) if options.baselines else {}
-            timings = self._race(workload.timed(subjects) | baselines, options.warmup, options.repeat)
+            baselines = self._in_graphs(workload.baselines(self._pick_fastest)) if options.baselines else {}
+            timings = self._time(workload.timed(subjects) | baselines, options.warmup, options.repeat)
             checked = {name: baselines[name] for name in workload.checked_baselines if name in baselines}
             verdicts.append(self._validate(subjects | checked))
             for name in subjects:
@@ -74,12 +74,12 @@ class _Trial:
             results[name] |= _success(own) | self._trace(subject, name if len(eager) > 1 else "")
         return list(results.values())
 
-    def _fill(self) -> Draw:
+    def _fill(self) -> Inputs:
         # A new seed each time, so that nothing left over from an earlier run can pass for a result.
-        draw = Draw(self._world._sync_and_gather("a seed", secrets.randbits(32))[0], self._world.device)
-        self._workload.fill(draw)
+        inputs = Inputs(self._world._sync_and_gather("a seed", secrets.randbits(32))[0], self._world.device)
+        self._workload.fill(inputs)
         self._world.barrier()
-        return draw
+        return inputs
 
     def _validate(self, contenders: Contenders) -> dict[str, Verdict]:
         if not self._options.validate:
@@ -118,7 +118,7 @@ class _Trial:
         graph = world.capture(lambda: back_to_back(Stopwatch(world)))
         return lambda _: graph.replay()
 
-    def _race(self, contenders: Contenders, warmup: int, repeat: int) -> Timings:
+    def _time(self, contenders: Contenders, warmup: int, repeat: int) -> Timings:
         timings = compare_times(contenders, self._world, warmup=warmup, repeat=repeat)
         for name in (name for name, timing in timings.items() if timing._escaped):
             warnings.warn(
@@ -128,9 +128,9 @@ class _Trial:
             return {name: Timing(tuple(ms / calls for ms in t.samples)) for name, t in timings.items()}
         return timings
 
-    def _heat(self, contenders: Contenders) -> str:
-        repeat = 1 if self._world.mode == "cpu" else min(_HEAT_REPETITIONS, self._options.repeat)
-        timings = self._race(self._in_graphs(contenders), 1, repeat)
+    def _pick_fastest(self, contenders: Contenders) -> str:
+        repeat = 1 if self._world.mode == "cpu" else min(_REPETITIONS_TO_PICK, self._options.repeat)
+        timings = self._time(self._in_graphs(contenders), 1, repeat)
         return min(timings, key=lambda name: timings[name].ms)
 
     def _trace(self, subject: Contender, label: str) -> Figures:
@@ -171,7 +171,7 @@ def _collecting_warnings(world: World) -> Iterator[list[str]]:
     )
 
 
-def _surroundings(world: World) -> Figures:
+def _environment(world: World) -> Figures:
     hardware, regions = world._launcher.hardware, world.node._heap._regions
     return {
         "world_size": world.size,

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilewire.bench._results import Result
-from tilewire.bench._values import format_bytes
+from tilewire.bench.results import Result
+from tilewire.bench.values import format_bytes
 from tilewire.text import printable
 
 _PROBLEM = ("m", "n", "k", "m_comm", "n_comm", "size", "datatype", "algorithm", "schedule", "graph")

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from tilewire.bench._data import DTYPES, Check, Draw
-from tilewire.bench._options import Options, flag
+from tilewire.bench.data import DTYPES, Check, Inputs
+from tilewire.bench.options import Options, flag
 from tilewire.ops import Config
 from tilewire.ops._algorithms import ALGORITHMS, usable
 from tilewire.ops._problem import Problem
@@ -17,7 +17,7 @@ from tilewire.runtime import Contender, Timing, World
 Figures = dict[str, Any]
 Contenders = dict[str, Contender]
 Timings = Mapping[str, Timing]
-Heat = Callable[[Contenders], str]  # runs a short race, and names the winner
+PickFastest = Callable[[Contenders], str]  # times each a few times, and names the fastest
 
 _WITH_THE_VENDORS_GEMM = ("unfused", "hierarchical")
 
@@ -57,11 +57,11 @@ class Workload(ABC):
     def allocate(self) -> None: ...
 
     @abstractmethod
-    def fill(self, draw: Draw) -> None:
+    def fill(self, inputs: Inputs) -> None:
         """Write new inputs, in place."""
 
     @abstractmethod
-    def checks(self, draw: Draw) -> list[Check]:
+    def checks(self, inputs: Inputs) -> list[Check]:
         """What one run of a subject must make of those inputs."""
 
     @abstractmethod
@@ -76,10 +76,10 @@ class Workload(ABC):
     def figures(self, subject: str, timings: Timings) -> Figures: ...
 
     def timed(self, subjects: Contenders) -> Contenders:
-        """What stands for the subjects in the race."""
+        """What is timed in place of the subjects."""
         return subjects
 
-    def baselines(self, heat: Heat) -> Contenders:
+    def baselines(self, pick_fastest: PickFastest) -> Contenders:
         return {}
 
     def tensor(self, *shape: int, memory: str = "ordinary") -> torch.Tensor:

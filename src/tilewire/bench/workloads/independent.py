@@ -8,28 +8,28 @@ from typing import Any, ClassVar
 
 import torch
 
-from tilewire.bench._baselines import UNFUSED_FORMS, Exchange, Halves, OwnKernels, gemm_tuning
-from tilewire.bench._data import Check, Draw, tolerance
-from tilewire.bench._kernels.transfers import tilewire_all_reduce_tiles, tilewire_all_scatter_tiles
-from tilewire.bench._options import Options
-from tilewire.bench._workload import (
+from tilewire.bench.baselines import UNFUSED_FORMS, Exchange, OwnKernels, Unfused, gemm_tuning
+from tilewire.bench.data import Check, Inputs, tolerance
+from tilewire.bench.kernels.transfers import tilewire_all_reduce_tiles, tilewire_all_scatter_tiles
+from tilewire.bench.options import Options
+from tilewire.bench.workload import (
     CONFIG_FIELDS,
     Contenders,
     Figures,
-    Heat,
+    PickFastest,
     Timings,
     Workload,
     round_up,
     total,
 )
-from tilewire.bench._workloads.fused import default_shape, tflops
+from tilewire.bench.workloads.fused import default_shape, tflops
 from tilewire.ops._gemm import ALONE, Gemm
 from tilewire.ops._heuristics import MAX_PROGRAMS, Tuning
 from tilewire.runtime import Contender, Launch, Phases, Stopwatch, World, compile_options
 
 _GEMM, _COMM = "gemm", "communication"
 _WARPS = 8
-_SMS_FOR_EACH_MOVER = 8
+_SMS_PER_COMM_PROGRAM = 8
 
 
 class Independent(Workload):
@@ -41,7 +41,7 @@ class Independent(Workload):
     def make_exchange(self) -> Exchange: ...
 
     @abstractmethod
-    def transferred(self, draw: Draw) -> torch.Tensor: ...
+    def transferred(self, inputs: Inputs) -> torch.Tensor: ...
 
     def defaults(self, options: Options) -> Figures:
         shape = default_shape(options)
@@ -55,42 +55,42 @@ class Independent(Workload):
         self.product = self.tensor(options.m, options.n)
         self.message = self.tensor(options.m_comm, options.n_comm, memory="symmetric")
         self.exchange = self.make_exchange()
-        self.halves = Halves(self.a, self.weight.T, self.product, self.exchange)
+        self.unfused = Unfused(self.a, self.weight.T, self.product, self.exchange)
         self.both = not (options.only_gemm or options.only_comm)
         self.concurrent = self.both and options.schedule == "concurrent"
 
-    def fill(self, draw: Draw) -> None:
+    def fill(self, inputs: Inputs) -> None:
         rank = self.world.rank
-        self.a.copy_(draw.normal("a", rank, self.a))
-        self.weight.copy_(draw.normal("weight", rank, self.weight, self.options.k**-0.5))
-        self.exchange.sent.copy_(draw.exact("x", rank, self.exchange.sent))
+        self.a.copy_(inputs.normal("a", rank, self.a))
+        self.weight.copy_(inputs.normal("weight", rank, self.weight, self.options.k**-0.5))
+        self.exchange.sent.copy_(inputs.exact("x", rank, self.exchange.sent))
 
-    def checks(self, draw: Draw) -> list[Check]:
+    def checks(self, inputs: Inputs) -> list[Check]:
         checks = []
         if _GEMM in self.launches:
             checks.append(Check("gemm", self.product, self.a @ self.weight.T, tolerance(self.product)))
         if _COMM in self.launches:
-            checks.append(Check("comm", self.message, self.transferred(draw)))
+            checks.append(Check("comm", self.message, self.transferred(inputs)))
         return checks
 
     @cached_property
     def tuning(self) -> Tuning:
         """Side by side, the two kernels share out the SMs, so that neither queues behind the other."""
         options, sms = self.options, self.world._launcher.hardware.sms
-        movers = options.comm_sms or (max(1, sms // _SMS_FOR_EACH_MOVER) if self.concurrent else sms)
-        # A mover waits for its twins on the other ranks, so all must be sure of an SM at once.
+        comm_sms = options.comm_sms or (max(1, sms // _SMS_PER_COMM_PROGRAM) if self.concurrent else sms)
+        # A transfer's program waits for its peer programs on the other ranks, so all must be resident.
         most = min(sms, MAX_PROGRAMS)
-        if movers > most and not options.only_gemm:
+        if comm_sms > most and not options.only_gemm:
             warnings.warn(
-                f"comm_sms={movers} could deadlock on a rank's {sms} SMs; using {most}", stacklevel=1
+                f"comm_sms={comm_sms} could deadlock on a rank's {sms} SMs; using {most}", stacklevel=1
             )
-        movers = min(movers, most)
-        multipliers = options.gemm_sms or (max(1, sms - movers) if self.concurrent else sms)
-        if self.concurrent and multipliers + movers > sms:
-            crowd = f"{multipliers} + {movers} programs share a rank's {sms} SMs"
-            warnings.warn(f"{crowd}, so a kernel's time may include waiting for one", stacklevel=1)
-        config = dataclasses.replace(self.config(), gemm_sms=multipliers)
-        return dataclasses.replace(gemm_tuning(self.world, self.a, self.weight.T, config), comm_sms=movers)
+        comm_sms = min(comm_sms, most)
+        gemm_sms = options.gemm_sms or (max(1, sms - comm_sms) if self.concurrent else sms)
+        if self.concurrent and gemm_sms + comm_sms > sms:
+            sharing = f"{gemm_sms} + {comm_sms} programs share a rank's {sms} SMs"
+            warnings.warn(f"{sharing}, so a kernel's time may include waiting for one", stacklevel=1)
+        config = dataclasses.replace(self.config(), gemm_sms=gemm_sms)
+        return dataclasses.replace(gemm_tuning(self.world, self.a, self.weight.T, config), comm_sms=comm_sms)
 
     @cached_property
     def launches(self) -> dict[str, Launch]:
@@ -154,28 +154,28 @@ class Independent(Workload):
             used |= {f"{side}_sms": launch.programs, f"{side}_registers": registers, f"{side}_spills": spills}
         return used
 
-    def baselines(self, heat: Heat) -> Contenders:
+    def baselines(self, pick_fastest: PickFastest) -> Contenders:
         if not self.both:
             return {}
-        engine, tuning = self.world._launcher, self.tuning
+        launcher, tuning = self.world._launcher, self.tuning
         if self.concurrent:  # in a row, each kernel has all the SMs
-            sms = engine.hardware.sms
+            sms = launcher.hardware.sms
             config = dataclasses.replace(self.config(), gemm_sms=sms)
             tuning = gemm_tuning(self.world, self.a, self.weight.T, config)
             tuning = dataclasses.replace(tuning, comm_sms=min(sms, MAX_PROGRAMS))
 
         def alone(launch: Launch) -> Contender:
-            return lambda _: engine.run([launch], signature=1)
+            return lambda _: launcher.run([launch], signature=1)
 
         own = OwnKernels(alone(self._gemm(tuning)), alone(self._transfer(tuning)))
-        return self.halves.contenders(self.world, heat, own)
+        return self.unfused.contenders(self.world, pick_fastest, own)
 
     def figures(self, subject: str, timings: Timings) -> Figures:
         timing = timings[subject]
         figures = total(timing) | account(timing.ms, timing._phases[timing.samples.index(timing.ms)])
         figures |= {f"{name}_experiments": len(timing.samples) for name in self.launches}
         figures["tflops"] = None if self.options.only_comm else tflops(self.options, timing.ms)
-        return figures | self.halves.figures(timing.ms, timings)
+        return figures | self.unfused.figures(timing.ms, timings)
 
 
 def account(total_ms: float, phases: Phases) -> Figures:
@@ -207,8 +207,8 @@ class BesideAllScatter(Independent):
         own_columns = self.intermediate(options.m_comm, width)
         return Exchange("all_gather", own_columns, self.message, dim=1)
 
-    def transferred(self, draw: Draw) -> torch.Tensor:
-        return torch.cat([draw.exact("x", rank, self.exchange.sent) for rank in range(self.world.size)], 1)
+    def transferred(self, inputs: Inputs) -> torch.Tensor:
+        return torch.cat([inputs.exact("x", rank, self.exchange.sent) for rank in range(self.world.size)], 1)
 
 
 class BesideAllReduce(Independent):
@@ -217,5 +217,5 @@ class BesideAllReduce(Independent):
     def make_exchange(self) -> Exchange:
         return Exchange("all_reduce", self.tensor(*self.message.shape, memory="symmetric"), self.message)
 
-    def transferred(self, draw: Draw) -> torch.Tensor:
-        return draw.exact_sum("x", self.world.size, self.message)
+    def transferred(self, inputs: Inputs) -> torch.Tensor:
+        return inputs.exact_sum("x", self.world.size, self.message)

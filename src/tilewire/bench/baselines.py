@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from tilewire import ops
-from tilewire.bench import _cublas, _nccl
-from tilewire.bench._workload import Contenders, Figures, Heat, Timings, usable_algorithms
+from tilewire.bench import cublas, nccl
+from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, usable_algorithms
 from tilewire.ops._gemm import gemm_options, local_matmul
 from tilewire.ops._heuristics import Tuning, tune
 from tilewire.ops._problem import Problem
@@ -35,7 +35,7 @@ class Exchange:
     received: torch.Tensor
     dim: int = 0
 
-    def fastest(self, world: World, heat: Heat, **rivals: Contender) -> tuple[str, Contender]:
+    def fastest(self, world: World, pick_fastest: PickFastest, **rivals: Contender) -> tuple[str, Contender]:
         collective, where = getattr(ops, self.operation), {"dim": self.dim} if self.dim else {}
 
         def contender(algorithm: str) -> Contender:
@@ -44,12 +44,12 @@ class Exchange:
         forms = {
             name: contender(name) for name in usable_algorithms(world, self.operation, self.sent)
         } | rivals
-        winner = heat(forms)
+        winner = pick_fastest(forms)
         return winner, forms[winner]
 
 
 @dataclass
-class Halves:
+class Unfused:
     """One rank's `product = a @ b`, and the collective that comes after it or, if it makes `a`, before."""
 
     a: torch.Tensor
@@ -58,14 +58,16 @@ class Halves:
     exchange: Exchange
     comm_algorithm: str | None = None
 
-    def contenders(self, world: World, heat: Heat, own: OwnKernels | None = None) -> Contenders:
+    def contenders(
+        self, world: World, pick_fastest: PickFastest, own: OwnKernels | None = None
+    ) -> Contenders:
         """A workload's `own` kernels compete too, or their being faster would pass for overlap."""
         comm = None
         if self.exchange.sent is not self.exchange.received:  # one rank has nothing to exchange
             rivals = {"tiles": own.transfer} if own else {}
-            self.comm_algorithm, comm = self.exchange.fastest(world, heat, **rivals)
+            self.comm_algorithm, comm = self.exchange.fastest(world, pick_fastest, **rivals)
         # Only now is a gathered `a` filled, and zeros multiply faster.
-        vendor, ours = self._vendor(world, heat), self._ours(world, heat, own)
+        vendor, ours = self._vendor(world, pick_fastest), self._ours(world, pick_fastest, own)
         contenders = {"vendor_gemm": vendor, "our_gemm": ours}
         if comm is None:
             return contenders | {"vendor_unfused": vendor, "our_unfused": ours}
@@ -76,8 +78,8 @@ class Halves:
         }
         if own:  # what is fastest alone need not be so after the other half
             contenders["own_unfused"] = self._in_a_row(*own)
-        if _nccl.serves(world):
-            _nccl.join(world)
+        if nccl.serves(world):
+            nccl.join(world)
             with_nccl = self.with_nccl(world.size)
             contenders["nccl_unfused"] = lambda _: with_nccl()
         return contenders
@@ -86,7 +88,7 @@ class Halves:
         first, second = (comm, gemm) if self.exchange.received is self.a else (gemm, comm)
         return lambda watch: (first(watch), second(watch))
 
-    def _ours(self, world: World, heat: Heat, own: OwnKernels | None) -> Contender:
+    def _ours(self, world: World, pick_fastest: PickFastest, own: OwnKernels | None) -> Contender:
         tuning = gemm_tuning(world, self.a, self.b, ops.Config())
 
         def by_default(_: Stopwatch) -> None:
@@ -95,30 +97,30 @@ class Halves:
         if own is None:
             return by_default
         forms = {"default tiles": by_default, "the workload's tiles": own.gemm}
-        return forms[heat(forms)]
+        return forms[pick_fastest(forms)]
 
-    def _vendor(self, world: World, heat: Heat) -> Contender:
-        """In a partition, torch's choice of kernel races cuBLAS's best few for that many SMs."""
+    def _vendor(self, world: World, pick_fastest: PickFastest) -> Contender:
+        """In a partition, torch's choice of kernel competes with cuBLAS's best few for that many SMs."""
 
         def by_torch(_: Stopwatch) -> None:
             torch.mm(self.a, self.b, out=self.product)
 
-        if world.mode != "split" or world.size == 1 or self.a.dtype not in _cublas.DATA_TYPES:
+        if world.mode != "split" or world.size == 1 or self.a.dtype not in cublas.DATA_TYPES:
             return by_torch
-        candidates = _cublas.Candidates(self.a, self.b.T, self.product, world._launcher.hardware.sms)
+        candidates = cublas.Candidates(self.a, self.b.T, self.product, world._launcher.hardware.sms)
 
         def by_cublas(algorithm: object) -> Contender:
             return lambda _: candidates.run(algorithm)
 
         forms = {f"cuBLAS {i}": by_cublas(algorithm) for i, algorithm in enumerate(candidates.algorithms)}
         forms["torch"] = by_torch
-        return forms[heat(forms)]
+        return forms[pick_fastest(forms)]
 
     def with_nccl(self, ranks: int) -> Callable[[], torch.Tensor]:
         """As a PyTorch program does it: in ordinary memory, and in place where NCCL works in place."""
         exchange, product = self.exchange, torch.empty_like(self.product)
         sent = product if exchange.sent is self.product else exchange.sent.clone()
-        collective = _nccl.collective(exchange.operation, sent, exchange.dim, ranks)
+        collective = nccl.collective(exchange.operation, sent, exchange.dim, ranks)
 
         def gather_then_multiply() -> torch.Tensor:
             return torch.mm(collective(), self.b, out=product)

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import torch
 
-from tilewire.bench._data import Check, Draw
-from tilewire.bench._kernels.memory import VECTOR, tilewire_access
-from tilewire.bench._options import Options
-from tilewire.bench._workload import Contenders, Figures, Timings, Workload, gb_per_second, total
+from tilewire.bench.data import Check, Inputs
+from tilewire.bench.kernels.memory import VECTOR, tilewire_access
+from tilewire.bench.options import Options
+from tilewire.bench.workload import Contenders, Figures, Timings, Workload, gb_per_second, total
 from tilewire.runtime import Contender, Launch, Stopwatch
 
 _POISON = 1 << 30  # no input, and no sum of inputs
@@ -31,17 +31,17 @@ class Accesses(Workload):
         vectors = max(1, self.options.size // (VECTOR.value * self.dtype.itemsize))
         return self.tensor(*rows, vectors * VECTOR.value, memory=memory)
 
-    def fill(self, draw: Draw) -> None:
-        self.message.copy_(draw.exact("words", self.world.rank, self.message))
+    def fill(self, inputs: Inputs) -> None:
+        self.message.copy_(inputs.exact("words", self.world.rank, self.message))
 
     def reached(self) -> list[int]:
         """The ranks whose words come here in one run."""
         return list(range(self.world.size))
 
-    def check_rows(self, draw: Draw, rows: torch.Tensor, name: str = "result") -> Check:
+    def check_rows(self, inputs: Inputs, rows: torch.Tensor, name: str = "result") -> Check:
         wanted = torch.full_like(rows, _POISON)
         for rank in self.reached():
-            wanted[rank] = draw.exact("words", rank, self.message)
+            wanted[rank] = inputs.exact("words", rank, self.message)
         return Check(name, rows, wanted, before=_POISON)
 
     @property
@@ -85,8 +85,8 @@ class Load(Accesses):
         self.message = self.shared = self.words(memory="symmetric")
         self.own = self.words(self.world.size)
 
-    def checks(self, draw: Draw) -> list[Check]:
-        return [self.check_rows(draw, self.own)]
+    def checks(self, inputs: Inputs) -> list[Check]:
+        return [self.check_rows(inputs, self.own)]
 
 
 class Store(Accesses):
@@ -96,8 +96,8 @@ class Store(Accesses):
         self.message = self.own = self.words()
         self.shared = self.words(self.world.size, memory="symmetric")
 
-    def checks(self, draw: Draw) -> list[Check]:
-        return [self.check_rows(draw, self.shared)]
+    def checks(self, inputs: Inputs) -> list[Check]:
+        return [self.check_rows(inputs, self.shared)]
 
 
 class Atomics(Accesses):
@@ -116,8 +116,8 @@ class AtomicAdd(Atomics):
         self.message = self.own = self.words()
         self.shared = self.words(memory="symmetric")
 
-    def checks(self, draw: Draw) -> list[Check]:
-        wanted = _POISON + draw.exact_sum("words", self.world.size, self.own)
+    def checks(self, inputs: Inputs) -> list[Check]:
+        wanted = _POISON + inputs.exact_sum("words", self.world.size, self.own)
         return [Check("sum", self.shared, wanted, before=_POISON)]
 
 
@@ -129,9 +129,9 @@ class AtomicExchange(Atomics, Store):
         super().allocate()
         self.replaced = self.words(self.world.size)
 
-    def checks(self, draw: Draw) -> list[Check]:
+    def checks(self, inputs: Inputs) -> list[Check]:
         replaced = Check("old values", self.replaced, torch.full_like(self.replaced, _POISON), before=0)
-        return [*super().checks(draw), replaced]
+        return [*super().checks(inputs), replaced]
 
 
 class AllAtOnce(Accesses):

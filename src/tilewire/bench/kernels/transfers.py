@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Tile-wise transfers of a symmetric (m, n) matrix, to run beside an unrelated GEMM.
 
-Each is one call of the operations' protocol: once ranks have agreed, every input is ready and every output
+Each is one call of the operations' protocol: after the handshake, every input is ready and every output
 is free, and `finish` holds each rank until its peers are done with it. No element has two writers.
 """
 
@@ -22,14 +22,14 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _hand(count, player, players, IN_RUNS: tl.constexpr):
-    """The first, the step and the number of a player's cards, when `count` are dealt in turn or in runs."""
+def _partition(count, part, parts, IN_RUNS: tl.constexpr):
+    """The first, the step and the number of `part`'s items, out of `count`: in runs, or round-robin."""
     if IN_RUNS:
-        run = tl.cdiv(count, players)
-        first, step, cards = player * run, 1, tl.maximum(tl.minimum(run, count - player * run), 0)
+        run = tl.cdiv(count, parts)
+        first, step, own = part * run, 1, tl.maximum(tl.minimum(run, count - part * run), 0)
     else:
-        first, step, cards = player, players, tl.cdiv(count - player, players)
-    return first, step, cards
+        first, step, own = part, parts, tl.cdiv(count - part, parts)
+    return first, step, own
 
 
 @triton.jit
@@ -65,12 +65,12 @@ def tilewire_all_scatter_tiles(
     ROWS: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
-    """Store `x` (m, n / RANKS) into our columns of every rank's `out`. Tiles are dealt to programs."""
+    """Store `x` (m, n / RANKS) into our columns of every rank's `out`. Programs share the tiles."""
     call = begin(peers, launch_token)
     agreed, _, _ = handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
     width = n // RANKS // VECTOR * VECTOR
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(width, BLOCK_N)
-    first, step, count = _hand(tiles, call.program, call.programs, IN_RUNS)
+    first, step, count = _partition(tiles, call.program, call.programs, IN_RUNS)
     for turn in range(tl.where(agreed, count, 0)):
         span, number = span_begin(peers), first + turn * step
         tile = _tile(number, m, width, group_m, BLOCK_M, BLOCK_N)
@@ -100,10 +100,10 @@ def tilewire_all_reduce_tiles(
     ROWS: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
-    """Tiles are dealt to ranks. A tile's owner adds up every rank's `x`, and stores to every rank's `out`."""
+    """Ranks share the tiles. A tile's owner adds up every rank's `x`, and stores to every rank's `out`."""
     call = begin(peers, launch_token)
     agreed, _, _ = handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
-    first, step, count = _hand(tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N), call.me, RANKS, IN_RUNS)
+    first, step, count = _partition(tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N), call.me, RANKS, IN_RUNS)
     for turn in range(call.program, tl.where(agreed, count, 0), call.programs):
         span, number = span_begin(peers), first + turn * step
         tile = _tile(number, m, n, group_m, BLOCK_M, BLOCK_N)
