@@ -16,8 +16,9 @@ from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compil
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
 from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.runtime import world as _world
+from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
+from tilewire.runtime.memory.peer_table import as_counted
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -41,7 +42,7 @@ def shipped(arch):
 
 @functools.cache
 def users(arch):
-    floats, flags, peers = blank(torch.float32), blank(torch.int32), blank(torch.int64)
+    floats, flags, peers = blank(torch.float32), blank(torch.int32), as_counted(blank(torch.int64))
     with compiling_for(arch):
         return [
             pass_right.warmup(floats, floats, flags, peers, N=1024, grid=(1,)),
@@ -79,7 +80,7 @@ def test_every_kernel_compiles(arch):
     peers = blank(torch.int64)
     with compiling_for(arch):
         runtime = [
-            _world.tilewire_local_advance_epoch.warmup(peers, grid=(1,)),
+            user_kernels.tilewire_local_count_launch.warmup(peers, peers, 1, grid=(1,)),
             timer.tilewire_local_hold.warmup(peers, 1, grid=(1,)),
             trace.tilewire_local_read_clock.warmup(peers, peers, grid=(1,)),
             link_probe.tilewire_barriers.warmup(peers, grid=(1,)),

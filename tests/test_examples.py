@@ -17,7 +17,14 @@ from tests.iris.assembly import accesses, assemble, ptxas_log
 
 pytestmark = pytest.mark.kernels
 
-KERNEL_EXAMPLES = ["load_and_store", "message_passing", "atomics", "fused_gemm", "halo_exchange"]
+KERNEL_EXAMPLES = [
+    "load_and_store",
+    "message_passing",
+    "atomics",
+    "fused_gemm",
+    "halo_exchange",
+    "double_buffering",
+]
 
 
 def example(name):

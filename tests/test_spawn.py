@@ -1,9 +1,14 @@
+import atexit
 import os
 import pickle
+import random
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -51,6 +56,62 @@ def test_ranks_see_the_environment_as_it_is_now(mode, monkeypatch):
     for value in ["first", "second"]:
         monkeypatch.setenv("TILEWIRE_TEST_VALUE", value)
         assert tw.spawn(environment, 1, mode=mode, heap_size=1 << 20) == [value]
+
+
+def draw(world):
+    own = torch.rand(2, device=world.device)
+    return [*world.randn(2).tolist(), *own.tolist(), torch.rand(1).item(), np.random.rand(), random.random()]
+
+
+def test_every_rank_of_every_spawn_draws_its_own_numbers(mode):
+    drawn = [x for _ in range(2) for rank in tw.spawn(draw, 2, mode=mode, heap_size=1 << 20) for x in rank]
+    assert len(set(drawn)) == len(drawn)
+
+
+SEEDED_ON_IMPORT = """
+import torch, tilewire as tw
+torch.manual_seed(7)
+def draw(world):
+    return torch.rand(1).item()
+if __name__ == "__main__":
+    assert tw.spawn(draw, 2, mode="cpu") == [draw(None)] * 2
+"""
+
+
+@pytest.mark.cpu
+def test_a_seed_at_the_top_of_the_script_holds_on_every_rank(tmp_path):
+    (tmp_path / "script.py").write_text(SEEDED_ON_IMPORT)
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True)
+
+
+_left_open = []
+
+
+def save_later(world, folder, seconds):
+    def save():
+        time.sleep(seconds)
+        (folder / "thread").write_text("whole")
+
+    threading.Thread(target=save).start()
+    atexit.register((folder / "atexit").write_text, "whole")
+    _left_open.append((folder / "buffered").open("w"))
+    _left_open[-1].write("whole")
+
+
+@pytest.mark.parametrize("seconds", [0.5, pytest.param(11, marks=pytest.mark.slow)])
+def test_a_rank_ends_as_a_program_does_and_loses_nothing(mode, tmp_path, seconds):
+    tw.spawn(save_later, 1, args=(tmp_path, seconds), mode=mode, heap_size=1 << 20)
+    saved = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert saved == dict.fromkeys(["thread", "atexit", "buffered"], "whole")
+
+
+def die_while_saving(world):
+    threading.Thread(target=lambda: (threading.main_thread().join(), os._exit(3))).start()
+
+
+def test_a_rank_that_dies_after_returning_is_a_failure(mode):
+    with pytest.raises(tw.RankFailure, match="with status 3"):
+        tw.spawn(die_while_saving, 1, mode=mode, heap_size=1 << 20)
 
 
 def use_after_close(world):

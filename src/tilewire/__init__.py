@@ -12,8 +12,8 @@ _SUBPACKAGES = ("iris", "nn", "timeline")
 _NAMES_BY_MODULE = {
     "errors": "HeapExhausted MismatchError RaceError RankFailure TilewireError WaitTimeout",
     "interpreter": "Check",
-    "language": "barrier epoch gemm_tile get put rank remote signal size span_begin span_end tile_coords "
-    "wait",
+    "language": "barrier epoch gemm_tile get launch_count put rank remote signal size span_begin span_end "
+    "tile_coords wait",
     "ops": "Config Work all_gather all_gather_matmul all_reduce all_reduce_rms_norm all_to_all broadcast "
     "gemm_operand matmul_all_gather matmul_all_reduce matmul_reduce_scatter reduce_scatter tune",
     "runtime": "Graph Timing World do_bench init spawn",

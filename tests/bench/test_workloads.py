@@ -140,7 +140,7 @@ def on_a_clock_that_adds_up_prices(world, options, prices):
             timings[name] = Timing((ms,), ({"gemm": (0, ms)},))
         return timings
 
-    with mock.patch.object(_driver, "race", race):
+    with mock.patch.object(_driver, "compare_times", race):
         return measure(world, options)
 
 
@@ -208,13 +208,13 @@ def test_bandwidths_are_those_of_nccl_tests(ranks, workload, factor):
 
 def count_calls_at_6_ms_a_repetition(world, options):
     def race(contenders, world, **_):
-        before = progress(world._table)
+        before = progress(world._table).operations
         contenders["auto"](None)
-        counts.append(progress(world._table) - before)
+        counts.append(progress(world._table).operations - before)
         return {"auto": Timing((6.0,))}
 
     counts = []
-    with mock.patch.object(_driver, "race", race):
+    with mock.patch.object(_driver, "compare_times", race):
         return measure(world, options), counts
 
 

@@ -1,6 +1,7 @@
 """What a kernel calls: remote memory, signals, tiles and spans."""
 
-from tilewire.language.memory import epoch, get, put, rank, remote, size
+from tilewire.language.epochs import epoch, launch_count
+from tilewire.language.memory import get, put, rank, remote, size
 from tilewire.language.signals import barrier, signal, wait
 from tilewire.language.spans import span_begin, span_end
 from tilewire.language.tiles import gemm_tile, tile_coords
@@ -10,6 +11,7 @@ __all__ = [
     "epoch",
     "gemm_tile",
     "get",
+    "launch_count",
     "put",
     "rank",
     "remote",

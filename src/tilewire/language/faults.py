@@ -71,10 +71,10 @@ def _look_to_the_host(peers):
     stopped short of it. The GPU serves accesses to one host address one by one, so one thread makes them."""
     mine = first_thread()
     sequence = atomic_load(word(peers, layout.SEQUENCE), mine, "relaxed", "gpu")
-    begun = tl.load(word(peers, layout.EPOCH)) + (
-        (sequence + 2**layout.SEQUENCE_BITS - 1) >> layout.SEQUENCE_BITS
-    )
-    atomic_store(pointee(peers, layout.REPORT) + layout.STALLED_IN, begun, mine, "relaxed", "sys")
+    launches = tl.load(word(peers, layout.EPOCH))
+    calls = (sequence + 2**layout.SEQUENCE_BITS - 1) >> layout.SEQUENCE_BITS
+    atomic_store(pointee(peers, layout.REPORT) + layout.BEGUN, launches, mine, "relaxed", "sys")
+    atomic_store(pointee(peers, layout.REPORT) + layout.BEGUN + 1, calls, mine, "relaxed", "sys")
     aborted = atomic_load(pointee(peers, layout.ABORT_FLAG), mine, "relaxed", "sys")
     atomic_store(word(peers, layout.FAULTED), 1, aborted != 0, "relaxed", "gpu")
 

@@ -19,7 +19,9 @@ FIRST_RANK = tl.constexpr(8)  # of this node, in a world that spans several
 WORLD_SIZE = tl.constexpr(9)  # of that world
 EPOCH = tl.constexpr(16)
 FAULTED = tl.constexpr(17)  # nonzero once a program of this rank has given up
+LAUNCH_COUNT = tl.constexpr(18)  # of the kernel that `world.launch` launched last
 SEQUENCE = tl.constexpr(32)  # its upper bits number the calls of our operations
+FINISHED = tl.constexpr(40)  # counts likewise, as the calls end
 SPANS = tl.constexpr(48)  # the next span's place, from the buffer's end: it fits while negative
 PROGRESS = tl.constexpr(64)  # [program]: a producer kernel's progress, for a consumer on this rank
 WAVES = PROGRESS + MAX_PROGRAMS  # [program]: the wave of tiles that a GEMM's program is in
@@ -42,8 +44,8 @@ PROGRAM = tl.constexpr(1)
 FLAG = tl.constexpr(2)  # bytes from the start of the heap, or the peer that the fault is about
 WANTED = tl.constexpr(3)
 SEEN = tl.constexpr(4)
-STALLED_IN = tl.constexpr(5)  # launches and calls begun, as of the last long wait
-GATE = tl.constexpr(6)  # the host raises it to release a held stream
+BEGUN = tl.constexpr(5)  # two words: the launches and the calls begun, as of the last long wait
+GATE = tl.constexpr(7)  # the host raises it to release a held stream
 REPORT_WORDS = tl.constexpr(16)
 
 TIMED_OUT = tl.constexpr(1)
@@ -51,6 +53,8 @@ MISMATCH = tl.constexpr(2)
 NEEDS_ATOMICS = tl.constexpr(3)
 GRID_TOO_LARGE = tl.constexpr(4)
 OTHER_NODE = tl.constexpr(5)
+NO_EPOCH = tl.constexpr(6)
+CONCURRENT_CALLS = tl.constexpr(7)
 
 # A span: start, end, program and kind, tile, and two words of name.
 SPAN_WORDS = tl.constexpr(6)

@@ -1,6 +1,7 @@
 """Who this rank is, and how it reaches the others' memory.
 
-In a world that spans nodes `peers` points to 32-bit elements, so that only its kernels pay for the checks.
+The type of `peers` tells a kernel three things at compile time, so that it pays only for what it uses: it is
+unsigned during a trace, 32 or 8 bits wide in a world that spans nodes, and 16 or 8 within `world.launch`.
 """
 
 import triton
@@ -10,9 +11,19 @@ from tilewire.language import layout
 from tilewire.language.target import atomic_store, backend, emulate
 
 
+@triton.constexpr_function
+def spans_nodes(peers_type: tl.pointer_type) -> bool:
+    return peers_type.element_ty.primitive_bitwidth in (32, 8)
+
+
+@triton.constexpr_function
+def is_counted(peers_type: tl.pointer_type) -> bool:
+    return peers_type.element_ty.primitive_bitwidth in (16, 8)
+
+
 @triton.jit
 def word(peers, INDEX: tl.constexpr):
-    """The address of a word of the table. `peers` has other element types in a trace and across nodes."""
+    """The address of a word of the table."""
     return peers.to(tl.pointer_type(tl.int64)) + INDEX
 
 
@@ -25,30 +36,21 @@ def pointee(peers, INDEX: tl.constexpr):
 @triton.jit
 def rank(peers):
     """This rank's number, as an int32 scalar. A run-time value, so all ranks share one compiled kernel."""
-    if peers.dtype.element_ty.primitive_bitwidth == 32:
+    if spans_nodes(peers.dtype):
         number = tl.load(word(peers, layout.FIRST_RANK)) + tl.load(word(peers, layout.RANK))
     else:
-        number = tl.load(peers + layout.RANK)
+        number = tl.load(word(peers, layout.RANK))
     return number.to(tl.int32)
 
 
 @triton.jit
 def size(peers):
     """The number of ranks, as an int32 scalar."""
-    if peers.dtype.element_ty.primitive_bitwidth == 32:
+    if spans_nodes(peers.dtype):
         count = tl.load(word(peers, layout.WORLD_SIZE))
     else:
-        count = tl.load(peers + layout.SIZE)
+        count = tl.load(word(peers, layout.SIZE))
     return count.to(tl.int32)
-
-
-@triton.jit
-def epoch(peers):
-    """The number of this `world.launch`, from 1, as an int32 scalar that wraps around.
-
-    It is the same in all programs and ranks, and is counted on the device, so graph replay advances it.
-    """
-    return tl.load(word(peers, layout.EPOCH)).to(tl.int32)
 
 
 @triton.jit
@@ -85,7 +87,7 @@ def remote(ptr, peer, peers):
 
     `ptr` and `peer` are scalars or blocks, and broadcast against each other. `peer` must be on this node.
     """
-    if peers.dtype.element_ty.primitive_bitwidth == 32:
+    if spans_nodes(peers.dtype):
         peer = _local_rank(peer, peers)
     if backend() == "cpu":
         ptr, peer = emulate("check_remote", ptr, tl.cast(peer, tl.int32), peers)

@@ -1,18 +1,32 @@
 """Linear layers whose weight is divided among the ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from tilewire import ops
+from tilewire.nn._replicas import require_same_weights, share_generators
 from tilewire.ops import _operators as operators
 from tilewire.ops._public import autocast
 from tilewire.runtime import World, require_world
 
 SEQUENCE = -2  # the dimension of an activation that sequence parallelism splits
+
+
+def _new_linear(
+    in_features: int, out_features: int, bias: bool, dtype: torch.dtype | None, world: World
+) -> nn.Linear:
+    """The same on every rank. Collective."""
+    require_world(world)
+    share_generators(world)
+    if world.mode != "split":
+        return nn.Linear(in_features, out_features, bias, dtype=dtype)
+    # Threads draw from one generator, so only one of them may.
+    drawn = nn.Linear(in_features, out_features, bias, dtype=dtype) if world.rank == 0 else None
+    return cast(nn.Linear, world._exchange("a new layer", drawn)[0])
 
 
 class _ParallelLinear(nn.Module, ABC):
@@ -27,6 +41,20 @@ class _ParallelLinear(nn.Module, ABC):
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.world, self.sequence_parallel = world, sequence_parallel
         self.train(linear.training)
+
+    @classmethod
+    def _of(cls, linear: nn.Linear, *how: Any) -> Self:
+        """This rank's share of `linear`, which the caller compares between ranks."""
+        layer = cls.__new__(cls)
+        layer._shard(linear, *how)
+        return layer
+
+    def _start_alike(self, linear: nn.Linear) -> Self:
+        require_same_weights(f"{type(self).__name__}.from_linear", linear.named_parameters(), self.world)
+        share_generators(self.world)
+        return self
+
+    _shard: Callable[..., None]
 
     def _own(self, whole: Tensor | None, dim: int = 0, parts: Sequence[int] = ()) -> Any:
         """A new parameter with this rank's slice of each of the `parts` along `dim`; with none, all of it."""
@@ -76,7 +104,7 @@ class ColumnParallelLinear(_ParallelLinear):
     (..., S, out_features/W), or with `gather_output` (..., S, out_features).
 
     `parts` are the widths of outputs that are packed side by side, such as Q, K and V; each rank gets 1/W
-    of each. The initial values are this rank's share of a new `torch.nn.Linear`'s, so seed all ranks alike.
+    of each. The initial values are this rank's share of a `torch.nn.Linear` that all ranks draw alike.
     """
 
     def __init__(
@@ -91,7 +119,7 @@ class ColumnParallelLinear(_ParallelLinear):
         parts: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        linear = nn.Linear(in_features, out_features, bias, dtype=dtype)
+        linear = _new_linear(in_features, out_features, bias, dtype, world)
         self._shard(linear, world, gather_output, sequence_parallel, parts)
 
     @classmethod
@@ -104,10 +132,8 @@ class ColumnParallelLinear(_ParallelLinear):
         sequence_parallel: bool = False,
         parts: Sequence[int] | None = None,
     ) -> Self:
-        """A copy of this rank's share of `linear`, which is the same on all ranks, on `world.device`."""
-        layer = cls.__new__(cls)
-        layer._shard(linear, world, gather_output, sequence_parallel, parts)
-        return layer
+        """A copy of this rank's share of `linear`, which all ranks must hold alike, on `world.device`."""
+        return cls._of(linear, world, gather_output, sequence_parallel, parts)._start_alike(linear)
 
     def _shard(
         self,
@@ -160,7 +186,7 @@ class RowParallelLinear(_ParallelLinear):
     takes (..., S, in_features/W). It gives (..., S, out_features), the same on all ranks, or with
     `sequence_parallel` this rank's (..., S/W, out_features).
 
-    The initial values are this rank's share of a new `torch.nn.Linear`'s, so seed all ranks alike.
+    The initial values are this rank's share of a `torch.nn.Linear` that all ranks draw alike.
     """
 
     def __init__(
@@ -173,14 +199,12 @@ class RowParallelLinear(_ParallelLinear):
         sequence_parallel: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self._shard(nn.Linear(in_features, out_features, bias, dtype=dtype), world, sequence_parallel)
+        self._shard(_new_linear(in_features, out_features, bias, dtype, world), world, sequence_parallel)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, world: World, *, sequence_parallel: bool = False) -> Self:
-        """A copy of this rank's share of `linear`, which is the same on all ranks, on `world.device`."""
-        layer = cls.__new__(cls)
-        layer._shard(linear, world, sequence_parallel)
-        return layer
+        """A copy of this rank's share of `linear`, which all ranks must hold alike, on `world.device`."""
+        return cls._of(linear, world, sequence_parallel)._start_alike(linear)
 
     def _shard(self, linear: nn.Linear, world: World, sequence_parallel: bool) -> None:
         self._adopt(linear, world, sequence_parallel)

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import product
+from itertools import chain, product
 from typing import TypeVar, cast
 
 from torch import nn
@@ -13,6 +13,7 @@ from tilewire.nn import _attention as attention
 from tilewire.nn import _partial as partial
 from tilewire.nn import _sequence as sequence
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, parallel_layers, require_model
+from tilewire.nn._replicas import require_same_weights, share_generators
 from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
 from tilewire.runtime import World, require_world
 
@@ -26,7 +27,8 @@ def parallelize(
 ) -> _Model:
     """Replace the `Linear` layers that `plan` names with this rank's shards, in place; returns `model`.
 
-    All ranks must start from the same weights. A pattern is a module's name or its end, with `*` for any
+    Collective. Ranks that start from different weights are refused, and all continue from the state of rank
+    0's random generators. A pattern is a module's name or its end, with `*` for any
     text: "layers.*.mlp.up_proj", or just "up_proj". Its style is "colwise", "rowwise", "colwise_gather" or
     a `Packed`. A split that would cut an attention head is refused; an attention module's counts of heads,
     such as `num_heads`, become this rank's. If the plan is refused, the model is unchanged.
@@ -54,7 +56,12 @@ def parallelize(
         for name, style in own.items()
     }
 
+    sharded = {id(shard) for layer in parallel_layers(model) for shard in layer._shards()}
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    require_same_weights("parallelize", [item for item in tensors if id(item[1]) not in sharded], world)
+
     # Nothing is refused from here on.
+    share_generators(world)
     for name, layer in layers.items():
         model.set_submodule(name, layer)
     _turn_off_fast_paths(model)
@@ -96,10 +103,10 @@ def _turn_off_fast_paths(model: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
-def _between_shards(chain: nn.Sequential) -> Iterator[nn.Parameter]:
+def _between_shards(sequential: nn.Sequential) -> Iterator[nn.Parameter]:
     """Those that act on this rank's features, such as an activation's."""
     inside = False
-    for child in chain:
+    for child in sequential:
         if isinstance(child, _Layer):
             inside = isinstance(child, ColumnParallelLinear) and not child.gather_output
         elif inside:
@@ -165,13 +172,9 @@ def _shard(model: nn.Module, name: str, style: Style, world: World, sequence_par
     linear = _linear(model, name)
     try:
         if style == ROWWISE:
-            return RowParallelLinear.from_linear(linear, world, sequence_parallel=sequence_parallel)
-        return ColumnParallelLinear.from_linear(
-            linear,
-            world,
-            gather_output=style == COLWISE_GATHER,
-            sequence_parallel=sequence_parallel,
-            parts=_parts(linear, style),
+            return RowParallelLinear._of(linear, world, sequence_parallel)
+        return ColumnParallelLinear._of(
+            linear, world, style == COLWISE_GATHER, sequence_parallel, _parts(linear, style)
         )
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None

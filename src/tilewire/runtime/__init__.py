@@ -3,8 +3,9 @@
 from tilewire.runtime.bootstrap.init import connect_to_launcher, init, under_launcher
 from tilewire.runtime.bootstrap.spawn import Ranks, spawn
 from tilewire.runtime.cluster import Cluster
+from tilewire.runtime.device.base import COLD_CAPTURE
 from tilewire.runtime.device.cpu import INTERPRETER
-from tilewire.runtime.device.gpu import COLD_CAPTURE, compile_options
+from tilewire.runtime.device.gpu import compile_options
 from tilewire.runtime.device.network import NetworkGroup, Transfer
 from tilewire.runtime.do_bench import do_bench
 from tilewire.runtime.launch.graph import Graph

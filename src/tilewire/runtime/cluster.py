@@ -9,22 +9,23 @@ from torch._C._distributed_c10d import Store
 from tilewire.errors import TilewireError
 from tilewire.language import layout
 from tilewire.runtime.control.internode import InternodeControl
-from tilewire.runtime.device.gpu import COLD_CAPTURE
+from tilewire.runtime.device.base import COLD_CAPTURE
 from tilewire.runtime.device.network import NetworkGroup
 from tilewire.runtime.memory.factories import Fill
 from tilewire.runtime.memory.heap import describe_request
+from tilewire.runtime.memory.peer_table import as_spanning_nodes
 from tilewire.runtime.settings import DEFAULT_TIMEOUT, Settings
 from tilewire.runtime.world import World, abandoned, registry
 
 _T = TypeVar("_T")
 
 _MOST_REMEMBERED_CALLS = 4096
-_NARROWED = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 
 
 class Cluster(World):
     """Node n holds the ranks from `n * node.size`. The launcher, heap and faults are the node's."""
 
+    @torch.inference_mode(False)
     def __init__(self, node: World, settings: Settings, nodes: Any, store: Store) -> None:
         """`nodes` is a gloo group of the ranks that have this rank's local rank on each node."""
         first_rank = nodes.rank() * node.size
@@ -32,7 +33,7 @@ class Cluster(World):
         self.mode, self.link = node.mode, node.link
         self.device, self.has_atomics = node.device, node.has_atomics
         self._node, self._control, self._launcher = node, node._control, node._launcher
-        self._device, self._table = node._device, node._table
+        self._device, self._table, self._user_kernels = node._device, node._table, node._user_kernels
         self._table[layout.FIRST_RANK.value], self._table[layout.WORLD_SIZE.value] = first_rank, self.size
         self._name = registry.add(self, self.size, self.mode)
         self._known_calls: dict[str, None] = {}
@@ -52,7 +53,7 @@ class Cluster(World):
     @property
     def peers(self) -> torch.Tensor:
         """The one opaque argument that a kernel needs. It reaches only the ranks of this node."""
-        return self._launcher.peers.view(_NARROWED[self._launcher.peers.dtype])
+        return as_spanning_nodes(self._launcher.peers)
 
     @property
     def node(self) -> World:

@@ -5,11 +5,9 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
-import triton
-import triton.language as tl
 
 from tilewire.errors import RankFailure
 from tilewire.language import layout
@@ -31,6 +29,7 @@ from tilewire.runtime.memory.heap import SymmetricHeap
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.registry import Registry
 from tilewire.runtime.settings import DEFAULT_TIMEOUT, Settings
+from tilewire.runtime.user_kernels import UserKernels
 
 _T = TypeVar("_T")
 
@@ -40,22 +39,6 @@ _TIMEOUT_AT_EXIT = 0.5  # seconds, to which the store adds 1.5 as to any timeout
 abandoned: list["World"] = []
 
 registry = Registry["World"]()
-
-
-@triton.jit
-def tilewire_local_advance_epoch(peers: tl.tensor) -> None:
-    tl.store(peers + layout.EPOCH, tl.load(peers + layout.EPOCH) + 1)
-
-
-class _KernelCall(NamedTuple):
-    kernel: Any
-    grid: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def _one_warp(kernel: Any, *args: Any) -> _KernelCall:
-    return _KernelCall(kernel, (1,), args, {"num_warps": 1})
 
 
 def _failure_of(rank: int, error: BaseException) -> RankFailure:
@@ -69,6 +52,7 @@ class World(Factories):
     as chosen at the start; `has_atomics` says whether read-modify-write is atomic across ranks.
     """
 
+    @torch.inference_mode(False)  # or the heap could be written only in that mode
     def __init__(
         self,
         settings: Settings,
@@ -99,6 +83,7 @@ class World(Factories):
         self._device.attach(self._table)
         self._launcher = Launcher(settings, control, self._device, regions, self._table)
         self._heap = SymmetricHeap(self._device, control, regions, self._sync_and_gather)
+        self._user_kernels = UserKernels(self)
         self._name = registry.add(self, self.size, self.mode)
         self._launcher.tuned = self._sync_and_gather(
             "start-up", load_winners(self._launcher) if self.rank == 0 else {}
@@ -145,16 +130,16 @@ class World(Factories):
     def launch(self, kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`kernel[grid](*args, **kwargs)`, for a kernel that all ranks launch together.
 
-        It advances `tw.epoch`, and so follows the world's earlier launches and operations on any stream. It
-        also makes the loading of the kernel safe in `split` mode.
+        It advances `tw.epoch` and the kernel's `tw.launch_count`, and so follows the world's earlier launches
+        and operations on any stream. It also makes the loading of the kernel safe in `split` mode. An
+        autotuned kernel is tuned by all ranks together, so they must agree on the values of its `key`.
         """
         if not hasattr(kernel, "__getitem__"):
             raise TypeError(f"kernel must be a @triton.jit function, without its grid; got {kernel!r}")
         if isinstance(grid, int):
             raise TypeError(f"grid must be a tuple, such as ({grid},), or a function; got {grid}")
         self._control.activity = f"launch({getattr(kernel, '__name__', kernel)})"
-        advance_epoch = _one_warp(tilewire_local_advance_epoch, self._table)
-        return self._launch_together(advance_epoch, _KernelCall(kernel, grid, args, kwargs))
+        return self._user_kernels.launch(kernel, grid, args, kwargs)
 
     def stream(self) -> Stream:
         """A new stream of this rank, with `torch.cuda.Stream`'s `with`, `wait_stream` and events.
@@ -213,19 +198,12 @@ class World(Factories):
 
     def _launch_uncounted(self, kernel: Any, *args: Any) -> None:
         """One warp of a kernel of the runtime's own, which must not show in `tw.epoch`."""
-        self._launch_together(_one_warp(kernel, *args))
-
-    def _launch_together(self, *calls: _KernelCall) -> Any:
-        """Threads load every kernel before any of them launches one. Returns the last compiled kernel."""
         self._launcher.begin()
         if self.mode == "split":
-            for call in calls:
-                self._device.load_user_kernel(*call)
+            self._device.load_user_kernel(kernel, (1,), args, {"num_warps": 1})
         self._launcher.thread_barrier()
-        for kernel, grid, args, kwargs in calls:
-            compiled = kernel[grid](*args, **kwargs)
+        kernel[(1,)](*args, num_warps=1)
         self._launcher.thread_barrier()
-        return compiled
 
     def _abandon(self, error: BaseException) -> None:
         """End the world without waiting for the other ranks."""
@@ -260,9 +238,7 @@ class World(Factories):
             topic, (value, progress, self._device.depart()), timeout=timeout, progress=progress
         )
         values, counts, tokens = zip(*sides, strict=True)
-        if counts.count(progress) != self.size:
-            counted = [f"{count} launches and operations" for count in counts]
-            self._control.require_equal(f"ranks come to {topic} after different work", counted)
+        self._control.require_equal(f"ranks come to {topic} after different work", counts)
         self._device.arrive(list(tokens))
         return list(values)
 

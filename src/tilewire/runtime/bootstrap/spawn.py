@@ -29,7 +29,6 @@ from tilewire.runtime.settings import (
 _T = TypeVar("_T")
 
 _WIND_DOWN_SECONDS = 1.5  # after one rank has failed, for the others to say what they saw
-_EXIT_SECONDS = 10.0
 
 
 class _RankTraceback(Exception):
@@ -59,7 +58,7 @@ class Ranks:
         self._connections: dict[int, Connection] = {}
         self._processes: dict[int, Any] = {}  # by rank; in `split` mode they are all one
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "triton", worker.__name__, "tilewire.ops"])
+        context.set_forkserver_preload(["tilewire.ops", "tilewire.runtime.bootstrap.forkserver"])
         everyone = range(self.size)
         try:
             for ranks in [list(everyone)] if settings.mode == "split" else [[rank] for rank in everyone]:
@@ -93,11 +92,18 @@ class Ranks:
             raise
 
     def close(self) -> None:
+        """Wait for the ranks to end, however long their threads take, and raise if one ends badly."""
         try:
             self._send(b"")
-            deadline = time.monotonic() + _EXIT_SECONDS
-            for process in self._processes.values():
-                process.join(max(0, deadline - time.monotonic()))
+            running = {process.sentinel: process for process in self._processes.values()}
+            while running:
+                for sentinel in wait(list(running)):
+                    running.pop(sentinel).join()
+            for rank, process in self._processes.items():
+                if isinstance(raised := _receive(self._connections[rank]), worker.Raised):
+                    raise _rebuild(rank, raised)
+                if process.exitcode:
+                    raise self._explain_deaths([rank])
         finally:
             self._kill()
 
@@ -213,6 +219,8 @@ def spawn(
 
     `fn` must be importable, and a script must guard its call with `if __name__ == "__main__"`. Tensors in
     the results come back on the CPU. The first rank's error is raised here, with its type and traceback.
+    It returns once the ranks have exited, and so after their threads that are not daemons. Each rank starts
+    with random seeds of its own.
 
     Args:
         mode: "gpu" (a process for each rank), "split" (partitions of one GPU), "cpu" (the interpreter), or

@@ -1,6 +1,8 @@
 """The child's side of `spawn`: a process that serves one rank, or in `split` mode all of them."""
 
+import atexit
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -110,6 +112,17 @@ def serve(assignment: Assignment, stdout: Any, stderr: Any) -> None:
     else:
         (rank,) = assignment.connections
         _serve_rank(assignment, rank, None)
+    _finalize()
+
+
+def _finalize() -> None:
+    """What Python does as a program ends. A forked process skips it, and would lose what is not yet saved."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for file in gc.get_objects():
+        if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(ValueError):  # it is closed
+                file.flush()
 
 
 def _end_with_parent() -> None:

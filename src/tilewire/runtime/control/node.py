@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tilewire.errors import MismatchError, RankFailure, TilewireError, WaitTimeout
 from tilewire.language import layout
-from tilewire.runtime.control.shm_store import ShmStore, name_ranks
+from tilewire.runtime.control.shm_store import Progress, ShmStore, name_ranks
 
 _T = TypeVar("_T")
 
@@ -38,7 +38,7 @@ class Control:
         self._abort_flag = shm.abort_flag
 
     def exchange(
-        self, topic: str, value: _T, *, timeout: float | None = None, progress: int = -1
+        self, topic: str, value: _T, *, timeout: float | None = None, progress: Progress | None = None
     ) -> list[_T]:
         """Every rank's `value`. All must come with the same `topic`."""
         try:
@@ -108,6 +108,17 @@ class Control:
             return TilewireError(
                 f"a kernel addressed the world's rank {flag}, which is not on its node; tw.remote, tw.signal "
                 "and tw.barrier reach one node only, so use world.node.peers, and collectives between nodes"
+            )
+        if fault == layout.NO_EPOCH.value:
+            return TilewireError(
+                f"{who} read tw.epoch or tw.launch_count in a kernel launched as kernel[grid](...), which "
+                "advances neither; launch it as world.launch(kernel, grid, ...), with world.peers among its "
+                "arguments"
+            )
+        if fault == layout.CONCURRENT_CALLS.value:
+            return TilewireError(
+                f"rank {rank} began an operation before the one before it had ended; replay a "
+                "torch.cuda.graph on the stream of the world's other calls, or capture it with world.capture"
             )
         if fault == layout.GRID_TOO_LARGE.value:
             return TilewireError(f"{who} called tw.barrier, which serves grids of up to {wanted} programs")

@@ -9,7 +9,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ _SLOT = np.dtype(
         ("pid", "i8"),
         ("has_left", "i8"),  # from its last barrier, before the others came
         ("barriers", "i8"),  # how many this rank has come to
-        ("progress", "i8"),  # launches and calls finished before the barrier that it is at, or -1
+        ("progress", "i8", 2),  # launches and calls finished before the barrier that it is at, or -1
         ("topic", "S256"),
         ("failure", "u1", 1 << 16),  # a pickled exception
         ("failure_length", "i8"),
@@ -47,6 +47,19 @@ _SLOT = np.dtype(
     ],
     align=True,
 )
+
+
+class Progress(NamedTuple):
+    """How far a rank has got through the calls that all ranks make in the same order."""
+
+    launches: int
+    operations: int
+
+    def __str__(self) -> str:
+        return f"{self.launches} launches and {self.operations} operations"
+
+    def exceeds(self, other: "Progress") -> bool:
+        return self.launches > other.launches or self.operations > other.operations
 
 
 def create_shm_store(ranks: int) -> SharedMemory:
@@ -90,11 +103,17 @@ class ShmStore:
         self._slots["has_left"][self.rank] = 1
 
     def exchange(
-        self, topic: str, value: Any, *, timeout: float, check: Callable[[], None], progress: int = -1
+        self,
+        topic: str,
+        value: Any,
+        *,
+        timeout: float,
+        check: Callable[[], None],
+        progress: Progress | None = None,
     ) -> list[tuple[str, Any]]:
         """Every rank's topic and value. `check` is called while waiting, and raises to give up."""
         self._slots["topic"][self.rank] = topic.encode()
-        self._slots["progress"][self.rank] = progress
+        self._slots["progress"][self.rank] = progress or (-1, -1)
         lengths, messages = self._slots["lengths"], self._slots["messages"]
         unsent = np.frombuffer(pickle.dumps((topic, value)), np.uint8)
         received = [bytearray() for _ in range(self.size)]
@@ -132,15 +151,23 @@ class ShmStore:
             for semaphore in self._semaphores[1:]:
                 semaphore.post()
 
-    def waiting_ahead(self, of: int) -> list[tuple[int, str, int]]:
+    def waiting_ahead(self, of: int) -> list[tuple[int, str, Progress]]:
         """The rank, topic and progress of each peer at a barrier that rank `of` has not come to."""
         barriers = int(self._slots["barriers"][of])
         ahead = [
-            (rank, self._slots["topic"][rank].decode(errors="replace"), int(self._slots["progress"][rank]))
+            (
+                rank,
+                self._slots["topic"][rank].decode(errors="replace"),
+                Progress(*self._slots["progress"][rank].tolist()),
+            )
             for rank in np.flatnonzero(self._slots["barriers"] > barriers).tolist()
         ]
         # They can only have moved on, while we read, if that rank has joined them.
         return ahead if barriers == self._slots["barriers"][of] else []
+
+    def begun(self, rank: int) -> Progress:
+        """What `rank` had begun when one of its kernels last waited for long."""
+        return Progress(*self.reports[rank, layout.BEGUN.value :][:2].tolist())
 
     def post_failure(self, error: Exception) -> None:
         """Publish this rank's first failure, and set the abort flag."""

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from tilewire.errors import MismatchError, RankFailure, TilewireError
-from tilewire.language import layout
 from tilewire.runtime.control.node import CLOSE, Control, left_early
 
 _PERIOD_SECONDS = 0.1
@@ -58,14 +57,17 @@ class Watchdog:
     def _watch(self) -> None:
         control = self._control
         while not control.failed:
-            fault = self._dead_peer() or self._peer_stopped_short()
-            # Ranks may exit once the last barrier is over, so give this one a moment to leave it too.
+            fault = self._look()
+            # A fault must last: ranks exit once the last barrier is over, and reports change word by word.
             if self._stopped.wait(_PERIOD_SECONDS * (5 if fault else 1)):
                 return
-            if fault and not control.failed:
+            if fault and (fault := self._look()) and not control.failed:
                 control.shm.post_failure(fault)
         if not self._stopped.wait(_GRACE_SECONDS) and not control.delivered:
             self._on_ignored(control.fault())
+
+    def _look(self) -> TilewireError | None:
+        return self._dead_peer() or self._peer_stopped_short() or self._peer_in_another_call()
 
     def _dead_peer(self) -> TilewireError | None:
         for rank, pid in enumerate(self._control.shm.pids()):
@@ -76,13 +78,26 @@ class Watchdog:
     def _peer_stopped_short(self) -> TilewireError | None:
         """A peer waits for us on the host, while our kernel waits in a launch that it never made."""
         control = self._control
-        stalled_in = control.shm.reports[control.rank, layout.STALLED_IN.value]
+        begun = control.shm.begun(control.rank)
         for rank, topic, progress in control.shm.waiting_ahead(control.rank):
-            if 0 <= progress < stalled_in:
+            if progress.launches >= 0 and begun.exceeds(progress):
                 if topic == CLOSE:
                     return left_early(rank, control.rank, control.activity)
                 return MismatchError(
                     f"ranks make different calls:\n  rank {control.rank}: {control.activity}\n"
                     f"  rank {rank}: {topic}"
+                )
+        return None
+
+    def _peer_in_another_call(self) -> TilewireError | None:
+        """Where calls are the same, no rank can be ahead in launches and behind in operations."""
+        control = self._control
+        ours = control.shm.begun(control.rank)
+        for rank in range(control.size):
+            theirs = control.shm.begun(rank)
+            if ours.launches > theirs.launches and ours.operations < theirs.operations:
+                return MismatchError(
+                    f"ranks make different calls:\n  rank {control.rank}: world.launch, after which it had "
+                    f"begun {ours}\n  rank {rank}: an operation, after which it had begun {theirs}"
                 )
         return None

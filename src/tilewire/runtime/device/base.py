@@ -11,6 +11,10 @@ from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.steps import Launch
 
+COLD_CAPTURE = (
+    "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
+)
+
 Stream = Any  # a torch.cuda.Stream, or the interpreter's stand-in for one
 
 

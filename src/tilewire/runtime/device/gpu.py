@@ -2,29 +2,28 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any
 
 import torch
 import triton
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.errors import TilewireError
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shm_store import DEVICE_PART_BYTES
 from tilewire.runtime.device import cuda_driver, mapping
-from tilewire.runtime.device.base import Device, Hardware, Stream
+from tilewire.runtime.device.base import COLD_CAPTURE, Device, Hardware, Stream
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
 from tilewire.runtime.steps import Launch
 
 # Ranks that share a process would otherwise each compile the same kernel, taking turns at the GIL.
 _loading = threading.Lock()
-
-COLD_CAPTURE = (
-    "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
-)
 
 
 def prepare_compiler(hardware: Hardware) -> None:
@@ -166,7 +165,11 @@ class GpuDevice(Device):
 
     def load_user_kernel(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with _loading:
-            kernel.run(*args, grid=grid, warmup=True, **kwargs)[1, 1, 1]
+            run = kernel.warmup if isinstance(kernel, Autotuner) else partial(kernel.run, warmup=True)
+            compiled = run(*args, grid=grid, **kwargs)
+            for variant in compiled if isinstance(compiled, list) else [compiled]:
+                with suppress(OutOfResources):  # the autotuner passes over it, and a launch raises it
+                    variant[1, 1, 1]
 
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())

@@ -21,9 +21,13 @@ class Graph:
         self._launcher, self._graph = launcher, torch.cuda.CUDAGraph()
         # A partition's work must be captured on its own stream to stay on its SMs.
         stream = launcher.device.current_stream() if launcher.mode == "split" else None
+        self._symmetric_tensors = launcher.retained = list[torch.Tensor]()
         with _capturing:
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                self.result = fn()
+            try:
+                with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                    self.result = fn()
+            finally:
+                launcher.retained = None
             if stream is not None:  # a first replay's upload, like a load, can block while a peer spins
                 upload_graph(self._graph, stream)
         launcher.control.exchange("capture()", None, timeout=NO_TIMEOUT)

@@ -43,6 +43,7 @@ class Launcher:
         self.packets = heap[regions.packets : regions.workspace].view(torch.int64)
         # It never moves or grows, so a captured graph can rely on it.
         self._workspace = {torch.uint8: heap[regions.workspace : regions.tensors]}
+        self.retained: list[torch.Tensor] | None = None  # while a graph is being captured
         self._tape: Tape | None = None
         self._streams: dict[int, Stream] = {}
         self._last_identity, self._last_stream = device.stream_identity(), device.current_stream()
@@ -104,6 +105,11 @@ class Launcher:
         self._workspace.clear()
         self.recordings.clear()
         self.packets = torch.empty(0)
+
+    def retain(self, tensor: torch.Tensor) -> None:
+        """Let the graph that is being captured keep a symmetric tensor's memory from being used again."""
+        if self.retained is not None and 0 <= tensor.data_ptr() - self._heap_start < self._heap_bytes:
+            self.retained.append(tensor)
 
     def check_usable(self) -> None:
         self.control.raise_if_failed()

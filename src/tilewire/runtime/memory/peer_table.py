@@ -5,10 +5,27 @@ import torch
 from tilewire.errors import TilewireError
 from tilewire.language import layout
 from tilewire.runtime.control.node import Control
-from tilewire.runtime.control.shm_store import name_ranks
+from tilewire.runtime.control.shm_store import Progress, name_ranks
 from tilewire.runtime.device.base import Device
 from tilewire.runtime.device.mapping import NO_PEER_ACCESS
 from tilewire.runtime.regions import Regions
+
+# `tilewire.language.memory` says what each type of the table means to a kernel.
+_SPANNING_NODES = {torch.int64: torch.int32, torch.uint64: torch.uint32}
+_COUNTED = {
+    torch.int64: torch.int16,
+    torch.uint64: torch.uint16,
+    torch.int32: torch.int8,
+    torch.uint32: torch.uint8,
+}
+
+
+def as_spanning_nodes(peers: torch.Tensor) -> torch.Tensor:
+    return peers.view(_SPANNING_NODES[peers.dtype])
+
+
+def as_counted(peers: torch.Tensor) -> torch.Tensor:
+    return peers.view(_COUNTED[peers.dtype])
 
 
 def build_table(device: Device, control: Control) -> torch.Tensor:
@@ -31,10 +48,10 @@ def build_table(device: Device, control: Control) -> torch.Tensor:
     return table.to(device.torch_device)
 
 
-def progress(table: torch.Tensor) -> int:
+def progress(table: torch.Tensor) -> Progress:
     """Launches and calls that have finished, graph replays included. The device must be idle."""
     words = table[: layout.SEQUENCE.value + 1].tolist()
-    return int(words[layout.EPOCH.value] + (words[layout.SEQUENCE.value] >> layout.SEQUENCE_BITS.value))
+    return Progress(words[layout.EPOCH.value], words[layout.SEQUENCE.value] >> layout.SEQUENCE_BITS.value)
 
 
 def prove_peer_access(device: Device, control: Control, regions: Regions) -> None:

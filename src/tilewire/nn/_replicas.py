@@ -1,0 +1,57 @@
+"""Making sure that ranks start alike, which everything about a sharded model rests on."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from tilewire.runtime import World
+
+_CHUNK_BYTES = 1 << 24
+_ROW_BYTES = 1 << 12
+
+
+def _fingerprint(tensor: Tensor) -> int:
+    """A hash of the bits that depends on their order, made where the tensor lies and in bounded memory."""
+    if tensor.is_meta or tensor.layout != torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return hash(tuple(tensor.shape))
+    octets = tensor.detach().resolve_conj().resolve_neg().flatten().contiguous()
+    octets = octets.as_strided(octets.shape, (1,)).view(torch.uint8)
+    factors = torch.arange(_ROW_BYTES // 4, device=tensor.device) * 2654435762 + 1
+    sums = []
+    for chunk in octets.split(_CHUNK_BYTES):
+        padded = torch.nn.functional.pad(chunk, (0, -len(chunk) % _ROW_BYTES)).clone()
+        sums += (padded.view(torch.int32).view(-1, len(factors)) * factors).sum(1).tolist()
+    return hash((*tensor.shape, *sums))
+
+
+def require_same_weights(what: str, tensors: Iterable[tuple[str, Tensor]], world: World) -> None:
+    """Collective."""
+    if world.size == 1:
+        return
+    first, *others = world._exchange(what, {name: _fingerprint(tensor) for name, tensor in tensors})
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
+            more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
+            remedy = (
+                "ranks in split mode share torch's generator, so build the model before tw.spawn and pass it "
+                "in args"
+                if world.mode == "split"
+                else "call torch.manual_seed(0) on every rank before building the model"
+            )
+            raise ValueError(
+                f"{what}: ranks 0 and {rank} hold different values of {differing[0]}{more}, and all ranks "
+                f"must start from the same weights; {remedy}, or load one checkpoint on every rank"
+            )
+
+
+def share_generators(world: World) -> None:
+    """Collective. Give every rank the state of rank 0's, so that dropout on whole activations draws alike."""
+    if world.size == 1 or world.mode == "split":
+        return
+    generators = [torch.default_generator]
+    if world.mode == "gpu":
+        generators.append(torch.cuda.default_generators[world.device.index])
+    states = world._exchange("sharding a model", [generator.get_state() for generator in generators])[0]
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
