@@ -208,9 +208,9 @@ def test_bandwidths_are_those_of_nccl_tests(ranks, workload, factor):
 
 def count_calls_at_6_ms_a_repetition(world, options):
     def compare_times(contenders, world, **_):
-        before = progress(world._table)
+        before = progress(world._table).operations
         contenders["auto"](None)
-        counts.append(progress(world._table) - before)
+        counts.append(progress(world._table).operations - before)
         return {"auto": Timing((6.0,))}
 
     counts = []
