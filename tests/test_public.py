@@ -1,144 +1,182 @@
-"""Pins the public interface. It may grow; a line that changes or goes would break someone's program.
+"""Pins what the manual shows, so that programs that follow it keep working. Anything else may change.
 
-After adding to it, run `python -m tests.test_public` and commit the new lines.
+A line of fixtures/public.txt is one of these:
+
+    tw.broadcast(x, world, *, src=0)   every call of this form still binds, with these defaults
+    world.rank                         the attribute exists
+    algorithms of all_reduce: ring     each name runs
+    tilewire bench: --plot             the command's help lists each word
+    keys of latency: round_trips       the JSON has each key
 """
 
-import argparse
-import contextlib
-import enum
-import importlib
+import ast
+import functools
 import inspect
 import io
 import json
 import re
-import tempfile
 from pathlib import Path
 
 import pytest
-import triton
+import torch
 
 import tilewire as tw
+from docs import make_api
 from tilewire import cli
-from tilewire.iris._heap import Heap
-from tilewire.iris._namespaces import Collectives, FusedGemms
 
 pytestmark = pytest.mark.cpu
 
-PINNED = Path(__file__).parent / "fixtures" / "public.txt"
-RUNS = {
+TEXT = (Path(__file__).parent / "fixtures" / "public.txt").read_text()
+NAMES = re.findall(r"^(\w+\.[\w.]+)(\(.*\))?$", TEXT, re.MULTILINE)
+LOG = b"name,start_ns,end_ns\ngemm,0,100\nncclKernel,50,200\ngemm,300,400\n"
+SIZES = {
     "gemm-all-reduce": "-m 16 -n 16 -k 16",
-    "all-reduce": "--size 1KiB",
-    "all-reduce-rms-norm": "-m 2 -n 16",
     "gemm-all-reduce-independent": "-m 16 -n 16 -k 16",
+    "all-reduce-rms-norm": "-m 2 -n 16",
+    "all-reduce": "--size 1KiB",
     "load": "--size 1KiB",
+    "all-load": "--size 1KiB",
     "latency": "",
 }
 
 
-def members(name, kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("tilewire")]
-    for member in {m for base in ours for m in vars(base) if not m.startswith("_")}:
-        yield f"{name}.{member}", inspect.getattr_static(kind, member)
+def listed(opening):
+    found = {}
+    for subject, words in re.findall(rf"^{opening} (.*):(.*)$", TEXT, re.MULTILINE):
+        found.setdefault(subject, []).extend(words.split())
+    return found
 
 
-def public_objects():
-    for module in (tw, tw.nn, tw.timeline, tw.iris, tw.iris.ccl, tw.iris.ops, tw.iris.hip):
-        for name in module.__all__:
-            value = getattr(module, name)
-            yield f"{module.__name__}.{name}", value
-            if inspect.isclass(value):
-                yield from members(f"{module.__name__}.{name}", value)
-    for name, kind in [("ccl", Collectives), ("ops", FusedGemms), ("heap", Heap)]:
-        yield from members(f"tilewire.iris.Iris.{name}", kind)
+ALGORITHMS, COMMANDS, KEYS = listed("algorithms of"), listed("tilewire"), listed("keys of")
 
 
-def function_of(value):
-    for kind, attribute in [
-        (staticmethod | classmethod, "__func__"),
-        (triton.JITFunction, "fn"),
-        (property, "fget"),
-    ]:
-        if isinstance(value, kind):
-            value = getattr(value, attribute)
-    return value
+def test_every_line_is_of_a_known_form():
+    lines = [line for line in TEXT.splitlines() if line and not line.startswith("#")]
+    lists = [line for line in lines if re.match("(algorithms of|tilewire|keys of) .*:", line)]
+    assert len(NAMES) + len(lists) == len(lines)
+    assert {subject.partition(".")[0] for subject in KEYS} == {*SIZES, "every workload", "overlap"}
 
 
-def parameters(name, value):
-    """One line each, so that a new argument is a new line. Only the caller's side of a class counts."""
-    made_by_us = value in (tw.World, tw.Work, tw.Graph, tw.Timing) if inspect.isclass(value) else False
-    inherits_them = inspect.isclass(value) and issubclass(value, BaseException | dict | enum.Enum)
-    if made_by_us or inherits_them or not callable(value):
-        return
-    for place, parameter in enumerate(inspect.signature(value).parameters.values()):
-        position = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else place
-        shown = re.sub(r" at 0x\w+", "", str(parameter.replace(annotation=parameter.empty)))
-        yield f"{name}({position}: {shown})"
+def accepts(function, pinned):
+    """Whether the shortest and the longest call of the `pinned` form bind as before, and defaults hold."""
+    form, signature = ast.parse(f"def f{pinned}: pass").body[0].args, inspect.signature(function)
+    positional = [arg.arg for arg in (*form.posonlyargs, *form.args)]
+    named = [arg.arg for arg in (*form.args, *form.kwonlyargs)]
+    defaults = dict(zip(reversed(positional), reversed(form.defaults), strict=False))
+    defaults |= {arg.arg: default for arg, default in zip(form.kwonlyargs, form.kw_defaults, strict=True)}
+    more_args, more_keywords = [0] * 9 * bool(form.vararg), {"anything": 0} if form.kwarg else {}
+    try:
+        by_position = signature.bind_partial(*positional, *more_args, **more_keywords).arguments
+        signature.bind_partial(*form.posonlyargs, **dict.fromkeys(named))
+        signature.bind(*(name for name in positional if name not in defaults))
+        now = {name: signature.parameters[name].default for name in defaults}
+    except (TypeError, KeyError):
+        return False
+    return list(by_position)[: len(positional)] == positional and all(
+        ast.unparse(defaults[name]) in ("...", repr(getattr(value, "value", value)))
+        for name, value in now.items()
+    )
 
 
-def keys(prefix, value):
-    if isinstance(value, list):
-        for item in value:
-            yield from keys(prefix, item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield f"{prefix}.{key}"
-            yield from keys(f"{prefix}.{key}", item)
+@pytest.mark.parametrize(
+    ("function", "accepted"),
+    [
+        (lambda a, b=1, *, c=2: 0, True),
+        (lambda a, b=1, new=0, c=2: 0, True),
+        (lambda a, new=0, b=1, *, c=2: 0, False),
+        (lambda a, b=1, *, c=2, new: 0, False),
+        (lambda renamed, b=1, *, c=2: 0, False),
+        (lambda a, /, b=1, *, c=2: 0, False),
+        (lambda a, *, b=1, c=2: 0, False),
+        (lambda a, b=1, *, c=3: 0, False),
+        (lambda a, b=1: 0, False),
+    ],
+)
+def test_a_signature_may_grow_but_not_change(function, accepted):
+    assert accepts(function, "(a, b=1, *, c=2)") == accepted
 
 
-def interface():
-    for name, value in public_objects():
-        yield name
-        yield from parameters(name, function_of(value))
-    for command in cli._COMMANDS:
-        parser = argparse.ArgumentParser()
-        importlib.import_module(f"tilewire.cli.{command}").configure(parser)
-        for action in parser._actions:
-            yield from (
-                f"tilewire {command} {word}" for word in action.option_strings or action.choices or ()
-            )
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        result, trace = Path(folder, "result.json"), Path(folder, "trace.json")
-        for workload, size in RUNS.items():
-            traced = f"--trace_file {trace}" * (workload == "gemm-all-reduce")
-            line = f"bench {workload} {size} {traced} --mode cpu --repeat 1 --output_file {result}"
-            assert cli.main(line.split()) == 0
-            yield from keys(f"JSON of {workload}", json.loads(result.read_text()))
-        yield from keys("JSON of a tile trace", json.loads(trace.read_text()))
-        log = Path(folder, "kernels.csv")
-        log.write_text("name,start_ns,end_ns\ngemm,0,100\nncclKernel,50,200\ngemm,300,400\n")
-        yield from keys("JSON of overlap", dict(tw.timeline.analyze(log, pairs=True, why=True)))
-
-
-def test_the_interface_is_as_pinned():
-    pinned, found = set(PINNED.read_text().splitlines()), set(interface())
-    assert sorted(pinned - found) == [], "these are permanent"
-    assert sorted(found - pinned) == [], "these are new: see this file's docstring"
-
-
-def test_every_public_function_and_class_has_a_docstring():
-    values = {name: function_of(value) for name, value in public_objects()}
-    described = {
-        name: inspect.getdoc(value)
-        for name, value in values.items()
-        if inspect.isfunction(value) or inspect.isclass(value)
+def broken_names(world):
+    x = torch.ones(2)
+    roots = {
+        "tw": tw,
+        "iris": tw.iris,
+        "world": world,
+        "ctx": tw.iris.iris(world=world),
+        "stream": world.stream(),
+        "work": tw.all_reduce(x, world, async_op=True),
+        "timing": tw.do_bench(x.sum, world, warmup=0, repeat=1),
+        "report": tw.timeline.analyze(io.BytesIO(LOG)),
     }
-    assert len(described) > 100
-    inherited = ("extra_repr", "type")  # torch's and Triton's own hooks
-    assert [name for name, doc in described.items() if not doc and not name.endswith(inherited)] == []
+    broken = []
+    for name, parameters in NAMES:
+        root, *path = name.split(".")
+        value = functools.reduce(getattr, path, roots[root])
+        if parameters and not (
+            accepts(function := getattr(value, "fn", value), parameters) and function.__doc__
+        ):
+            broken.append(name + parameters)
+    return broken
 
 
-@pytest.mark.parametrize("command", cli._COMMANDS)
-def test_help_shows_examples(command, capsys):
+def test_names_signatures_and_their_docstrings(ranks):
+    assert ranks(2).run(broken_names) == [[], []]
+
+
+def run_algorithms(world, operation):
+    x = torch.ones(16, 16)
+    others = (x,) if "matmul" in operation else (x, x[0]) if "norm" in operation else ()
+    call = functools.partial(getattr(tw, operation), x, *others, world)
+    for algorithm in ALGORITHMS[operation]:
+        torch.testing.assert_close(call(algorithm=algorithm), call())
+    assert hasattr(torch.ops.tilewire, operation)
+
+
+@pytest.mark.parametrize("operation", ALGORITHMS)
+def test_algorithms(ranks, operation):
+    ranks(2).run(run_algorithms, operation)
+
+
+def help_of(capsys, *command):
     with pytest.raises(SystemExit):
-        cli.main([command, "--help"])
-    assert f"  tilewire {command}" in capsys.readouterr().out.partition("examples:")[2]
+        cli.main([*command, "--help"])
+    return capsys.readouterr().out.split("examples:")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_the_flags_and_shows_examples(command, capsys):
+    options, examples = help_of(capsys, command)
+    assert set(COMMANDS[command]) - set(re.findall(r"[\w-]+", options)) == set()
+    assert f"  tilewire {command}" in examples
 
 
 def test_the_first_help_shows_examples(capsys):
-    with pytest.raises(SystemExit):
-        cli.main(["--help"])
-    assert "  tilewire bench" in capsys.readouterr().out.partition("examples:")[2]
+    assert "  tilewire bench" in help_of(capsys)[1]
 
 
-if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(set(interface()))))
+@pytest.mark.parametrize("workload", SIZES)
+def test_keys_of_a_benchmark(workload, tmp_path):
+    path = tmp_path / "result.json"
+    assert (
+        cli.main(f"bench {workload} {SIZES[workload]} --mode cpu --repeat 1 --output_file {path}".split())
+        == 0
+    )
+    assert {*KEYS["every workload"], *KEYS[workload]} - json.loads(path.read_text()).keys() == set()
+
+
+@pytest.mark.parametrize("subject", [subject for subject in KEYS if subject.startswith("overlap")])
+def test_keys_of_an_analysis(subject):
+    value = tw.timeline.analyze(io.BytesIO(LOG), pairs=True, why=True)
+    for key in subject.split(".")[1:]:
+        value = value[key][0] if isinstance(value[key], list) else value[key]
+    assert set(KEYS[subject]) - value.keys() == set()
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    values = dict(item for prefix in make_api.MODULES for item in make_api.public_objects(prefix))
+    assert len(values) > 100
+    assert [name for name, value in values.items() if not inspect.getdoc(make_api.function_of(value))] == []
+
+
+def test_the_api_reference_is_up_to_date():
+    assert make_api.PAGE.read_text() == make_api.render(), "run `python docs/make_api.py`"

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 class Check:
     """How the race checker runs. `check=True` means `Check()`.
 
-    seed: shuffles the order in which programs run; None keeps the order of the grid.
-    resident_programs: how many programs a rank can hold at once, as on a GPU; None holds them all.
-    remote_atomics: False reports read-modify-writes on another rank's memory, which some links cannot do.
+    Attributes:
+        seed: shuffles the order in which programs run; None keeps the order of the grid.
+        resident_programs: how many programs a rank can hold at once, as on a GPU; None holds them all.
+        remote_atomics: False checks kernels for a link without atomics, as `link="host"` does.
     """
 
     seed: int | None = None
