@@ -13,8 +13,8 @@ from target_table import FUSED, RANKS, SHAPES, shape_name, speedup_key
 
 from tilewire.bench.results import load
 from tilewire.ops import Config
-from tilewire.ops._costs import cheapest, estimate
-from tilewire.ops._problem import Problem
+from tilewire.ops.op import OPS
+from tilewire.ops.tuning.cost_model import cheapest, estimate
 from tilewire.runtime.device.base import Hardware, Speeds
 
 SHARED_MEMORY = 232448
@@ -23,14 +23,16 @@ NVLINK = Speeds(memory=3.0e12, link=3.6e11, copies=3.6e11, latency=3e-6)
 
 
 def problem_of(workload, m, n, k, ranks):
-    operation, segments, rows, columns, depth = {
-        "gemm-all-reduce": ("matmul_all_reduce", 1, m, n, k // ranks),
-        "gemm-reduce-scatter": ("matmul_reduce_scatter", ranks, m // ranks, n, k // ranks),
-        "gemm-all-scatter": ("matmul_all_gather", 1, m, n // ranks, k),
-        "all-gather-gemm": ("all_gather_matmul", ranks, m // ranks, n // ranks, k),
+    operation, a, b = {
+        "gemm-all-reduce": ("matmul_all_reduce", (m, k // ranks), (k // ranks, n)),
+        "gemm-reduce-scatter": ("matmul_reduce_scatter", (m, k // ranks), (k // ranks, n)),
+        "gemm-all-scatter": ("matmul_all_gather", (m, k), (k, n // ranks)),
+        "all-gather-gemm": ("all_gather_matmul", (m // ranks, k), (k, n // ranks)),
     }[workload]
-    shapes = ((rows if operation == "all_gather_matmul" else m, depth), (depth, columns))
-    return Problem(operation, torch.bfloat16, shapes, (), segments, rows, columns, depth)
+    op, (a, b) = OPS[operation], (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in (a, b))
+    return op.infer(
+        ranks, a, *(([b], []) if op.takes_lists else (b, None)), *[0] * ("dim" in op.option_names)
+    )
 
 
 def machine(ranks, mode, link, sms, speeds):
@@ -45,7 +47,7 @@ def predicted_ms(result, algorithm):
     ranks = result["world_size"]
     launcher = machine(ranks, "split", result["link"], result["total_sms"], Speeds(**result["speeds"]))
     problem = problem_of(result["workload"], result["m"], result["n"], result["k"], ranks)
-    return 1e3 * estimate(problem, algorithm, Config(), launcher)
+    return 1e3 * estimate(problem, problem.op.algorithms[algorithm], Config(), launcher)
 
 
 def print_errors(fused):
@@ -67,7 +69,7 @@ def print_projection():
         for shape in SHAPES.values():
             problem = problem_of(workload, *shape, 8)
             best, *unfused = (
-                estimate(problem, name, Config(), launcher)
+                estimate(problem, problem.op.algorithms[name], Config(), launcher)
                 for name in (cheapest(problem, Config(), launcher), "unfused", "sequential")
             )
             cells.append(f"{min(unfused) / best:.2f}")

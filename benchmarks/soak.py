@@ -16,20 +16,11 @@ from functools import partial
 import torch
 
 import tilewire as tw
-from tilewire.ops import (
-    _all_gather,
-    _all_gather_matmul,
-    _all_reduce,
-    _all_to_all,
-    _broadcast,
-    _matmul_all_gather,
-    _matmul_all_reduce,
-    _matmul_reduce_scatter,
-    _reduce_scatter,
-)
-from tilewire.ops._algorithms import ALGORITHMS
+from tilewire.ops.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
+from tilewire.ops.matmul import all_gather_matmul, matmul_all_gather, matmul_all_reduce, matmul_reduce_scatter
+from tilewire.ops.op import OPS
 
-CASES = [(operation, algorithm) for operation in ALGORITHMS for algorithm in ALGORITHMS[operation]]
+CASES = [(operation, algorithm) for operation, op in OPS.items() for algorithm in op.algorithms]
 BATCHES = 3
 EAGER_EVERY = 200
 READINGS = 10  # of memory
@@ -59,10 +50,10 @@ class Soak:
         if "matmul" in operation:
             a, b = self.fresh(rows, K), self.fresh(K, columns)
             wanted = {
-                "matmul_all_reduce": lambda: _matmul_all_reduce.reference(a, b),
-                "matmul_reduce_scatter": lambda: _matmul_reduce_scatter.reference(a, b, rank),
-                "all_gather_matmul": lambda: _all_gather_matmul.reference(a, b[rank]),
-                "matmul_all_gather": lambda: _matmul_all_gather.reference(a, b),
+                "matmul_all_reduce": lambda: matmul_all_reduce.reference(a, b),
+                "matmul_reduce_scatter": lambda: matmul_reduce_scatter.reference(a, b, rank),
+                "all_gather_matmul": lambda: all_gather_matmul.reference(a, b[rank]),
+                "matmul_all_gather": lambda: matmul_all_gather.reference(a, b),
             }[operation]()
             if symmetric and wanted.numel() <= len(self.shared):
                 options["out"] = self.shared[: wanted.numel()].view_as(wanted)
@@ -72,13 +63,13 @@ class Soak:
         if operation == "all_reduce_rms_norm":
             weight = xs[0][0].new_ones(columns)
             _, residual = tw.all_reduce_rms_norm(x, xs[0], weight, world, **options)
-            return residual, _all_reduce.reference(xs) + xs[0]
+            return residual, all_reduce.reference(xs) + xs[0]
         wanted = {
-            "all_reduce": lambda: _all_reduce.reference(xs),
-            "reduce_scatter": lambda: _reduce_scatter.reference(xs, rank),
-            "all_gather": lambda: _all_gather.reference(xs),
-            "all_to_all": lambda: _all_to_all.reference(xs, rank),
-            "broadcast": lambda: _broadcast.reference(xs),
+            "all_reduce": lambda: all_reduce.reference(xs),
+            "reduce_scatter": lambda: reduce_scatter.reference(xs, rank),
+            "all_gather": lambda: all_gather.reference(xs),
+            "all_to_all": lambda: all_to_all.reference(xs, rank),
+            "broadcast": lambda: broadcast.reference(xs),
         }[operation]()
         return getattr(tw, operation)(x, world, **options), wanted
 

@@ -1,6 +1,6 @@
 """Compiles the operations' kernels for a GPU that is not there, from the launches that they really make."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -8,9 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import tilewire as tw
-from tilewire.ops._algorithms import ALGORITHMS
+from tests.support import ALGORITHMS
 from tilewire.runtime.device.base import Hardware
-from tilewire.runtime.device.gpu import compile_options, kernel_key, prepare_compiler
+from tilewire.runtime.device.gpu import compile_launch, kernel_key, prepare_compiler
 from tilewire.runtime.launch.launcher import Launcher
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import make_settings
@@ -37,18 +37,22 @@ class AbsentGpu:
 
     def load(self, launch, args):
         self.loaded.setdefault(kernel_key(launch, args), (launch, args))
-        return lambda *args, stream=None: None
+
+    def loading_together(self):
+        return nullcontext()
 
     def __getattr__(self, name):
+        if name.startswith("bind_"):
+            return lambda *args: lambda tensors, streams: None
         return lambda *args: SimpleNamespace(wait_stream=id) if name.endswith("_stream") else None
 
 
-def absent_world(arch, size=4, *, link="device", traced=False, rehearses=False):
+def absent_world(arch, size=4, *, link="device", traced=False, warms_up=False):
     settings = make_settings("cpu", link)
     regions = Regions.plan(settings, size)
-    device = AbsentGpu(TARGETS[arch][1], regions.end, rehearses)
-    board = SimpleNamespace(remember_call=lambda *call: None)
-    control = SimpleNamespace(rank=0, size=size, shm=board, raise_if_failed=lambda: None)
+    device = AbsentGpu(TARGETS[arch][1], regions.end, warms_up)
+    store = SimpleNamespace(remember_call=lambda *call: None)
+    control = SimpleNamespace(rank=0, size=size, shm=store, raise_if_failed=lambda: None)
     peers = torch.empty(1, dtype=torch.uint64 if traced else torch.int64, device="meta")
     return SimpleNamespace(
         _launcher=Launcher(settings, control, device, regions, peers), loaded=device.loaded
@@ -82,7 +86,4 @@ def compiling_for(arch):
 def compile_loaded(world):
     hardware = world._launcher.hardware
     with compiling_for(hardware.arch):
-        return [
-            launch.kernel.run(*args, grid=(1,), warmup=True, **compile_options(launch, hardware))
-            for launch, args in world.loaded.values()
-        ]
+        return [compile_launch(launch, args, hardware) for launch, args in world.loaded.values()]

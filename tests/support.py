@@ -4,6 +4,11 @@ import zlib
 
 import torch
 
+from tilewire.ops.op import OPS
+
+ALGORITHMS = {name: list(op.algorithms) for name, op in OPS.items()}
+GEMM_OPERATIONS = [name for name, op in OPS.items() if "sequential" in op.algorithms]
+
 
 def exact(world, shape, dtype, *seed, largest=8):
     """Every rank's input: small whole numbers, which differ by rank and by `seed`."""
@@ -32,3 +37,8 @@ def assert_same_bits(got, wanted, case=None):
 def assert_equal(got, wanted, case=None):
     """Zero tolerance, but 0.0 equals -0.0: a GEMM may give either."""
     torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, msg=lambda text: f"{case}: {text}")
+
+
+def forget_calls(world):
+    world._launcher.choices.clear()
+    world._launcher.plans.clear()

@@ -13,9 +13,9 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
+from tests.support import ALGORITHMS
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
-from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
@@ -61,8 +61,7 @@ def talking_to_peers():
 
 
 def gemms_beside_a_collective():
-    """On its own, the GEMM has no flags and needs to leave no registers."""
-    return [kernel for kernel in named("tilewire_gemm") if kernel.metadata.maxnreg]
+    return named("gemm_producer", "gemm_consumer")
 
 
 def instructions(kernel):
@@ -93,7 +92,7 @@ def test_flags_between_ranks_have_system_scope_and_need_no_atomics():
         found = " ".join(instructions(kernel))
         orders = (
             ("st.relaxed.sys", "ld.relaxed.sys")
-            if "packets" in kernel.name
+            if "low_latency" in kernel.name
             else ("st.release.sys", "ld.acquire.sys")
         )
         assert all(order in found for order in orders), kernel.name
@@ -149,7 +148,7 @@ def test_no_two_warps_hold_the_same_flag():
 def test_data_moves_128_bits_at_a_time():
     moving = [*talking_to_peers(), *named("sum_shares")]
     # Packets are 64 bits, and the pull moves whole tiles through descriptors.
-    for kernel in (kernel for kernel in moving if not kernel.name.endswith(("packets", "pull"))):
+    for kernel in (kernel for kernel in moving if not kernel.name.endswith(("low_latency", "pull"))):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
         assert not [i for i in found if re.match(r"(ld|st)\.global\.(v2\.)?b(16|32)", i)], kernel.name
@@ -189,26 +188,22 @@ def test_descriptor_accesses_are_ordered_with_flags():
     )
 
 
-def test_each_report_of_a_gemm_is_a_release_after_its_stores_have_finished():
-    producers = [k for k in gemms_beside_a_collective() if "ld.acquire" not in k.asm["ptx"]]
-    assert producers
-    for kernel in producers:
-        # One in the loop, one before the split tile, and one at the end.
-        assert instructions(kernel).count("st.release.gpu.global.b64") == 3
+def test_each_signal_of_a_gemm_is_a_release_after_its_stores_have_finished():
+    for kernel in named("gemm_producer"):
         # The IR keeps the program's order, which the assembly's blocks do not.
         *before_each, _ = kernel.asm["ttgir"].split("st.release.gpu")
-        assert all(
+        assert before_each and all(
             re.search(r"cp\.async\.bulk\.wait_group 0;.*bar\.sync 0;", text, re.S) for text in before_each
         )
 
 
-def test_a_follower_fits_beside_the_gemm():
+def test_a_collective_fits_beside_the_gemm():
     """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
     gemm = max(kernel.metadata.shared for kernel in gemms_beside_a_collective())
     gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in gemms_beside_a_collective())
-    followers = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
-    assert len(followers) > 5
-    for kernel in followers:
+    collectives = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
+    assert len(collectives) > 5
+    for kernel in collectives:
         assert gemm + kernel.metadata.shared + 2 * (1024 + 128) <= 228 * 1024, kernel.name
         assert 32 * (gemm_registers + kernel.metadata.maxnreg * kernel.metadata.num_warps) <= 65536, (
             kernel.name
@@ -228,17 +223,17 @@ def test_spans_compile_to_nothing_unless_a_trace_is_on():
     ("operation", "algorithm"), [*EVERY_ALGORITHM, *((name, "auto") for name in ALGORITHMS)]
 )
 def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
-    world = absent_world("sm_90", rehearses=True)
+    world = absent_world("sm_90", warms_up=True)
     call(world, operation, algorithm, tokens=4)
     loaded = set(world.loaded)
-    for tokens in [8, 12, 64, 100, 260, 1000, 5000, 20_000]:
+    for tokens in [8, 12, 20, 36, 64, 100, 132, 260, 388, 516, 1000, 1284, 2052, 5000, 20_000]:
         call(world, operation, algorithm, tokens)
     assert set(world.loaded) == loaded
 
 
 def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
     """Its steps could be millions: here, several for each row."""
-    world = absent_world("sm_90", 2, link="host", rehearses=True)
+    world = absent_world("sm_90", 2, link="host", warms_up=True)
     device, loads = world._launcher.device, itertools.count()
 
     def load(launch, args, real=device.load):

@@ -3,13 +3,13 @@ import torch
 
 import tilewire as tw
 from tests.support import assert_same_bits, exact, on_heap, poisoned
-from tilewire.ops import (
-    _all_gather,
-    _all_reduce,
-    _all_reduce_rms_norm,
-    _all_to_all,
-    _broadcast,
-    _reduce_scatter,
+from tilewire.ops.collectives import (
+    all_gather,
+    all_reduce,
+    all_reduce_rms_norm,
+    all_to_all,
+    broadcast,
+    reduce_scatter,
 )
 
 pytestmark = pytest.mark.kernels
@@ -24,11 +24,11 @@ def cases(world, operation, shape, dtype, seed, **options):
     """This rank's input, and what it must get."""
     xs, rank = exact(world, shape, dtype, operation, seed), world.rank
     wanted = {
-        "all_reduce": lambda: _all_reduce.reference(xs, **options),
-        "reduce_scatter": lambda: _reduce_scatter.reference(xs, rank, **options),
-        "all_gather": lambda: _all_gather.reference(xs, **options),
-        "all_to_all": lambda: _all_to_all.reference(xs, rank),
-        "broadcast": lambda: _broadcast.reference(xs, **options),
+        "all_reduce": lambda: all_reduce.reference(xs, **options),
+        "reduce_scatter": lambda: reduce_scatter.reference(xs, rank, **options),
+        "all_gather": lambda: all_gather.reference(xs, **options),
+        "all_to_all": lambda: all_to_all.reference(xs, rank),
+        "broadcast": lambda: broadcast.reference(xs, **options),
     }[operation]()
     return xs[rank].to(world.device), wanted
 
@@ -191,7 +191,7 @@ def rounding(world, dtype):
         x[0, :5] = torch.tensor(
             [-0.0, tiny, torch.inf if rank == 1 else 1, torch.nan if rank == 2 else 1, -torch.inf]
         )
-    wanted, x = _all_reduce.reference(xs), xs[world.rank].to(world.device)
+    wanted, x = all_reduce.reference(xs), xs[world.rank].to(world.device)
     assert wanted[0, 0].signbit() and 0 < wanted[0, 1] < torch.finfo(dtype).smallest_normal
     for algorithm in IN_RANK_ORDER:
         for rows in [16, 1]:
@@ -235,7 +235,7 @@ def rms_norm(world, algorithm):
     ]:
         xs, (residual, *_) = (exact(world, shape, torch.bfloat16, name) for name in ("x", "residual"))
         weight = torch.linspace(-2, 2, shape[-1], dtype=weight_dtype)
-        wanted = _all_reduce_rms_norm.reference(xs, residual, weight, 1e-5)
+        wanted = all_reduce_rms_norm.reference(xs, residual, weight, 1e-5)
         x, residual, weight = (t.to(world.device) for t in (xs[world.rank], residual, weight))
         out = (x, residual) if in_place else (poisoned(world, x), poisoned(world, x))
         normed, added = tw.all_reduce_rms_norm(

@@ -55,7 +55,7 @@ def factories(world):
         got, wanted = getattr(world, name)(*args, **options), getattr(torch, name)(*args, **options)
         torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, check_stride=True)
         assert (got.device, got.requires_grad, got.is_leaf) == (world.device, wanted.requires_grad, True)
-        assert got.numel() == 0 or world._launcher.offset_of(got) >= 0
+        assert got.numel() == 0 or world._launcher.heap_offset(got) is not None
 
     assert (world.empty(2, 3).shape, world.empty_like(like).stride()) == ((2, 3), like.stride())
     for name, args in [
@@ -84,7 +84,7 @@ def churn(world):
     delays, kept, offsets = random.Random(world.rank), [], []
     for turn in range(10_000):
         block = world.empty(100_000 + turn % 7 * 50_000, dtype=torch.uint8)
-        offsets.append(world._launcher.offset_of(block))
+        offsets.append(world._launcher.heap_offset(block))
         kept = [(until, view) for until, view in kept if until > turn] + [
             (turn + delays.randrange(9), block[1:])
         ]

@@ -46,7 +46,8 @@ def test_the_designs_example_in_a_loop(ranks, size, link):
 
 
 def operations_from_call(world, number):
-    world._table[layout.SEQUENCE.value] = number << layout.SEQUENCE_BITS.value
+    for counter in (layout.SEQUENCE, layout.FINISHED):
+        world._table[counter.value] = number << layout.SEQUENCE_BITS.value
     world.barrier()
     for seed, algorithm in enumerate(["low_latency", "two_shot"] * 3 + ["low_latency"] * 2):
         xs = exact(world, (64 * seed + 64,), torch.float32, number, seed)  # growing, to reach unwritten flags

@@ -4,17 +4,23 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.support import assert_equal, assert_same_bits, exact, poisoned
-from tests.test_collectives import WORLDS
-from tilewire.ops import (
-    _all_gather_matmul,
-    _gemm,
-    _matmul_all_gather,
-    _matmul_all_reduce,
-    _matmul_reduce_scatter,
+from tests.support import (
+    ALGORITHMS,
+    GEMM_OPERATIONS,
+    assert_equal,
+    assert_same_bits,
+    exact,
+    forget_calls,
+    poisoned,
 )
-from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.ops._problem import GEMM_OPERATIONS
+from tests.test_collectives import WORLDS
+from tilewire.ops.matmul import (
+    all_gather_matmul,
+    common,
+    matmul_all_gather,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+)
 
 pytestmark = pytest.mark.kernels
 
@@ -58,10 +64,10 @@ def check(
     columns = n * world.size if operation == "matmul_all_gather" else n
     offset = exact(world, (columns,), dtype, "bias")[0] if bias else None
     wanted = {
-        "matmul_all_reduce": lambda: _matmul_all_reduce.reference(a, b, offset),
-        "matmul_reduce_scatter": lambda: _matmul_reduce_scatter.reference(a, b, rank, bias=offset, **options),
-        "all_gather_matmul": lambda: _all_gather_matmul.reference(a, b[rank], bias=offset, **options),
-        "matmul_all_gather": lambda: _matmul_all_gather.reference(a, b, offset),
+        "matmul_all_reduce": lambda: matmul_all_reduce.reference(a, b, offset),
+        "matmul_reduce_scatter": lambda: matmul_reduce_scatter.reference(a, b, rank, bias=offset, **options),
+        "all_gather_matmul": lambda: all_gather_matmul.reference(a, b[rank], bias=offset, **options),
+        "matmul_all_gather": lambda: matmul_all_gather.reference(a, b, offset),
     }[operation]()
     out = poisoned(world, wanted, symmetric_out)
     operands = lay_a(a[rank].to(world.device)), lay_b(b[rank].to(world.device))
@@ -151,12 +157,13 @@ def test_the_heap_never_limits_a_product(ranks, operation, algorithm):
 def with_its_collective_on_copy_engines(world, operation):
     check(world, operation, "unfused", (32, 16), 64)
     launcher = world._launcher
-    launcher.tuned = {str(launcher.last_plan.problem.collective()): {"algorithm": "pipelined", "config": {}}}
-    launcher.plans, launcher.recordings = {}, {}
-    with mock.patch.object(_gemm, "vendor", wraps=_gemm.vendor) as vendor:
+    launcher.tuned = {str(launcher.last_choice.problem.collective): {"algorithm": "pipelined", "config": {}}}
+    forget_calls(world)
+    with mock.patch.object(common, "vendor_gemm", wraps=common.vendor_gemm) as vendor:
         check(world, operation, "unfused", (32, 16), 64, seed=1)
-    launcher.tuned, launcher.plans, launcher.recordings = {}, {}, {}
-    return launcher.last_plan.collective, launcher.owns(vendor.call_args.args[3])
+    launcher.tuned = {}
+    forget_calls(world)
+    return launcher.last_choice.collective, launcher.heap_offset(vendor.call_args.args[3]) is not None
 
 
 @pytest.mark.parametrize("operation", ["matmul_all_reduce", "matmul_reduce_scatter", "matmul_all_gather"])
@@ -179,7 +186,7 @@ def several_weights(world, algorithm):
     )
     assert_same_bits(gathered, torch.cat(a, 1))
     for result, weight, bias in zip(got, weights, biases, strict=True):
-        assert_equal(result, _all_gather_matmul.reference(a, weight, bias=bias))
+        assert_equal(result, all_gather_matmul.reference(a, weight, bias=bias))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS["all_gather_matmul"])
@@ -192,7 +199,7 @@ def rounding(world):
     generator = torch.Generator().manual_seed(1)
     a = list((torch.randn(world.size, 32, 16, generator=generator) * 100).bfloat16())
     identity = torch.eye(16, dtype=torch.bfloat16)
-    wanted = _matmul_all_reduce.reference(a, [identity] * world.size)
+    wanted = matmul_all_reduce.reference(a, [identity] * world.size)
     assert not torch.equal(wanted, sum(a)), "rounding at each step would give the same"
     operands = a[world.rank].to(world.device), identity.to(world.device)
     for algorithm in ["unfused", "sequential", "one_shot", "two_shot", "pipelined"]:

@@ -12,7 +12,7 @@ from tests import test_collectives, test_matmuls
 from tests.compiling import EVERY_ALGORITHM
 from tests.support import assert_equal, exact
 from tests.test_matmuls import SMALL_TILES
-from tilewire.ops import _all_reduce
+from tilewire.ops.collectives import all_reduce
 
 pytestmark = pytest.mark.kernels
 
@@ -56,7 +56,7 @@ def two_streams(world):
             results.append(tw.all_reduce(x, world, algorithm="two_shot"))
     world.barrier()
     for result, x in zip(results, inputs, strict=True):
-        assert_equal(result, _all_reduce.reference(x))
+        assert_equal(result, all_reduce.reference(x))
 
 
 def test_calls_from_two_streams_are_ordered(ranks):

@@ -7,8 +7,8 @@ import torch
 
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM
-from tilewire.ops._algorithms import ONE_AFTER_THE_OTHER, link_bytes
-from tilewire.ops._problem import Problem
+from tilewire.ops.op import Placement
+from tilewire.ops.tuning.cost_model import link_bytes
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -28,13 +28,14 @@ def count(world, operation, algorithm, symmetric):
     regions = world._heap._regions
     with world._device.memory.traffic(regions.packets, regions.end) as traffic:  # all but the flags
         getattr(tw, operation)(*operands, world, out=out, **how)
-    plan = world._launcher.last_plan
-    if algorithm in ONE_AFTER_THE_OTHER:
-        operation, algorithm = operation.replace("matmul", "").strip("_"), plan.collective
-    problem = Problem(operation, x.dtype, (x.shape,), (), 1, ROWS, COLUMNS, COLUMNS)
+    choice = world._launcher.last_choice
+    problem = choice.problem
+    declared = problem.op.algorithms[algorithm]
+    if declared.placement is Placement.IN_TURN:
+        declared = problem.communication.op.algorithms[choice.collective]
     peers = range(world.size)
     return (
-        link_bytes(problem, algorithm, world.size),
+        link_bytes(problem, declared.traffic, world.size),
         [traffic.stored[p] for p in peers],
         [traffic.loaded[p] for p in peers],
     )

@@ -7,8 +7,8 @@ import torch
 
 import tilewire as tw
 from tests.compiling import absent_world, call
+from tests.support import ALGORITHMS, forget_calls
 from tilewire import cli
-from tilewire.ops._algorithms import ALGORITHMS
 from tilewire.runtime.device.base import Speeds
 from tilewire.runtime.measure import tuning_cache
 
@@ -23,7 +23,7 @@ def chosen(world, tune=False):
     x = torch.ones(8, 64, device=world.device)
     results = tw.tune(tw.all_reduce, x, world) if tune else None
     assert tw.all_reduce(x, world)[0, 0] == world.size
-    return world._launcher.last_plan.algorithm, results
+    return world._launcher.last_choice.algorithm, results
 
 
 def test_a_winner_serves_this_job_and_later_ones_on_the_same_link(mode, cache):
@@ -33,7 +33,7 @@ def test_a_winner_serves_this_job_and_later_ones_on_the_same_link(mode, cache):
     first, second = spawn(True)
     algorithm, results = first
     assert first == second and algorithm == results[0]["algorithm"]
-    assert {result["algorithm"] for result in results} == ALGORITHMS["all_reduce"].keys() - {"ring"}
+    assert {result["algorithm"] for result in results} == set(ALGORITHMS["all_reduce"]) - {"ring"}
 
     content = json.loads(cache.read_text())
     ((winner,),) = (calls.values() for calls in content["machines"].values())
@@ -57,7 +57,10 @@ def test_a_cache_of_version_1_opens(cache, monkeypatch):
     world = absent_world("sm_90")
     world._launcher.tuned = tuning_cache.load_winners(world._launcher)
     call(world, "matmul_all_reduce", "auto")
-    assert (world._launcher.last_plan.algorithm, world._launcher.last_plan.tuning.group_m) == ("one_shot", 3)
+    assert (world._launcher.last_choice.algorithm, world._launcher.last_choice.config.group_m) == (
+        "one_shot",
+        3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,11 +89,12 @@ def test_a_damaged_cache_is_ignored_with_a_warning_and_never_overwritten(cache, 
 def test_a_damaged_entry_leaves_the_choice_to_the_cost_model(winner):
     world = absent_world("sm_90")
     call(world, "matmul_all_reduce", "auto")
-    plan, world._launcher.plans = world._launcher.last_plan, {}
-    world._launcher.tuned = {str(plan.problem): winner}
+    choice = world._launcher.last_choice
+    forget_calls(world)
+    world._launcher.tuned = {str(choice.problem): winner}
     with pytest.warns(UserWarning, match="damaged entry"):
         call(world, "matmul_all_reduce", "auto")
-    assert world._launcher.last_plan == plan
+    assert world._launcher.last_choice == choice
 
 
 @pytest.mark.parametrize(("algorithm", "serves"), [("pipelined", True), ("pull", False)])
@@ -98,10 +102,10 @@ def test_a_winner_serves_the_same_call_with_return_gathered(algorithm, serves):
     world = absent_world("sm_90")
     call(world, "all_gather_matmul", "auto")
     winner = {"algorithm": algorithm, "config": {"group_m": 3}}
-    world._launcher.tuned = {str(world._launcher.last_plan.problem): winner}
+    world._launcher.tuned = {str(world._launcher.last_choice.problem): winner}
     call(world, "all_gather_matmul", "auto", return_gathered=True)
-    plan = world._launcher.last_plan
-    assert ((plan.algorithm, plan.tuning.group_m) == (algorithm, 3)) == serves
+    choice = world._launcher.last_choice
+    assert ((choice.algorithm, choice.config.group_m) == (algorithm, 3)) == serves
 
 
 NVLINK, PCIE = Speeds(3e12, 3.7e11, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e10, 4e-6)
@@ -124,7 +128,7 @@ def test_the_choice_follows_the_size_and_the_link(operation, tokens, size, link,
     world = absent_world("sm_90", size, link=link)
     world._launcher.speeds = NVLINK if link == "device" else PCIE
     call(world, operation, "auto", tokens)
-    assert world._launcher.last_plan.algorithm == wanted
+    assert world._launcher.last_choice.algorithm == wanted
 
 
 @pytest.mark.parametrize("operation", ALGORITHMS)
@@ -132,7 +136,7 @@ def test_auto_never_chooses_sums_that_depend_on_timing_or_on_the_batch(operation
     world = absent_world("sm_90", 8)
     for tokens in [8, 64, 1000, 65536]:
         call(world, operation, "auto", tokens)
-        assert world._launcher.last_plan.algorithm not in ("atomic", "ring")
+        assert world._launcher.last_choice.algorithm not in ("atomic", "ring")
 
 
 @pytest.mark.parametrize(("kernels", "copies", "wanted"), [(1.4, 1.0, "one_shot"), (1.0, 1.4, "pipelined")])
@@ -140,19 +144,19 @@ def test_a_gather_over_pcie_goes_by_what_reads_faster_one_way(kernels, copies, w
     world = absent_world("sm_90", 8, link="host")
     world._launcher.speeds = Speeds(3e12, 4e10, 4e10, 4e-6, link_one_way=kernels, copies_one_way=copies)
     call(world, "all_gather_matmul", "sequential")
-    assert world._launcher.last_plan.collective == wanted
+    assert world._launcher.last_choice.collective == wanted
 
 
-def test_copy_engines_are_not_chosen_for_many_short_runs():
+def test_copy_engines_are_not_chosen_for_many_short_rows():
     world = absent_world("sm_90", 8)
     world._launcher.speeds = Speeds(3e12, link=1e11, copies=4e11, latency=3e-6)
 
     def choice(operation, *shapes, **options):
         operands = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
         getattr(tw, operation)(*operands, world, **options)
-        return "pipelined" in (world._launcher.last_plan.algorithm, world._launcher.last_plan.collective)
+        return "pipelined" in (world._launcher.last_choice.algorithm, world._launcher.last_choice.collective)
 
     assert choice("reduce_scatter", (8192, 8192), dim=0)
-    assert not choice("reduce_scatter", (8192, 8192), dim=1)
+    assert not choice("reduce_scatter", (1 << 20, 64), dim=1)
     assert choice("matmul_reduce_scatter", (1, 8192, 64), (64, 8192))
-    assert not choice("matmul_reduce_scatter", (1024, 8, 64), (64, 8192))
+    assert not choice("matmul_reduce_scatter", (1 << 20, 8, 64), (64, 8))

@@ -1,6 +1,7 @@
 """Every workload through the driver: its checks, and that its figures follow their definitions."""
 
 import os
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,16 +9,15 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.support import assert_equal, exact
+from tests.support import ALGORITHMS, assert_equal, exact
 from tilewire import interpreter
 from tilewire.bench import cublas, driver, nccl
 from tilewire.bench.catalog import WORKLOADS
 from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.driver import compare, measure
 from tilewire.bench.options import Options
-from tilewire.bench.workloads.independent import account
-from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.runtime import Stopwatch, Timing
+from tilewire.bench.workloads.independent import Independent, account
+from tilewire.runtime import LaunchPlan, Stopwatch, Timing
 from tilewire.runtime.memory.peer_table import progress
 
 pytestmark = pytest.mark.kernels
@@ -49,28 +49,30 @@ def test_every_workload_passes_and_gives_a_flat_result(ranks, mode, workload):
     assert all(isinstance(value, str | int | float | None) for value in result.values())
 
 
+@contextmanager
+def patched(world, owner, name, value):
+    """Threads share their classes, so one of them patches for all."""
+    with mock.patch.object(owner, name, value) if world.mode != "split" or world.rank == 0 else nullcontext():
+        world.barrier()
+        yield
+        world.barrier()
+
+
 def with_no_kernels_on_the_last_call(world, options):
     """Earlier calls leave right answers lying about, and none of them may pass for a later one."""
-    real_time = driver._Trial._time
+    real_time, real_queue, timed = driver._Trial._time, LaunchPlan.queue, set()
 
     def time_then_fail(trial, *args):
         timings = real_time(trial, *args)
-        trial._world._launcher.run = lambda *args, **kwargs: None
-        trial._world._launcher.recordings.clear()  # a repeated call would launch without `run`
+        timed.add(trial._world._launcher)
         return timings
 
-    world.barrier()
-    patch = mock.patch.object(driver._Trial, "_time", time_then_fail)
-    patches = world.mode != "split" or world.rank == 0  # threads share the class
-    if patches:
-        patch.start()
-    try:
+    def queue(plan, tensors):
+        if plan.launcher not in timed:
+            real_queue(plan, tensors)
+
+    with patched(world, driver._Trial, "_time", time_then_fail), patched(world, LaunchPlan, "queue", queue):
         return measure(world, options)
-    finally:
-        del world._launcher.run
-        world._launcher.recordings.clear()
-        if patches:
-            patch.stop()
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
@@ -81,15 +83,15 @@ def test_validation_fails_if_nothing_is_transferred_after_the_timing(ranks, work
 
 
 def with_one_wrong_value_on_rank_1(world, options):
-    real_run = world._launcher.run
+    real_run = Independent._run
 
-    def run_then_spoil(steps, signature):
-        real_run(steps, signature)
-        world._device.settle()
-        if world.rank == 1 and "all_reduce" in steps[0].kernel.__name__:
-            steps[0].args[1][-1, -1] += 1
+    def run_then_spoil(workload, name, watch):
+        real_run(workload, name, watch)
+        workload.world._device.settle()
+        if workload.world.rank == 1 and name == "communication":
+            workload.message[-1, -1] += 1
 
-    with mock.patch.object(world._launcher, "run", run_then_spoil):
+    with patched(world, Independent, "_run", run_then_spoil):
         return measure(world, options)
 
 

@@ -16,7 +16,8 @@ from tests.support import assert_equal, assert_same_bits, exact, poisoned
 from tests.torch.models import MLP_PLAN, Mlp, random
 from tests.torch.test_layers import check_model, with_twin
 from tilewire import cli
-from tilewire.ops import _across_nodes, _all_reduce, _all_reduce_rms_norm, _all_to_all, _reduce_scatter
+from tilewire.ops.collectives import all_reduce, all_reduce_rms_norm, all_to_all, reduce_scatter
+from tilewire.ops.matmul import common
 
 pytestmark = pytest.mark.kernels
 
@@ -33,13 +34,13 @@ def check_collectives(world):
     rank, size = world.rank, world.size
     xs, x = inputs(world, (size, 3, 2 * size))
     for op in ("sum", "avg", "max"):
-        assert_equal(tw.all_reduce(x, world, op=op), _all_reduce.reference(xs, op), op)
+        assert_equal(tw.all_reduce(x, world, op=op), all_reduce.reference(xs, op), op)
     large = x.new_full((size,), 40000, dtype=torch.float16)  # a node's sum would overflow
     assert_equal(tw.all_reduce(large, world, op="avg"), large.cpu())
     for dim in (0, -1):
-        assert_equal(tw.reduce_scatter(x, world, dim=dim), _reduce_scatter.reference(xs, rank, dim), dim)
+        assert_equal(tw.reduce_scatter(x, world, dim=dim), reduce_scatter.reference(xs, rank, dim), dim)
         assert_equal(tw.all_gather(x, world, dim=dim), torch.cat(xs, dim), dim)
-    assert_equal(tw.all_to_all(x.mT, world), _all_to_all.reference([x.mT for x in xs], rank))
+    assert_equal(tw.all_to_all(x.mT, world), all_to_all.reference([x.mT for x in xs], rank))
     for src in (0, size - 1):
         assert_equal(tw.broadcast(x, world, src=src), xs[src], src)
 
@@ -50,7 +51,7 @@ def check_collectives(world):
     assert tw.all_reduce(x[:0], world).shape == x[:0].shape
 
     residual, weight = xs[0].to(world.device), xs[1][0, 0].to(world.device)
-    wanted = _all_reduce_rms_norm.reference(xs, xs[0], xs[1][0, 0])
+    wanted = all_reduce_rms_norm.reference(xs, xs[0], xs[1][0, 0])
     got = tw.all_reduce_rms_norm(x, residual, weight, world, out=(x, None))
     torch.testing.assert_close(got, wanted, check_device=False)
 
@@ -105,7 +106,7 @@ def logging_rounds(world):
     def logged(transfers):
         with (
             carrying(transfers),
-            mock.patch.object(_across_nodes, "vendor", wraps=_across_nodes.vendor) as gemms,
+            mock.patch.object(common, "vendor_gemm", wraps=common.vendor_gemm) as gemms,
         ):
             yield
         rounds.append((sum(transfer.sent.nbytes for transfer in transfers), gemms.call_count))

@@ -6,7 +6,6 @@ share is mutated once for each. Paths are found by running the workloads, and he
 
 import ast
 import contextlib
-import linecache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,15 +33,8 @@ class Step(NamedTuple):
     calls: tuple[tuple[str, str, int], ...]  # function, file and line, from the kernel down
 
     @property
-    def is_greeting(self):
-        return any(function == "_greet" for function, _, _ in self.calls)
-
-    @property
-    def orders_only_descriptor_stores(self):
-        """The GEMM's report of its last whole tile. That tile's stores were issued before the report before
-        it, so only their completion is new, which the checker cannot see. `test_assembly` holds this one."""
-        lines = (linecache.getline(file, line) for _, file, line in self.calls)
-        return any("report(call, tiling.whole_tiles // call.programs)" in line for line in lines)
+    def is_handshake(self):
+        return any(function == "_handshake" for function, _, _ in self.calls)
 
     def __str__(self):
         path = " > ".join(f"{function}:{line}" for function, _, line in self.calls)
@@ -142,9 +134,9 @@ def mutants(ranks):
     return ranks(2, check=True, **SMALL_WORLD).run(weaken_each_step)[0]
 
 
-def test_weakening_any_step_but_a_greeting_is_a_race(mutants):
+def test_weakening_any_step_but_a_handshake_is_a_race(mutants):
     _, survivors = mutants
-    assert [str(s) for s in survivors if not (s.is_greeting or s.orders_only_descriptor_stores)] == []
+    assert [str(s) for s in survivors if not s.is_handshake] == []
 
 
 def call_without(world, step, case, ranks_differ):
@@ -157,14 +149,14 @@ def call_without(world, step, case, ranks_differ):
     return "finished"
 
 
-def test_a_greeting_that_orders_nothing_cannot_be_removed(ranks, mutants):
-    """Where a later step orders the data, the greeting is there to catch ranks that make different calls."""
+def test_a_handshake_that_orders_nothing_cannot_be_removed(ranks, mutants):
+    """Where a later step orders the data, the handshake is there to catch ranks that make different calls."""
 
     def run(*args):
         return ranks(2, check=True, **SMALL_WORLD).run(call_without, *args)
 
     _, survivors = mutants
-    for step, case in ((step, case) for step, case in survivors.items() if step.is_greeting):
+    for step, case in ((step, case) for step, case in survivors.items() if step.is_handshake):
         if step.kind == "signal":
             with pytest.raises(tw.RaceError, match="deadlock"):
                 run(step, case, False)
@@ -182,7 +174,7 @@ def calls_that_signal_or_wait():
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef)
         for call in ast.walk(function)
-        if isinstance(call, ast.Call) and "PULLER" not in map(ast.unparse, call.args)  # a role with no flags
+        if isinstance(call, ast.Call)
     ]
     leading = {"atomic_store", "release", "spin", "reached", "signal", "wait", "barrier"}
     while more := {caller for caller, callee, _, _ in calls if callee in leading} - leading:

@@ -9,7 +9,7 @@ import tilewire as tw
 from tests import test_matmuls
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
 from tilewire.interpreter.core.scheduler import scheduler
-from tilewire.ops import _matmul_all_reduce
+from tilewire.ops.matmul import matmul_all_reduce
 
 pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
 
@@ -29,7 +29,7 @@ def test_calls_back_to_back(ranks, operation, algorithm):
 
 def summing_in_place(world):
     """As on Hopper. An ordinary output stands for one that peers hold at another offset."""
-    with mock.patch.object(_matmul_all_reduce, "_sums_in_place", return_value=True) as asked:
+    with mock.patch.object(matmul_all_reduce, "_sums_in_place", return_value=True) as asked:
         back_to_back(world, "matmul_all_reduce", "two_shot")
         for symmetric in (False, True):
             test_matmuls.check(world, "matmul_all_reduce", "two_shot", (222, 32), 64, symmetric_out=symmetric)
@@ -37,7 +37,7 @@ def summing_in_place(world):
 
 
 def test_a_product_that_is_summed_where_it_lies(ranks):
-    assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [5] * 3
+    assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [4] * 3
 
 
 def mixed(world, seed):

@@ -5,8 +5,7 @@ import dataclasses
 import torch
 
 import tilewire as tw
-from tilewire.ops._algorithms import ALGORITHMS
-from tilewire.ops._problem import GEMM_OPERATIONS
+from tests.support import ALGORITHMS, GEMM_OPERATIONS
 
 # The smallest workspace, so that small inputs take more rounds than there are slots.
 SMALL_WORLD = {"workspace_size": 1 << 16}

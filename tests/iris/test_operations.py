@@ -103,7 +103,7 @@ def scatter_bands(world):
 
     ctx.ccl.reduce_scatter(out := blank(world, 64, 32), x, config=Config(16, 16, 2))
     assert_equal(out, own_tiles(sum(xs), bands, 16, world.rank))
-    operations = [world._launcher.last_plan.problem.operation]
+    operations = [world._launcher.last_choice.problem.op.name]
 
     whole = sum(a @ b for a, b in zip(xs, weights, strict=True)) + bias.cpu()[:, None]
     # In groups of three rows, the tiles are numbered [[0, 3], [1, 4], [2, 5], [6, 7]].
@@ -111,7 +111,7 @@ def scatter_bands(world):
         config = FusedConfig(16, 16, group_size_m=group)
         ctx.ops.matmul_reduce_scatter(out := blank(world, 64, 32), x, weight, bias, config=config)
         assert_equal(out, own_tiles(whole, owners, 16, world.rank))
-        operations.append(world._launcher.last_plan.problem.operation)
+        operations.append(world._launcher.last_choice.problem.op.name)
     return operations
 
 

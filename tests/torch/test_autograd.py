@@ -1,6 +1,5 @@
 """Each operation's gradients, against torch's for the same computation on one device."""
 
-import inspect
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewire as tw
 from tests.torch.models import BATCH, TOKENS, WIDTH, assert_close, own, random
-from tilewire.ops._routes import ON_ONE_NODE
+from tilewire.ops.op import OPS
 
 pytestmark = pytest.mark.kernels
 
@@ -243,8 +242,8 @@ def test_out_and_async_op_keep_to_the_rules_of_autograd(run):
     run(write_through_out)
 
 
-@pytest.mark.parametrize("name", ON_ONE_NODE)
-def test_public_functions_keep_their_signatures_and_can_be_sent_to_ranks(name):
-    public, plain = getattr(tw, name), ON_ONE_NODE[name]
-    assert (inspect.signature(public), public.__doc__) == (inspect.signature(plain), plain.__doc__)
+@pytest.mark.parametrize("name", OPS)
+def test_public_functions_are_the_declared_ones_and_can_be_sent_to_ranks(name):
+    public = getattr(tw, name)
+    assert public is OPS[name].function and public.__doc__
     assert pickle.loads(pickle.dumps(public)) is public

@@ -11,7 +11,9 @@ import tilewire as tw
 from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, Mlp, random
 from tests.torch.test_autograd import CASES, check_gradients
 from tests.torch.test_layers import both_ways, check_model, with_twin
-from tilewire.ops import _operators
+from tilewire.nn import _operators
+from tilewire.ops.core import gradients, registration
+from tilewire.ops.op import OPS
 
 pytestmark = pytest.mark.kernels
 
@@ -93,9 +95,9 @@ def compile_tempting_calls(world):
     x = random(world, TOKENS, WIDTH, seed=world.rank)
     eager_x, compiled = x.clone(), torch.compile(calls, fullgraph=True)
     wanted = calls(eager_x)
-    with mock.patch.object(_operators, "implementation", wraps=_operators.implementation) as carried_out:
+    with mock.patch.object(registration, "run", wraps=registration.run) as carried_out:
         torch.testing.assert_close((compiled(x), x), (wanted, eager_x), rtol=0, atol=0)
-    return [call.args[0] for call in carried_out.call_args_list]
+    return [call.args[0].name for call in carried_out.call_args_list]
 
 
 @pytest.mark.cpu
@@ -121,6 +123,7 @@ def opcheck(world, name):
         "own_slice": (x, 1, world._name),
         "for_shards": (x, world._name),
         "column_linear": (x, b.detach().T.requires_grad_(), bias, world._name),
+        "local_linear": (x, b.detach().T.requires_grad_(), bias, world._name, None),
         "all_gather_for_shards": (x, 1, world._name),
     }
     return set(torch.library.opcheck(getattr(torch.ops.tilewire, name).default, arguments[name]).values())
@@ -128,7 +131,11 @@ def opcheck(world, name):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    "name", [name for name, op in vars(_operators).items() if isinstance(op, CustomOpDef)]
+    "name",
+    [
+        *OPS,
+        *(name for name, op in (vars(gradients) | vars(_operators)).items() if isinstance(op, CustomOpDef)),
+    ],
 )
 def test_opcheck(run, name):
     assert run(opcheck, name) == [{"SUCCESS"}] * 2

@@ -1,6 +1,6 @@
 """What a GEMM with communication is measured against: each half at its fastest, and the two in a row."""
 
-import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,9 +10,10 @@ import torch
 from tilewire import ops
 from tilewire.bench import cublas, nccl
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, usable_algorithms
-from tilewire.ops._gemm import gemm_options, local_matmul
-from tilewire.ops._heuristics import Tuning, tune
-from tilewire.ops._problem import Problem
+from tilewire.ops.config import KernelConfig
+from tilewire.ops.matmul import local
+from tilewire.ops.matmul.common import vendor_can_run
+from tilewire.ops.tuning.heuristics import resolve_config
 from tilewire.runtime import Contender, Stopwatch, World
 
 # The forms of "one half after the other" that are timed. The fastest gives `unfused_ms`.
@@ -67,15 +68,13 @@ class Unfused:
             rivals = {"tiles": own.transfer} if own else {}
             self.comm_algorithm, comm = self.exchange.fastest(world, pick_fastest, **rivals)
         # Only now is a gathered `a` filled, and zeros multiply faster.
-        vendor, ours = self._vendor(world, pick_fastest), self._ours(world, pick_fastest, own)
-        contenders = {"vendor_gemm": vendor, "our_gemm": ours}
+        gemms = {"vendor": self._vendor(world, pick_fastest)} if vendor_can_run(world._launcher) else {}
+        gemms["our"] = self._ours(world, pick_fastest, own)
+        contenders = {f"{whose}_gemm": gemm for whose, gemm in gemms.items()}
         if comm is None:
-            return contenders | {"vendor_unfused": vendor, "our_unfused": ours}
-        contenders |= {
-            "comm_alone": comm,
-            "vendor_unfused": self._in_a_row(vendor, comm),
-            "our_unfused": self._in_a_row(ours, comm),
-        }
+            return contenders | {f"{whose}_unfused": gemm for whose, gemm in gemms.items()}
+        contenders["comm_alone"] = comm
+        contenders |= {f"{whose}_unfused": self._in_a_row(gemm, comm) for whose, gemm in gemms.items()}
         if own:  # what is fastest alone need not be so after the other half
             contenders["own_unfused"] = self._in_a_row(*own)
         if nccl.serves(world):
@@ -89,10 +88,8 @@ class Unfused:
         return lambda watch: (first(watch), second(watch))
 
     def _ours(self, world: World, pick_fastest: PickFastest, own: OwnKernels | None) -> Contender:
-        tuning = gemm_tuning(world, self.a, self.b, ops.Config())
-
         def by_default(_: Stopwatch) -> None:
-            local_matmul(world._launcher, tuning, self.a, self.b, self.product)
+            local.local_matmul(self.a, self.b, world, out=self.product)
 
         if own is None:
             return by_default
@@ -132,14 +129,14 @@ class Unfused:
         return gather_then_multiply if exchange.received is self.a else multiply_then_exchange
 
     def figures(self, total_ms: float, timings: Timings) -> Figures:
-        if "vendor_unfused" not in timings:
+        if "our_unfused" not in timings:
             return {}
         ms = {name: timing.ms for name, timing in timings.items()}
-        gemm, comm = min(ms["vendor_gemm"], ms["our_gemm"]), ms.get("comm_alone")
+        gemm, comm = min(ms.get("vendor_gemm", math.inf), ms["our_gemm"]), ms.get("comm_alone")
         unfused, floor = min(ms[form] for form in UNFUSED_FORMS if form in ms), max(gemm, comm or 0)
         saved = unfused - total_ms
         figures = {
-            "vendor_gemm_ms": ms["vendor_gemm"],
+            "vendor_gemm_ms": ms.get("vendor_gemm"),
             "our_gemm_ms": ms["our_gemm"],
             "gemm_alone_ms": gemm,
             "comm_alone_ms": comm,
@@ -149,17 +146,16 @@ class Unfused:
             "speedup": unfused / total_ms,
             "overlap_efficiency": saved / (unfused - floor) if comm and unfused > floor else None,
             "comm_hidden": saved / comm if comm else None,
-            "vendor_unfused_ms": ms["vendor_unfused"],
-            "vendor_speedup": ms["vendor_unfused"] / total_ms,
+            "vendor_unfused_ms": ms.get("vendor_unfused"),
+            "vendor_speedup": ms["vendor_unfused"] / total_ms if "vendor_unfused" in ms else None,
         }
         if "nccl_unfused" in ms:
             figures |= {"nccl_unfused_ms": ms["nccl_unfused"], "nccl_speedup": ms["nccl_unfused"] / total_ms}
         return figures
 
 
-def gemm_tuning(world: World, a: torch.Tensor, b: torch.Tensor, config: ops.Config) -> Tuning:
+def gemm_config(world: World, a: torch.Tensor, b: torch.Tensor, config: ops.Config) -> KernelConfig:
     """For our GEMM on its own. It waits for nothing, so any number of programs is safe."""
-    (m, k), n, launcher = a.shape, b.shape[1], world._launcher
-    problem = Problem("matmul_all_reduce", a.dtype, (a.shape, b.shape), gemm_options(a, None), 1, m, n, k)
-    tuning = tune(problem, "sequential", dataclasses.replace(config, gemm_sms=None, comm_sms=None), launcher)
-    return dataclasses.replace(tuning, gemm_sms=config.gemm_sms or launcher.hardware.sms)
+    launcher, problem = world._launcher, local.infer(1, a, b, None)
+    settled = resolve_config(problem, local.OP.algorithms["sequential"], config, launcher)
+    return settled._replace(gemm_sms=config.gemm_sms or launcher.hardware.sms)

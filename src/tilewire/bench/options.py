@@ -42,6 +42,9 @@ class Options:
     num_ranks: int = _option(_RANKS, whole(), "default: one for each GPU, and at least 2", "r")
     mode: str = _option(_RANKS, one_of("auto", "gpu", "split", "cpu"), "auto (default), gpu, split or cpu")
     link: str = _option(_RANKS, one_of("device", "host"), "device (default) or host", default="device")
+    sms_per_rank: int = _option(
+        _RANKS, whole(), "SMs of each partition in split mode (default: all are shared)"
+    )
     heap_size: int = _option(_RANKS, byte_count, "bytes for each rank (default: what the problem needs)")
 
     BLK_M: int = _option(_KERNELS, _block, "rows of a tile")

@@ -52,13 +52,17 @@ def settle_ranks(options: Options) -> Options:
     gpus, mode = torch.cuda.device_count(), options.mode or "auto"
     if under_launcher():
         ranks = int(os.environ["WORLD_SIZE"])
+        if options.sms_per_rank:
+            raise ValueError(
+                "--sms_per_rank divides one GPU among ranks that we start; run it without a launcher"
+            )
         if options.num_ranks not in (None, ranks):
             raise ValueError(
                 f"-r {options.num_ranks} differs from the launcher's {ranks} ranks; leave -r out"
             )
     else:
         ranks = options.num_ranks or max(2, 0 if mode == "cpu" else gpus)
-        if mode == "auto" and 0 < gpus < ranks and not torch.version.hip:
+        if mode == "auto" and (options.sms_per_rank or (0 < gpus < ranks and not torch.version.hip)):
             mode = "split"
     return dataclasses.replace(options, num_ranks=ranks, mode=resolve_mode(mode))
 
@@ -80,7 +84,8 @@ def settings_for(configurations: Sequence[Options]) -> Settings:
     # Pinning host memory is slow, so this is the least workspace that is as fast as the default 512 MiB:
     # half of it, up to 96 MiB, stages three rounds of a message, and the rest holds a GEMM's product.
     workspace = min(512 * _MIB, max(64 * _MIB, min(6 * message, 192 * _MIB), 2 * message))
-    return make_settings(options.mode, options.link, options.heap_size or heap + _MIB, workspace)
+    heap = options.heap_size or heap + _MIB
+    return make_settings(options.mode, options.link, heap, workspace, sms_per_rank=options.sms_per_rank)
 
 
 def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
@@ -143,7 +148,7 @@ def _setup_error(options: Options) -> Exception | None:
 
 def _world_of(options: Options) -> tuple[Any, ...]:
     options = settle_ranks(options)
-    return options.num_ranks, options.mode, options.link, options.heap_size
+    return options.num_ranks, options.mode, options.link, options.heap_size, options.sms_per_rank
 
 
 @contextlib.contextmanager

@@ -38,8 +38,8 @@ def _labels(options: Options) -> list[str]:
     asked = set((options.algorithm or "auto").split(","))
     if len(asked) == 1 and "all" not in asked:
         return [""]
-    from tilewire.ops._algorithms import ALGORITHMS  # it loads torch, which bad input should not wait for
+    from tilewire.ops.op import OPS  # it loads torch, which bad input should not wait for
 
-    every = ALGORITHMS[WORKLOADS[options.workload].load().operation]  # type: ignore[attr-defined]
+    every = OPS[WORKLOADS[options.workload].load().operation].algorithms  # type: ignore[attr-defined]
     names = [name for name in ("auto", *every) if name in asked or ("all" in asked and name in every)]
     return names if len(names) > 1 else [""]

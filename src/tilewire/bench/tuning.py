@@ -30,4 +30,4 @@ def _tune(world: World, options: Options) -> Tuned:
     assert isinstance(workload, Operation)
     workload.fill(Inputs(0, world.device))  # zeros would run faster than real data does
     candidates = ops.tune(lambda _, **how: workload.call(**how), world)
-    return str(world._launcher.last_plan.problem), candidates
+    return str(world._launcher.last_choice.problem), candidates

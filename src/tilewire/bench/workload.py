@@ -9,9 +9,8 @@ import torch
 from tilewire.bench.data import DTYPES, Check, Inputs
 from tilewire.bench.options import Options, flag
 from tilewire.ops import Config
-from tilewire.ops._algorithms import ALGORITHMS, usable
-from tilewire.ops._problem import Problem
-from tilewire.ops._rounds import cdiv
+from tilewire.ops.op import OPS, Problem, cdiv
+from tilewire.ops.tuning.cost_model import usable
 from tilewire.runtime import Contender, Timing, World
 
 Figures = dict[str, Any]
@@ -114,7 +113,7 @@ class Operation(Workload):
 
     def __init__(self, options: Options, world: World) -> None:
         super().__init__(options, world)
-        known = ["auto", *ALGORITHMS[self.operation], "all"]
+        known = ["auto", *OPS[self.operation].algorithms, "all"]
         if unknown := [name for name in self.options.algorithm.split(",") if name not in known]:
             raise ValueError(f"{options.workload} has no algorithm {unknown[0]!r}; use {', '.join(known)}")
 
@@ -141,15 +140,17 @@ class Operation(Workload):
         return {name: subject(name) for names in asked for name in names}
 
     def used(self, subject: str) -> Figures:
-        plan = self.world._launcher.last_plan
-        has_tiles = "matmul" in self.operation and plan.algorithm not in _WITH_THE_VENDORS_GEMM
-        settled = {option: getattr(plan.tuning, field) for option, field in CONFIG_FIELDS.items()}
+        choice = self.world._launcher.last_choice
+        has_tiles = choice.problem.gemm and choice.algorithm not in _WITH_THE_VENDORS_GEMM
+        settled = {option: getattr(choice.config, field) for option, field in CONFIG_FIELDS.items()}
         unused = {} if has_tiles else dict.fromkeys(settled.keys() - {"comm_sms"})
-        return {"algorithm": plan.algorithm, "requested_algorithm": subject, **settled, **unused}
+        return {"algorithm": choice.algorithm, "requested_algorithm": subject, **settled, **unused}
 
 
 def usable_algorithms(world: World, operation: str, x: torch.Tensor) -> list[str]:
-    return usable(Problem(operation, x.dtype, (x.shape,), (("op", "sum"),)), world._launcher)
+    """For a sum, with `x` as the first input."""
+    problem = Problem(OPS[operation], x.dtype, (x.shape,), (("op", "sum"),), outputs=())
+    return [*usable(problem, Config(), world._launcher)]
 
 
 def round_up(length: int, multiple: int) -> int:

@@ -5,7 +5,19 @@ import argparse
 from tilewire.bench import WORKLOADS, configurations, is_main_process
 from tilewire.cli.run_options import add_options, given_options
 
-_OPTIONS = ("m", "n", "k", "size", "datatype", "input_memory", "output_memory", "num_ranks", "mode", "link")
+_OPTIONS = (
+    "m",
+    "n",
+    "k",
+    "size",
+    "datatype",
+    "input_memory",
+    "output_memory",
+    "num_ranks",
+    "mode",
+    "link",
+    "sms_per_rank",
+)
 
 _DESCRIPTION = """\
 Measure an operation's algorithms on this machine, and keep the fastest for algorithm="auto".

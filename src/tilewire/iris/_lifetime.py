@@ -42,7 +42,7 @@ class Worlds:
                 mode=world.mode,
                 link=world.link,
                 heap_size=_GROUP_HEAP_SIZE,
-                workspace_size=world._launcher.workspace_bytes,
+                workspace_size=world._launcher.regions.workspace_size,
                 timeout=world._control.timeout,
             )
         return self.by_group[group]

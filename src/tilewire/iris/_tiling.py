@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tilewire.ops._rounds import cdiv
+from tilewire.ops.op import cdiv
 from tilewire.runtime import World
 
 

@@ -2,16 +2,16 @@
 
 Calls are numbered on the device, so a graph replay is a new call. A call has three parts.
 
-1. `agree`. Program 0 sends a greeting to every rank: the call's signature, and where its tensors lie on the
-   heap. Every program waits for all greetings before it touches a peer's tensors or gives a result. There
-   are two sets of greetings, used in turn; a rank cannot be two calls ahead, as each call hears from all.
-2. Steps. A program talks only to its twins, the programs with its id on the other ranks. It alone writes
-   the flag [program, rank] on each of them, with `post`; they read it with `heard`. The flag holds
+1. `handshake`. Program 0 sends every rank the call's signature, and where its tensors lie on the heap. Every
+   program waits for all ranks' messages before it touches a peer's tensors or gives a result. There are two
+   sets of messages, used in turn; a rank cannot be two calls ahead, as each call hears from all.
+2. Steps. A program talks only to its peer programs, those with its id on the other ranks. It alone writes the
+   flag [program, rank] on each of them, with `signal_peers`; they read it with `wait_peers`. The flag holds
    the call's number and a step within the call, in 64 bits, so it only grows and is never cleared.
-3. `finish`. Each program posts a last step after its last access to any heap, and waits for its twins'. So
-   when a call ends on one rank, every workspace is free, and no peer touches that rank's tensors.
+3. `finish`. Each program signals a last step after its last access to any heap, and waits for its peer
+   programs'. So when a call ends on one rank, every workspace is free, and no peer touches its tensors.
 
-A kernel that feeds another on the same rank does so in the same way, with `report` and `reported`.
+A kernel that feeds another on the same rank does likewise, with `signal_progress` and `wait_progress`.
 """
 
 from collections.abc import Callable
@@ -47,19 +47,21 @@ class Call(NamedTuple):
     ranks: Any
     program: Any
     programs: Any
-    sound: Any  # whether the rank had not faulted when the program began
+    ok: Any  # whether the rank had not faulted when the program began
 
 
 @triton.jit
 def begin_as(peers, launch_token, program, programs):
-    # The programs of a call add 2**SEQUENCE_BITS in all, so each sees the same upper bits whenever it comes.
+    """The token holds the call's signature, and what this launch's first program adds to the sequence number.
+
+    A call's programs add 2**SEQUENCE_BITS in all, so each sees the same upper bits whenever it comes.
+    """
     launch_token = tl.cast(launch_token, tl.int64)
-    me, ranks, sound = rank(peers), size(peers), healthy(peers)  # these loads hide behind the atomic
+    me, ranks, ok = rank(peers), size(peers), healthy(peers)  # these loads hide behind the atomic
     share = 1 + tl.where(tl.program_id(0) == 0, launch_token & LOW_HALF, 0)
-    drawn = tl.atomic_add(word(peers, layout.SEQUENCE), share, sem="relaxed", scope="gpu")
-    return Call(
-        peers, (drawn >> layout.SEQUENCE_BITS) + 1, launch_token >> 32, me, ranks, program, programs, sound
-    )
+    sequence = tl.atomic_add(word(peers, layout.SEQUENCE), share, sem="relaxed", scope="gpu")
+    number = (sequence >> layout.SEQUENCE_BITS) + 1
+    return Call(peers, number, launch_token >> 32, me, ranks, program, programs, ok)
 
 
 @triton.jit
@@ -68,32 +70,41 @@ def begin(peers, launch_token):
 
 
 @triton.jit
-def _greetings(call):
-    HANDSHAKES: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
-    return pointee(call.peers, layout.HEADER) + layout.HANDSHAKES + call.number % 2 * HANDSHAKES
+def retire(call):
+    """Count this program out. The next handshake checks that all have been, as calls must not overlap."""
+    share = 1 + tl.where(call.program == 0, 2**layout.SEQUENCE_BITS - call.programs, 0)
+    tl.atomic_add(word(call.peers, layout.FINISHED), share.to(tl.int64), sem="relaxed", scope="gpu")
 
 
 @triton.jit
-def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
-    HANDSHAKES: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
-    index = tl.arange(0, HANDSHAKES if threads() < HANDSHAKES else threads())
+def _messages(call):
+    WORDS: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
+    return pointee(call.peers, layout.HEADER) + layout.HANDSHAKES + call.number % 2 * WORDS
+
+
+@triton.jit
+def _handshake(call, source_offset, target_offset, ORDERED: tl.constexpr):
+    WORDS: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
+    index = tl.arange(0, WORDS if threads() < WORDS else threads())
     peer, field = index // layout.HANDSHAKE_WORDS, index % layout.HANDSHAKE_WORDS
     present = (peer < call.ranks) & (field < 3)
     content = tl.where(field == 0, call.signature, tl.where(field == 1, source_offset, target_offset))
     mine = call.number << 32 | content & LOW_HALF
-    greetings = _greetings(call)
+    messages = _messages(call)
+    finished = tl.load(word(call.peers, layout.FINISHED), volatile=True) >> layout.SEQUENCE_BITS
     if call.program == 0:
-        seat = greetings + call.me * layout.HANDSHAKE_WORDS + field
-        seats = remote(seat, tl.minimum(peer, call.ranks - 1), call.peers)
-        atomic_store(seats, mine, present & call.sound, "release" if ORDERED else "relaxed", "sys")
+        own = messages + call.me * layout.HANDSHAKE_WORDS + field
+        on_peers = remote(own, tl.minimum(peer, call.ranks - 1), call.peers)
+        atomic_store(on_peers, mine, present & call.ok, "release" if ORDERED else "relaxed", "sys")
     SEM: tl.constexpr = "acquire" if ORDERED else "relaxed"
-    arrived, theirs = spin(greetings + index, mine, present, call.peers, SEM, "sys", True, "wait to begin")
+    arrived, theirs = spin(messages + index, mine, present, call.peers, SEM, "sys", True, "wait to begin")
 
-    differs = present & (theirs != mine)
+    differs = tl.where(index == 3, finished != call.number - 1, present & (theirs != mine))
     disagreements = tl.sum(tl.where(differs, 1 << 8 * field, 0))  # a count for each field, in a byte each
-    if arrived & (disagreements & 0xFF != 0):
-        stranger = tl.max(tl.where(differs & (field == 0), peer.to(tl.int64) << 32 | theirs & LOW_HALF, 0))
-        fail(call.peers, layout.MISMATCH, stranger >> 32, call.signature, stranger & LOW_HALF)
+    if arrived & (disagreements & 0x10000FF != 0):
+        other = tl.max(tl.where(differs & (field == 0), peer.to(tl.int64) << 32 | theirs & LOW_HALF, 0))
+        fault = tl.where(disagreements >> 24 != 0, layout.CONCURRENT_CALLS, layout.MISMATCH)
+        fail(call.peers, fault, other >> 32, call.signature, other & LOW_HALF)
         arrived = False
     return arrived, disagreements & 0xFF00 == 0, disagreements & 0xFF0000 == 0
 
@@ -101,7 +112,7 @@ def _greet(call, source_offset, target_offset, ORDERED: tl.constexpr):
 @triton.jit
 def handshake(call, source_offset, target_offset):
     """Whether all ranks make this call, and whether its input and its output are symmetric on all of them."""
-    agreed, same_source, same_target = _greet(call, source_offset, target_offset, True)
+    agreed, same_source, same_target = _handshake(call, source_offset, target_offset, True)
     return (
         agreed,
         same_source & (source_offset != NOT_SYMMETRIC),
@@ -110,16 +121,16 @@ def handshake(call, source_offset, target_offset):
 
 
 @triton.jit
-def agree_quickly(call):
-    """`agree` for a call that lets no peer read its memory, and so has nothing to release."""
-    agreed, _, _ = _greet(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
+def relaxed_handshake(call):
+    """`handshake` for a call that lets no peer read its memory, and so has nothing to release."""
+    agreed, _, _ = _handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
     return agreed
 
 
 @triton.jit
 def source_of(call, peer, like):
-    """Where the input that `peer` named in its greeting lies, as a pointer of `like`'s type."""
-    offset = tl.load(_greetings(call) + peer * layout.HANDSHAKE_WORDS + 1) & LOW_HALF
+    """Where the input that `peer` named in the handshake lies, as a pointer of `like`'s type."""
+    offset = tl.load(_messages(call) + peer * layout.HANDSHAKE_WORDS + 1) & LOW_HALF
     here = pointee(call.peers, layout.HEADER).to(tl.pointer_type(tl.int8)) + offset * layout.OFFSET_UNIT
     return remote(here.to(like.dtype), peer, call.peers)
 
@@ -141,36 +152,32 @@ def _others(call):
 
 
 @triton.jit
-def post_to(call, step, peer, mask):
-    release(
-        remote(_flags(call) + call.me, peer, call.peers),
-        _stamp(call, step),
-        mask & healthy(call.peers),
-        "sys",
-    )
+def signal_peer(call, step, peer, mask):
+    flag = remote(_flags(call) + call.me, peer, call.peers)
+    release(flag, _stamp(call, step), mask & healthy(call.peers), "sys")
 
 
 @triton.jit
-def post(call, step):
-    """Tell the twins that this program has done everything up to `step`, which counts from 1."""
+def signal_peers(call, step):
+    """Tell the peer programs that this one has done everything up to `step`, which counts from 1."""
     others, present = _others(call)
-    post_to(call, step, others, present)
+    signal_peer(call, step, others, present)
 
 
 @triton.jit
-def heard_from(call, step, peer, mask):
+def wait_peer(call, step, peer, mask):
     return reached(_flags(call) + peer, _stamp(call, step), mask, call.peers, "sys", "wait for peers")
 
 
 @triton.jit
-def heard(call, step):
-    """Wait until every twin has posted `step`; false after a fault."""
+def wait_peers(call, step):
+    """Wait until every peer program has signalled `step`; false after a fault."""
     others, present = _others(call)
-    return heard_from(call, step, others, present)
+    return wait_peer(call, step, others, present)
 
 
 @triton.jit
-def report(call, step, mask=True):
+def signal_progress(call, step, mask=True):
     """Tell this rank's consumers that this program has done everything up to `step`."""
     flag = word(call.peers, layout.PROGRESS) + call.program
     flag, stamp, mask = one_per_thread(flag, _stamp(call, step), mask)
@@ -184,8 +191,8 @@ def producer_ids():
 
 
 @triton.jit
-def reported(call, steps, mask):
-    """Wait until each of `producer_ids()` in `mask` has reported its step; false after a fault."""
+def wait_progress(call, steps, mask):
+    """Wait until each of `producer_ids()` in `mask` has signalled its step; false after a fault."""
     progress = word(call.peers, layout.PROGRESS) + producer_ids()
     return reached(progress, _stamp(call, steps), mask, call.peers, "gpu", "wait for tiles")
 
@@ -202,10 +209,17 @@ def poison(out, count):
 
 
 @triton.jit
-def finish(call, out, count):
-    """End the call. After a fault, poison all `count` elements of `out` and return false."""
-    post(call, LAST_STEP)
-    intact = heard(call, LAST_STEP) & uniform(healthy(call.peers))
-    if not intact:
+def wait_last_step(call, out, count):
+    """The second half of `finish`, for a kernel that has local work to do between the two."""
+    ok = wait_peers(call, LAST_STEP) & uniform(healthy(call.peers))
+    if not ok:
         poison(out, count)
-    return intact
+    retire(call)
+    return ok
+
+
+@triton.jit
+def finish(call, out, count):
+    """End the call. After a fault, poison all `count` elements of `out`."""
+    signal_peers(call, LAST_STEP)
+    wait_last_step(call, out, count)

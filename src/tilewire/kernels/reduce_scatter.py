@@ -3,21 +3,27 @@
 import triton.language as tl
 
 from tilewire.kernels.chunks import (
-    Gate,
-    contributions,
+    among_shards,
+    chunk_of,
     copy_rows,
     count_rounds,
-    in_whole,
-    known_multiple,
-    multiplied,
+    offsets_in,
     other_ranks,
     padded,
-    reduce_ranks,
     slot_of,
-    span_in_whole,
-    span_of,
+    vectorised,
 )
-from tilewire.kernels.protocol import begin, finish, handshake, heard, kernel, post
+from tilewire.kernels.gemm.schedule import wait_tiles
+from tilewire.kernels.protocol import (
+    NOT_SYMMETRIC,
+    begin,
+    finish,
+    handshake,
+    kernel,
+    signal_peers,
+    wait_peers,
+)
+from tilewire.kernels.reduction import contributions, reduce_ranks
 from tilewire.language import span_begin, span_end
 from tilewire.language.target import wait_for_primary
 
@@ -27,15 +33,9 @@ def tilewire_reduce_scatter(
     x,
     out,
     workspace,
-    count: tl.int64,
-    run: tl.int64,
-    span: tl.int32,
+    message,
+    producer,
     x_offset: tl.int32,
-    producers: tl.int32,
-    band: tl.int64,
-    group_m: tl.int32,
-    tiles_n: tl.int32,
-    whole_tiles: tl.int32,
     peers,
     launch_token: tl.int64,
     OP: tl.constexpr,
@@ -43,43 +43,38 @@ def tilewire_reduce_scatter(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`x` is [rows, RANKS, run], and `out` is [rows, run], of `count` elements.
+    """`x` is [rows, RANKS, inner], and `out` is [rows, inner]. A slot holds one chunk for each rank.
 
-    Step i + 1 says that round i's input can be read, and that round i - 1's has been. A slot holds one
-    span for each rank.
+    Step i + 1 says that round i's input can be read, and that round i - 1's has been.
     """
     COLUMNS: tl.constexpr = BLOCK // padded(RANKS)
-    call, gate = begin(peers, launch_token), Gate(producers, band, group_m, tiles_n, whole_tiles)
-    count, run, span = (
-        known_multiple(count, VECTOR),
-        known_multiple(run, VECTOR),
-        known_multiple(span, VECTOR),
-    )
+    call, message = begin(peers, launch_token), vectorised(message, VECTOR)
     others, present = other_ranks(call, RANKS)
-    mine = x + call.me * run
-    agreed, shared_input, _ = handshake(call, x_offset, -1)
-    for round in range(tl.where(agreed, count_rounds(call, count, span), 0)):
-        start, length = span_of(call, round, count, span)
-        slot = slot_of(call, workspace, round, RANKS * span)
-        whole = span_in_whole(start, run, span, RANKS)
-        multiplied(call, gate, tl.minimum(start + length, count), run, RANKS)
-        if not shared_input:
+    mine = x + call.me * message.inner_size
+    agreed, symmetric_input, _ = handshake(call, x_offset, NOT_SYMMETRIC)
+    for round in range(tl.where(agreed, count_rounds(call, message), 0)):
+        start, length = chunk_of(call, message, round)
+        slot = slot_of(call, workspace, round, RANKS * message.chunk)
+        strided = among_shards(message, start, RANKS)
+        wait_tiles(call, producer, tl.minimum(start + length, message.count), message.inner_size, RANKS)
+        if not symmetric_input:
             timed = span_begin(peers)
-            lengths = tl.where(present, length, 0)
-            copy_rows(slot + others * span, x + others * run, lengths, length, VECTOR, BLOCK, src_whole=whole)
+            theirs, lengths = x + others * message.inner_size, tl.where(present, length, 0)
+            copy_rows(slot + others * message.chunk, theirs, lengths, length, VECTOR, BLOCK, None, strided)
             span_end(timed, peers, "comm", "send", round)
-        if (producers != 0) | (not shared_input):
-            post(call, round + 1)
-            heard(call, round + 1)
+        if (not symmetric_input) | (producer is not None):
+            signal_peers(call, round + 1)
+            wait_peers(call, round + 1)
         timed = span_begin(peers)
-        source = mine if shared_input else slot + call.me * span
-        sources = contributions(call, mine, source, RANKS)
+        sources = contributions(
+            call, mine, mine if symmetric_input else slot + call.me * message.chunk, RANKS
+        )
         for first in range(0, length, COLUMNS):
             at = first + tl.arange(0, COLUMNS)
-            own_at = in_whole(whole, at, VECTOR)
-            source_at = tl.where(shared_input, own_at, at)
-            total = reduce_ranks(call, sources, own_at, source_at, at < length, OP, RANKS)
+            own_at = offsets_in(strided, at, VECTOR)
+            their_at = tl.where(symmetric_input, own_at, at)
+            total = reduce_ranks(call, sources, own_at, their_at, at < length, OP, RANKS)
             tl.store(out + start + at, total, mask=at < length)
         span_end(timed, peers, "comm", "reduce", round)
     wait_for_primary()
-    finish(call, out, count)
+    finish(call, out, message.count)

@@ -3,12 +3,19 @@
 import triton
 import triton.language as tl
 
-from tilewire.kernels.all_reduce import one_shot, two_shot
-from tilewire.kernels.chunks import Gate, count_rounds, known_multiple, span_of
-from tilewire.kernels.protocol import LAST_STEP, begin, handshake, heard, kernel, poison, post
+from tilewire.kernels.all_reduce import Buffers, one_shot, two_shot
+from tilewire.kernels.chunks import chunk_of, count_rounds, vectorised
+from tilewire.kernels.protocol import (
+    LAST_STEP,
+    NOT_SYMMETRIC,
+    begin,
+    handshake,
+    kernel,
+    poison,
+    signal_peers,
+    wait_last_step,
+)
 from tilewire.language import span_begin, span_end
-from tilewire.language.faults import healthy
-from tilewire.language.target import uniform
 
 
 @triton.jit
@@ -32,9 +39,7 @@ def tilewire_fused_all_reduce_rms_norm(
     normed,
     new_residual,
     workspace,
-    count: tl.int64,
-    hidden: tl.int32,
-    span: tl.int32,
+    message,
     x_offset: tl.int32,
     eps,
     peers,
@@ -45,38 +50,22 @@ def tilewire_fused_all_reduce_rms_norm(
     BLOCK: tl.constexpr,
     ROW: tl.constexpr,
 ):
-    """A span is whole rows, so each program normalises what it has just reduced."""
-    call, no_gate = begin(peers, launch_token), Gate(tl.cast(0, tl.int32), 1, 1, 1, 0)
-    count, span = known_multiple(count, VECTOR), known_multiple(span, VECTOR)
-    hidden = known_multiple(hidden, VECTOR)
-    agreed, shared_input, shared_output = handshake(call, x_offset, -1)
+    """A chunk is whole rows, so each program normalises what it has just reduced."""
+    call, message = begin(peers, launch_token), vectorised(message, VECTOR)
+    agreed, symmetric_input, symmetric_output = handshake(call, x_offset, NOT_SYMMETRIC)
+    buffers = Buffers(x, normed, workspace, symmetric_input, symmetric_output)
     if agreed:
         if SHOTS == 1:
-            one_shot(call, x, normed, workspace, count, span, no_gate, shared_input, "sum", RANKS, BLOCK)
+            one_shot(call, buffers, message, None, "sum", RANKS, VECTOR, BLOCK)
         else:
-            two_shot(
-                call,
-                x,
-                normed,
-                workspace,
-                count,
-                span,
-                no_gate,
-                shared_input,
-                shared_output,
-                "sum",
-                RANKS,
-                VECTOR,
-                BLOCK,
-            )
+            two_shot(call, buffers, message, None, "sum", RANKS, VECTOR, BLOCK)
     # The closing barrier is split round the local work, which hides its latency.
-    post(call, LAST_STEP)
-    timed = span_begin(peers)
-    for round in range(count_rounds(call, count, span)):
-        start, length = span_of(call, round, count, span)
+    signal_peers(call, LAST_STEP)
+    timed, hidden = span_begin(peers), message.inner_size.to(tl.int32)
+    for round in range(count_rounds(call, message)):
+        start, length = chunk_of(call, message, round)
         for row in range(start, start + length, hidden):
             _add_and_normalise(normed + row, residual + row, new_residual + row, weight, hidden, eps, ROW)
     span_end(timed, peers, "compute", "normalise")
-    if not (heard(call, LAST_STEP) & uniform(healthy(peers))):
-        poison(normed, count)
-        poison(new_residual, count)
+    if not wait_last_step(call, normed, message.count):
+        poison(new_residual, message.count)

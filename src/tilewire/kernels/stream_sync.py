@@ -1,4 +1,4 @@
-"""The small kernels that pace copy engines, and the sum between two copies.
+"""The small kernels that synchronise copy engines, and the sum between two copies.
 
 A stream could wait on a flag by itself, but only for a value fixed when a graph is captured, and with no
 timeout. These kernels follow the ordinary protocol, with a `lane` in place of the program's id.
@@ -6,15 +6,31 @@ timeout. These kernels follow the ordinary protocol, with a `lane` in place of t
 
 import triton.language as tl
 
-from tilewire.kernels.chunks import Gate, known_multiple, multiplied, widen
-from tilewire.kernels.protocol import begin, begin_as, finish, handshake, heard, kernel, post, report
+from tilewire.kernels.chunks import chunk_of, count_rounds, known_multiple, offsets_in, vectorised, with_gaps
+from tilewire.kernels.gemm.schedule import wait_tiles
+from tilewire.kernels.protocol import (
+    NOT_SYMMETRIC,
+    begin,
+    begin_as,
+    finish,
+    handshake,
+    kernel,
+    retire,
+    signal_peers,
+    signal_progress,
+    wait_peers,
+)
+from tilewire.kernels.reduction import reduce_ranks
 from tilewire.language import span_begin, span_end
 from tilewire.language.faults import healthy
 
 
 @kernel
-def tilewire_begin(peers, launch_token: tl.int64):
-    handshake(begin(peers, launch_token), -1, -1)
+def tilewire_handshake(peers, launch_token: tl.int64, WHOLE_CALL: tl.constexpr):
+    call = begin(peers, launch_token)
+    handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
+    if WHOLE_CALL:
+        retire(call)
 
 
 @kernel
@@ -23,35 +39,23 @@ def tilewire_finish(out, count: tl.int64, peers, launch_token: tl.int64):
 
 
 @kernel
-def tilewire_await_tiles(
-    stop: tl.int64,
-    segment: tl.int64,
-    producers: tl.int32,
-    band: tl.int64,
-    group_m: tl.int32,
-    tiles_n: tl.int32,
-    whole_tiles: tl.int32,
-    peers,
-    launch_token: tl.int64,
-):
-    multiplied(
-        begin(peers, launch_token), Gate(producers, band, group_m, tiles_n, whole_tiles), stop, segment, 1
-    )
+def tilewire_wait_tiles(producer, stop: tl.int64, segment: tl.int64, peers, launch_token: tl.int64):
+    wait_tiles(begin(peers, launch_token), producer, tl.cast(stop, tl.int64), segment, 1)
 
 
 @kernel
-def tilewire_post(lane: tl.int32, step: tl.int32, peers, launch_token: tl.int64):
-    post(begin_as(peers, launch_token, lane, 1), step)
+def tilewire_signal_peers(lane: tl.int32, step: tl.int32, peers, launch_token: tl.int64):
+    signal_peers(begin_as(peers, launch_token, lane, 1), step)
 
 
 @kernel
-def tilewire_await_peers(lane: tl.int32, step: tl.int32, peers, launch_token: tl.int64):
-    heard(begin_as(peers, launch_token, lane, 1), step)
+def tilewire_wait_peers(lane: tl.int32, step: tl.int32, peers, launch_token: tl.int64):
+    wait_peers(begin_as(peers, launch_token, lane, 1), step)
 
 
 @kernel
-def tilewire_report(step: tl.int32, peers, launch_token: tl.int64):
-    report(begin(peers, launch_token), step, healthy(peers))
+def tilewire_signal_progress(step: tl.int32, peers, launch_token: tl.int64):
+    signal_progress(begin(peers, launch_token), step, healthy(peers))
 
 
 @kernel
@@ -59,23 +63,30 @@ def tilewire_sum_shares(
     own,
     shares,
     out,
-    count: tl.int64,
-    stride: tl.int64,
+    message,
+    own_gap: tl.int64,
+    share_stride: tl.int64,
+    out_gap: tl.int64,
     peers,
     launch_token: tl.int64,
     RANKS: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Add `own` and `shares`, which has a row for each other rank, in fp32, in rank order."""
-    call = begin(peers, launch_token)
-    count, stride = known_multiple(count, VECTOR), known_multiple(stride, VECTOR)
+    """Add `own` and `shares`, which has one for each other rank. `own` and `out` have gaps between rows."""
+    call, message = begin(peers, launch_token), vectorised(message, VECTOR)
+    own_gap, out_gap = known_multiple(own_gap, VECTOR), known_multiple(out_gap, VECTOR)
     timed = span_begin(peers)
-    for first in range(tl.cast(call.program, tl.int64) * BLOCK, count, call.programs * BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        for peer in tl.static_range(RANKS):
-            share = own if call.me == peer else shares + tl.where(call.me < peer, peer - 1, peer) * stride
-            x = widen(tl.load(share + at, mask=at < count))
-            total = x if peer == 0 else total + x  # noqa: F821 (0 + -0.0 would lose the sign)
-        tl.store(out + at, total, mask=at < count)
+    sources = ()
+    for peer in tl.static_range(RANKS):
+        share = tl.where(call.me < peer, peer - 1, peer) * known_multiple(share_stride, VECTOR)
+        sources += (own if call.me == peer else shares + share,)
+    for round in range(count_rounds(call, message)):
+        start, length = chunk_of(call, message, round)
+        in_own, in_out = with_gaps(message, start, own_gap), with_gaps(message, start, out_gap)
+        for first in range(0, length, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            own_at = offsets_in(in_own, at, VECTOR)
+            total = reduce_ranks(call, sources, own_at, start + at, at < length, "sum", RANKS)
+            tl.store(out + offsets_in(in_out, at, VECTOR), total, mask=at < length)
     span_end(timed, peers, "comm", "reduce")

@@ -35,22 +35,22 @@ def _latch(peers):
 
 
 @triton.jit
-def _abort(peers, FAULT: tl.constexpr, flag, wanted, seen):
+def _abort(peers, fault, flag, wanted, seen):
     report = pointee(peers, layout.REPORT)
     tl.store(report + layout.PROGRAM, linear_program_id())
     tl.store(report + layout.FLAG, flag)
     tl.store(report + layout.WANTED, wanted)
     tl.store(report + layout.SEEN, seen)
     tl.debug_barrier()
-    atomic_store(report + layout.FAULT, FAULT, True, "release", "sys")
+    atomic_store(report + layout.FAULT, fault, True, "release", "sys")
     atomic_store(pointee(peers, layout.ABORT_FLAG), 1, True, "release", "sys")
 
 
 @triton.jit
-def fail(peers, FAULT: tl.constexpr, flag, wanted, seen):
+def fail(peers, fault, flag, wanted, seen):
     """Give up, and tell the host and every peer why."""
     if _latch(peers):
-        _abort(peers, FAULT, flag, wanted, seen)
+        _abort(peers, fault, flag, wanted, seen)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton.language as tl
 
 MAX_RANKS = tl.constexpr(32)  # in one node
 MAX_PROGRAMS = tl.constexpr(512)  # in one of our own kernels
+MAX_SPLIT_TILES = tl.constexpr(1024)  # in a GEMM that splits K
 MAX_BARRIER_PROGRAMS = tl.constexpr(16384)  # in a kernel that calls `barrier`
 
 # The table that `peers` points to. It lies in the rank's own device memory on either link.
@@ -25,7 +26,8 @@ FINISHED = tl.constexpr(40)  # counts likewise, as the calls end
 SPANS = tl.constexpr(48)  # the next span's place, from the buffer's end: it fits while negative
 PROGRESS = tl.constexpr(64)  # [program]: a producer kernel's progress, for a consumer on this rank
 WAVES = PROGRESS + MAX_PROGRAMS  # [program]: the wave of tiles that a GEMM's program is in
-BARRIERS_PASSED = WAVES + MAX_PROGRAMS  # [program]
+SPLITS_DONE = WAVES + MAX_PROGRAMS  # [tile]: how many of its parts along K are ready; 0 between GEMMs
+BARRIERS_PASSED = SPLITS_DONE + MAX_SPLIT_TILES  # [program]
 DISTANCES = BARRIERS_PASSED + MAX_BARRIER_PROGRAMS  # [peer]: from our heap to the peer's
 
 HEAP_ALIGNMENT = tl.constexpr(256)  # in bytes; also the unit of DISTANCES

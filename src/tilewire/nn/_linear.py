@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tilewire import ops
+from tilewire.nn._operators import column_linear, local_linear
 from tilewire.nn._replicas import require_same_weights, share_generators
-from tilewire.ops import _operators as operators
-from tilewire.ops._public import autocast
+from tilewire.ops import Config
+from tilewire.ops.config import config_as_list, require_config
+from tilewire.ops.core import autocast, shared
+from tilewire.ops.matmul.common import vendor_can_run
 from tilewire.runtime import World, require_world
 
 SEQUENCE = -2  # the dimension of an activation that sequence parallelism splits
@@ -33,13 +36,16 @@ class _ParallelLinear(nn.Module, ABC):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def _adopt(self, linear: nn.Linear, world: World, sequence_parallel: bool) -> None:
+    def _adopt(self, linear: nn.Linear, world: World, sequence_parallel: bool, config: Config | None) -> None:
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear; got {type(linear)}")
         require_world(world)
+        require_config(type(self).__name__, config)
         nn.Module.__init__(self)
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.world, self.sequence_parallel = world, sequence_parallel
+        self.world, self.sequence_parallel, self.config = world, sequence_parallel, config
+        self._needs_our_gemm = bool(config and config.batch_invariant) or not vendor_can_run(world._launcher)
+        self._is_plain = world.size == 1 and config is None and not self._needs_our_gemm
         self.train(linear.training)
 
     @classmethod
@@ -84,6 +90,8 @@ class _ParallelLinear(nn.Module, ABC):
 
     def forward(self, x: Tensor) -> Tensor:
         """The layer's output, with the shapes that the class describes. All ranks call it together."""
+        if self._is_plain:
+            return nn.functional.linear(x, self.weight, self.bias)
         if x.ndim == 1 and not self.sequence_parallel:
             return self._multiply(x[None])[0]
         return self._multiply(x)
@@ -105,6 +113,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
     `parts` are the widths of outputs that are packed side by side, such as Q, K and V; each rank gets 1/W
     of each. The initial values are this rank's share of a `torch.nn.Linear` that all ranks draw alike.
+    `config` is given to the forward pass's GEMM.
     """
 
     def __init__(
@@ -118,9 +127,10 @@ class ColumnParallelLinear(_ParallelLinear):
         sequence_parallel: bool = False,
         parts: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
+        config: Config | None = None,
     ) -> None:
         linear = _new_linear(in_features, out_features, bias, dtype, world)
-        self._shard(linear, world, gather_output, sequence_parallel, parts)
+        self._shard(linear, world, gather_output, sequence_parallel, parts, config)
 
     @classmethod
     def from_linear(
@@ -131,9 +141,10 @@ class ColumnParallelLinear(_ParallelLinear):
         gather_output: bool = False,
         sequence_parallel: bool = False,
         parts: Sequence[int] | None = None,
+        config: Config | None = None,
     ) -> Self:
         """A copy of this rank's share of `linear`, which all ranks must hold alike, on `world.device`."""
-        return cls._of(linear, world, gather_output, sequence_parallel, parts)._start_alike(linear)
+        return cls._of(linear, world, gather_output, sequence_parallel, parts, config)._start_alike(linear)
 
     def _shard(
         self,
@@ -142,8 +153,9 @@ class ColumnParallelLinear(_ParallelLinear):
         gather_output: bool,
         sequence_parallel: bool,
         parts: Sequence[int] | None,
+        config: Config | None,
     ) -> None:
-        self._adopt(linear, world, sequence_parallel)
+        self._adopt(linear, world, sequence_parallel, config)
         self.gather_output, self.parts = gather_output, tuple(parts or [self.out_features])
         if sum(self.parts) != self.out_features or min(self.parts) < 1:
             raise ValueError(f"parts must be positive and add up to {self.out_features}; got {self.parts}")
@@ -155,18 +167,25 @@ class ColumnParallelLinear(_ParallelLinear):
         self._input_is_gathered = False
 
     def _multiply(self, x: Tensor) -> Tensor:
-        world, weight, bias = self.world, self.weight, self.bias
+        world, weight, bias, config = self.world, self.weight, self.bias, self.config
         if self._input_is_gathered:
-            own = nn.functional.linear(x, weight, bias)
+            own = self._linear(x)
         elif self.sequence_parallel:
-            own = ops.all_gather_matmul(x, weight.T, world, dim=SEQUENCE, bias=bias)
+            own = ops.all_gather_matmul(x, weight.T, world, dim=SEQUENCE, bias=bias, config=config)
         elif self.gather_output:
-            return ops.matmul_all_gather(x, weight.T, world, bias=bias)
-        elif x.requires_grad and torch.is_grad_enabled():
-            own = operators.column_linear(*autocast(x, weight, bias), world._name)
+            return ops.matmul_all_gather(x, weight.T, world, bias=bias, config=config)
+        elif x.requires_grad and torch.is_grad_enabled() and not self._needs_our_gemm:
+            own = column_linear(autocast(x), autocast(weight), autocast(bias), world._name)
         else:
-            own = nn.functional.linear(x, weight, bias)
+            own = self._linear(shared(x, world._name))
         return ops.all_gather(own, world, dim=-1) if self.gather_output else own
+
+    def _linear(self, x: Tensor) -> Tensor:
+        if not self._needs_our_gemm:
+            return nn.functional.linear(x, self.weight, self.bias)
+        operands = autocast(x), autocast(self.weight), autocast(self.bias)
+        result: Tensor = local_linear(*operands, self.world._name, config_as_list(self.config))
+        return result
 
     def _shards(self) -> list[nn.Parameter]:
         return list(self.parameters())
@@ -187,6 +206,7 @@ class RowParallelLinear(_ParallelLinear):
     `sequence_parallel` this rank's (..., S/W, out_features).
 
     The initial values are this rank's share of a `torch.nn.Linear` that all ranks draw alike.
+    `config` is given to the forward pass's GEMM.
     """
 
     def __init__(
@@ -198,27 +218,33 @@ class RowParallelLinear(_ParallelLinear):
         bias: bool = True,
         sequence_parallel: bool = False,
         dtype: torch.dtype | None = None,
+        config: Config | None = None,
     ) -> None:
-        self._shard(_new_linear(in_features, out_features, bias, dtype, world), world, sequence_parallel)
+        self._shard(
+            _new_linear(in_features, out_features, bias, dtype, world), world, sequence_parallel, config
+        )
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, world: World, *, sequence_parallel: bool = False) -> Self:
+    def from_linear(
+        cls, linear: nn.Linear, world: World, *, sequence_parallel: bool = False, config: Config | None = None
+    ) -> Self:
         """A copy of this rank's share of `linear`, which all ranks must hold alike, on `world.device`."""
-        return cls._of(linear, world, sequence_parallel)._start_alike(linear)
+        return cls._of(linear, world, sequence_parallel, config)._start_alike(linear)
 
-    def _shard(self, linear: nn.Linear, world: World, sequence_parallel: bool) -> None:
-        self._adopt(linear, world, sequence_parallel)
+    def _shard(self, linear: nn.Linear, world: World, sequence_parallel: bool, config: Config | None) -> None:
+        self._adopt(linear, world, sequence_parallel, config)
         self.weight, self.bias = self._own(linear.weight, 1, [self.in_features]), self._own(linear.bias)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        if self.world.size > 1 and x.shape[-1:] == (self.in_features,):
+        world, weight, bias = self.world, self.weight.t(), self.bias
+        if world.size > 1 and x.shape[-1:] == (self.in_features,):
             raise ValueError(
-                f"a row-parallel layer takes this rank's {self.in_features // self.world.size} features, and "
+                f"a row-parallel layer takes this rank's {self.in_features // world.size} features, and "
                 f"got all {self.in_features}; make the layer before it column-parallel"
             )
         if self.sequence_parallel:
-            return ops.matmul_reduce_scatter(x, self.weight.T, self.world, dim=SEQUENCE, bias=self.bias)
-        return ops.matmul_all_reduce(x, self.weight.T, self.world, bias=self.bias)
+            return ops.matmul_reduce_scatter(x, weight, world, dim=SEQUENCE, bias=bias, config=self.config)
+        return ops.matmul_all_reduce(x, weight, world, bias=bias, config=self.config)
 
     def _shards(self) -> list[nn.Parameter]:
         return [self.weight]

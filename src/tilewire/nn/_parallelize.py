@@ -15,6 +15,7 @@ from tilewire.nn import _sequence as sequence
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, parallel_layers, require_model
 from tilewire.nn._replicas import require_same_weights, share_generators
 from tilewire.nn._styles import COLWISE_GATHER, ROWWISE, SEQUENCE_REGION, Packed, Style, resolve
+from tilewire.ops import Config
 from tilewire.runtime import World, require_world
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -23,7 +24,12 @@ _ACTIVATION = re.compile(r"(act|activation|prelu)(_fn|_func|_function)?")
 
 
 def parallelize(
-    model: _Model, world: World, plan: Mapping[str, Style], *, sequence_parallel: bool = False
+    model: _Model,
+    world: World,
+    plan: Mapping[str, Style],
+    *,
+    sequence_parallel: bool = False,
+    config: Config | None = None,
 ) -> _Model:
     """Replace the `Linear` layers that `plan` names with this rank's shards, in place; returns `model`.
 
@@ -36,6 +42,8 @@ def parallelize(
     With `sequence_parallel`, activations outside the sharded layers are (..., S/W, H), and the gradients of
     the parameters there are summed over the ranks. The model then takes and gives this rank's tokens, unless
     the plan gives a module or a list of layers the style "sequence": then only that part works on slices.
+
+    `config` is given to every sharded layer, as in `tw.Config(batch_invariant=True)`.
     """
     require_model(model)
     require_world(world)
@@ -51,7 +59,9 @@ def parallelize(
             by_parent[name.rpartition(".")[0]][name] = style
     widths = {parent: _head_width(model, parent, own, world.size) for parent, own in by_parent.items()}
     layers = {
-        name: _shard(model, name, style, world, any(not r or name.startswith(f"{r}.") for r in regions))
+        name: _shard(
+            model, name, style, world, any(not r or name.startswith(f"{r}.") for r in regions), config
+        )
         for own in by_parent.values()
         for name, style in own.items()
     }
@@ -168,13 +178,15 @@ def _head_width(model: nn.Module, parent: str, styles: Mapping[str, Style], rank
     return width
 
 
-def _shard(model: nn.Module, name: str, style: Style, world: World, sequence_parallel: bool) -> _Layer:
+def _shard(
+    model: nn.Module, name: str, style: Style, world: World, sequence_parallel: bool, config: Config | None
+) -> _Layer:
     linear = _linear(model, name)
     try:
         if style == ROWWISE:
-            return RowParallelLinear._of(linear, world, sequence_parallel)
+            return RowParallelLinear._of(linear, world, sequence_parallel, config)
         return ColumnParallelLinear._of(
-            linear, world, style == COLWISE_GATHER, sequence_parallel, _parts(linear, style)
+            linear, world, style == COLWISE_GATHER, sequence_parallel, _parts(linear, style), config
         )
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None

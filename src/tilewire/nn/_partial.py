@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tilewire import ops
-from tilewire.ops._gradients import shared
+from tilewire.ops.core import shared
 from tilewire.runtime import World
 
 _SUMMED = "_summed_by_tilewire"

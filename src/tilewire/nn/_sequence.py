@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from tilewire import ops
 from tilewire.nn._linear import SEQUENCE
+from tilewire.nn._operators import all_gather_for_shards
 from tilewire.nn._partial import for_shards
-from tilewire.ops import _operators as operators
+from tilewire.ops.core import own_slice
 from tilewire.runtime import World
 
 # What a layer calls the other sequence of its cross-attention, which stays whole.
@@ -65,11 +66,11 @@ def _split(x: Tensor, world: World) -> Any:
             f"sequence parallelism cannot divide {x.shape[SEQUENCE]} tokens among {world.size} ranks; pad "
             "the sequence, and to generate token by token shard the model without sequence_parallel"
         )
-    return operators.own_slice(x, SEQUENCE, world._name)
+    return own_slice(x, SEQUENCE, world._name)
 
 
 def _gather(x: Tensor, world: World) -> Any:
-    return operators.all_gather_for_shards(x, SEQUENCE, world._name)
+    return all_gather_for_shards(x, SEQUENCE, world._name)
 
 
 def _on_input(

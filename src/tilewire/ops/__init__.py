@@ -1,21 +1,19 @@
-"""Collectives and fused GEMMs: one module for each, with its plain-torch `reference` beside it."""
+"""Collectives and fused GEMMs. Each is declared in one file, as an `Op`."""
 
-from tilewire.ops._config import Config
-from tilewire.ops._descriptors import gemm_operand
-from tilewire.ops._public import (
-    all_gather,
-    all_gather_matmul,
-    all_reduce,
-    all_reduce_rms_norm,
-    all_to_all,
-    broadcast,
-    matmul_all_gather,
-    matmul_all_reduce,
-    matmul_reduce_scatter,
-    reduce_scatter,
-)
-from tilewire.ops._tune import tune
-from tilewire.ops._work import Work
+from tilewire.ops.autotune import tune
+from tilewire.ops.collectives.all_gather import all_gather
+from tilewire.ops.collectives.all_reduce import all_reduce
+from tilewire.ops.collectives.all_reduce_rms_norm import all_reduce_rms_norm
+from tilewire.ops.collectives.all_to_all import all_to_all
+from tilewire.ops.collectives.broadcast import broadcast
+from tilewire.ops.collectives.reduce_scatter import reduce_scatter
+from tilewire.ops.config import Config
+from tilewire.ops.core.work import Work
+from tilewire.ops.matmul.all_gather_matmul import all_gather_matmul
+from tilewire.ops.matmul.descriptors import gemm_operand
+from tilewire.ops.matmul.matmul_all_gather import matmul_all_gather
+from tilewire.ops.matmul.matmul_all_reduce import matmul_all_reduce
+from tilewire.ops.matmul.matmul_reduce_scatter import matmul_reduce_scatter
 
 __all__ = [
     "Config",

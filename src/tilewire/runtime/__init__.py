@@ -3,17 +3,16 @@
 from tilewire.runtime.bootstrap.init import connect_to_launcher, init, under_launcher
 from tilewire.runtime.bootstrap.spawn import Ranks, spawn
 from tilewire.runtime.cluster import Cluster
-from tilewire.runtime.device.base import COLD_CAPTURE
+from tilewire.runtime.device.base import COLD_CAPTURE, Hardware, Speeds
 from tilewire.runtime.device.cpu import INTERPRETER
-from tilewire.runtime.device.gpu import compile_options
 from tilewire.runtime.device.network import NetworkGroup, Transfer
 from tilewire.runtime.do_bench import do_bench
 from tilewire.runtime.launch.graph import Graph
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
+from tilewire.runtime.launch.plan import LaunchPlan, PlanBuilder, plan_launch
 from tilewire.runtime.measure.timer import Contender, Phases, Stopwatch, Timing, compare_times, time_once
 from tilewire.runtime.measure.tuning_cache import cache_path, save_winner
-from tilewire.runtime.memory.allocator import aligned
-from tilewire.runtime.regions import PACKETS_PER_PEER
+from tilewire.runtime.regions import PACKETS_PER_PEER, aligned
 from tilewire.runtime.settings import (
     DEFAULT_HEAP_SIZE,
     DEFAULT_TIMEOUT,
@@ -23,7 +22,7 @@ from tilewire.runtime.settings import (
     resolve_mode,
     whole_number,
 )
-from tilewire.runtime.steps import Action, Copy, Launch, Step, Tape, Wait
+from tilewire.runtime.steps import Copy, Launch, Step, Wait, describe
 from tilewire.runtime.world import World, require_world, world_named
 
 __all__ = [
@@ -33,20 +32,22 @@ __all__ = [
     "INTERPRETER",
     "NOT_SYMMETRIC",
     "PACKETS_PER_PEER",
-    "Action",
     "Cluster",
     "Contender",
     "Copy",
     "Graph",
+    "Hardware",
     "Launch",
+    "LaunchPlan",
     "Launcher",
     "NetworkGroup",
     "Phases",
+    "PlanBuilder",
     "Ranks",
     "Settings",
+    "Speeds",
     "Step",
     "Stopwatch",
-    "Tape",
     "Timing",
     "Transfer",
     "Wait",
@@ -54,12 +55,13 @@ __all__ = [
     "aligned",
     "cache_path",
     "compare_times",
-    "compile_options",
     "connect_to_launcher",
+    "describe",
     "do_bench",
     "init",
     "make_settings",
     "one_of",
+    "plan_launch",
     "require_world",
     "resolve_mode",
     "save_winner",

@@ -11,6 +11,7 @@ from tilewire.language import layout
 from tilewire.runtime.control.internode import InternodeControl
 from tilewire.runtime.device.base import COLD_CAPTURE
 from tilewire.runtime.device.network import NetworkGroup
+from tilewire.runtime.launch.cache import BoundedCache
 from tilewire.runtime.memory.factories import Fill
 from tilewire.runtime.memory.heap import describe_request
 from tilewire.runtime.memory.peer_table import as_spanning_nodes
@@ -18,8 +19,6 @@ from tilewire.runtime.settings import DEFAULT_TIMEOUT, Settings
 from tilewire.runtime.world import World, abandoned, registry
 
 _T = TypeVar("_T")
-
-_MOST_REMEMBERED_CALLS = 4096
 
 
 class Cluster(World):
@@ -36,7 +35,7 @@ class Cluster(World):
         self._device, self._table, self._user_kernels = node._device, node._table, node._user_kernels
         self._table[layout.FIRST_RANK.value], self._table[layout.WORLD_SIZE.value] = first_rank, self.size
         self._name = registry.add(self, self.size, self.mode)
-        self._known_calls: dict[str, None] = {}
+        self._known_calls = BoundedCache[str, None]()
         self._history = 0  # a checksum of every call so far
         self._internode = InternodeControl(nodes, self._control)
         try:
@@ -74,8 +73,6 @@ class Cluster(World):
             return
         self._internode.exchange(call, None)
         self._known_calls[call] = None
-        if len(self._known_calls) > _MOST_REMEMBERED_CALLS:
-            del self._known_calls[next(iter(self._known_calls))]
 
     def _exchange(self, topic: str, value: _T) -> list[_T]:
         by_node = self._internode.exchange(topic, self._node._exchange(topic, value))

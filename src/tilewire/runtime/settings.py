@@ -29,6 +29,7 @@ class Settings:
     workspace_size: int
     timeout: float
     check: "interpreter.Check | None"
+    sms_per_rank: int | None = None
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -82,7 +83,13 @@ def make_settings(
     workspace_size: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     check: "bool | interpreter.Check" = False,
+    sms_per_rank: int | None = None,
 ) -> Settings:
+    if sms_per_rank is not None:
+        sms_per_rank = whole_number("sms_per_rank", sms_per_rank, 1)
+        if mode not in ("auto", "split"):
+            raise ValueError(f"sms_per_rank sizes the partitions of mode='split'; got mode={mode!r}")
+        mode = "split"
     mode = resolve_mode("cpu" if check and mode == "auto" else mode)
     one_of("link", link, LINKS)
     heap_size = whole_number("heap_size", heap_size, 1)
@@ -93,4 +100,6 @@ def make_settings(
         raise TypeError(f"timeout must be a number of seconds; got {timeout!r}")
     if not 0 < timeout < 1e9:
         raise ValueError(f"timeout must be a positive, finite number of seconds; got {timeout!r}")
-    return Settings(mode, link, heap_size, workspace_size, float(timeout), _resolve_check(check, mode))
+    return Settings(
+        mode, link, heap_size, workspace_size, float(timeout), _resolve_check(check, mode), sms_per_rank
+    )

@@ -1,10 +1,11 @@
 """What an operation asks of the device, as data, so that all of it is loaded before any of it starts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @dataclass(slots=True)
@@ -53,18 +54,42 @@ class Wait:
 
 Step = Launch | Copy | Wait
 
-
-class Action(NamedTuple):
-    """Something that the host did. A kernel takes only the address and type of each tensor."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    is_kernel: bool = False
+# A step that is ready to queue, given a call's tensors and the handles of its streams.
+Action = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
 
 
-@dataclass
-class Tape:
-    """What the host did for one operation, and the blank tensors that it made."""
+@dataclass(slots=True)
+class View:
+    """A part of the tensor in one `slot` of a call. It stands for that tensor in a launch plan."""
 
-    actions: list[Action] = field(default_factory=list)
-    made: list[torch.Tensor] = field(default_factory=list)
+    slot: int
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_whole: bool
+
+    def of(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        tensor = tensors[self.slot]
+        if self.is_whole:
+            return tensor
+        if tensor.dtype is not self.dtype:  # only a dense tensor is viewed as another type
+            tensor = tensor.as_strided((tensor.numel(),), (1,)).view(self.dtype)
+        start = tensor.storage_offset() + self.offset // self.dtype.itemsize
+        return tensor.as_strided(self.shape, self.strides, start)
+
+
+def describe(
+    base: Any, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
+) -> TensorDescriptor:
+    """Triton's constructor would repeat our checks, and takes no `View` for a base."""
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(base=base, shape=shape, strides=strides, block_shape=block)
+    return descriptor
+
+
+def resolve(arg: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    """A step's argument, with this call's tensor in place of any `View`."""
+    if type(arg) is TensorDescriptor:
+        return describe(resolve(arg.base, tensors), arg.shape, arg.strides, arg.block_shape)
+    return arg.of(tensors) if type(arg) is View else arg

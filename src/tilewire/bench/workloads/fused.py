@@ -9,7 +9,7 @@ from tilewire.bench.baselines import UNFUSED_FORMS, Exchange, Unfused
 from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, Operation, PickFastest, Timings, round_up, total
-from tilewire.ops._rounds import cdiv
+from tilewire.ops.op import cdiv
 
 
 def default_shape(options: Options) -> Figures:

@@ -4,11 +4,11 @@ import dataclasses
 import warnings
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from tilewire.bench.baselines import UNFUSED_FORMS, Exchange, OwnKernels, Unfused, gemm_tuning
+from tilewire.bench.baselines import UNFUSED_FORMS, Exchange, OwnKernels, Unfused, gemm_config
 from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.kernels.transfers import tilewire_all_reduce_tiles, tilewire_all_scatter_tiles
 from tilewire.bench.options import Options
@@ -23,13 +23,19 @@ from tilewire.bench.workload import (
     total,
 )
 from tilewire.bench.workloads.fused import default_shape, tflops
-from tilewire.ops._gemm import ALONE, Gemm
-from tilewire.ops._heuristics import MAX_PROGRAMS, Tuning
-from tilewire.runtime import Contender, Launch, Phases, Stopwatch, World, compile_options
+from tilewire.ops.config import KernelConfig
+from tilewire.ops.matmul.gemm import Gemm
+from tilewire.ops.tuning.heuristics import MAX_PROGRAMS
+from tilewire.runtime import Contender, Launch, LaunchPlan, Phases, PlanBuilder, Stopwatch, plan_launch
 
 _GEMM, _COMM = "gemm", "communication"
 _WARPS = 8
 _SMS_PER_COMM_PROGRAM = 8
+
+
+class _Kernel(NamedTuple):
+    programs: int
+    plan: LaunchPlan
 
 
 class Independent(Workload):
@@ -74,7 +80,7 @@ class Independent(Workload):
         return checks
 
     @cached_property
-    def tuning(self) -> Tuning:
+    def settled(self) -> KernelConfig:
         """Side by side, the two kernels share out the SMs, so that neither queues behind the other."""
         options, sms = self.options, self.world._launcher.hardware.sms
         comm_sms = options.comm_sms or (max(1, sms // _SMS_PER_COMM_PROGRAM) if self.concurrent else sms)
@@ -90,39 +96,41 @@ class Independent(Workload):
             sharing = f"{gemm_sms} + {comm_sms} programs share a rank's {sms} SMs"
             warnings.warn(f"{sharing}, so a kernel's time may include waiting for one", stacklevel=1)
         config = dataclasses.replace(self.config(), gemm_sms=gemm_sms)
-        return dataclasses.replace(gemm_tuning(self.world, self.a, self.weight.T, config), comm_sms=comm_sms)
+        return gemm_config(self.world, self.a, self.weight.T, config)._replace(comm_sms=comm_sms)
 
     @cached_property
-    def launches(self) -> dict[str, Launch]:
+    def launches(self) -> dict[str, _Kernel]:
         launches = {}
         if not self.options.only_comm:
-            launches[_GEMM] = self._gemm(self.tuning)
+            launches[_GEMM] = self._gemm(self.settled)
         if not self.options.only_gemm:
-            launches[_COMM] = self._transfer(self.tuning, primary=self.concurrent)
+            launches[_COMM] = self._transfer(self.settled, primary=self.concurrent)
         return launches
 
-    def _gemm(self, tuning: Tuning) -> Launch:
-        return Gemm(self.world._launcher, tuning, self.a[None], self.weight.T, None).launch(
-            self.product, ALONE
-        )
+    def _gemm(self, settled: KernelConfig) -> _Kernel:
+        plan = PlanBuilder(self.world._launcher)
+        launch = Gemm(plan, settled, self.a[None], self.weight.T, None).alone(self.product[None])
+        plan.call(launch)
+        return _Kernel(launch.programs, plan.build())
 
-    def _transfer(self, tuning: Tuning, *, primary: bool = False) -> Launch:
+    def _transfer(self, settled: KernelConfig, *, primary: bool = False) -> _Kernel:
         x, full_vector = self.exchange.sent, 16 // self.dtype.itemsize
         vector = 1 if x.shape[1] % full_vector else full_vector
         strip = _WARPS * 32 * self.vectors_in_flight * vector
         constants = {
             "RANKS": self.world.size,
             "IN_RUNS": self.options.distribution == 1,
-            "BLOCK_M": tuning.block_m,
-            "BLOCK_N": tuning.block_n,
-            "ROWS": min(tuning.block_m, strip // tuning.block_n),
+            "BLOCK_M": settled.block_m,
+            "BLOCK_N": settled.block_n,
+            "ROWS": min(settled.block_m, strip // settled.block_n),
             "VECTOR": vector,
             "num_warps": _WARPS,
             "num_stages": 1,
             "maxnreg": 255,  # left to itself, ptxas spills to fit two programs on an SM
         }
-        args = (x, self.message, *self.message.shape, tuning.group_m)
-        return Launch(self.kernel, tuning.comm_sms, args, constants, primary=primary)
+        args = (x, self.message, *self.message.shape, settled.group_m)
+        launch = Launch(self.kernel, settled.comm_sms, args, constants, primary=primary)
+        return _Kernel(launch.programs, plan_launch(self.world._launcher, launch, signature=1))
 
     def subjects(self) -> Contenders:
         return {self.options.workload: self._side_by_side if self.concurrent else self._in_turn}
@@ -144,30 +152,30 @@ class Independent(Workload):
 
     def _run(self, name: str, watch: Stopwatch) -> None:
         with watch.phase(name):
-            self.world._launcher.run([self.launches[name]], signature=1)
+            self.launches[name].plan()
 
     def used(self, subject: str) -> Figures:
-        used = {option: getattr(self.tuning, field) for option, field in CONFIG_FIELDS.items()}
+        used = {option: getattr(self.settled, field) for option, field in CONFIG_FIELDS.items()}
         used |= {"gemm_sms": None, "comm_sms": None}
         for name, launch in self.launches.items():
-            side, (registers, spills) = "gemm" if name == _GEMM else "comm", _registers(self.world, launch)
+            side, (registers, spills) = "gemm" if name == _GEMM else "comm", _registers(launch.plan)
             used |= {f"{side}_sms": launch.programs, f"{side}_registers": registers, f"{side}_spills": spills}
         return used
 
     def baselines(self, pick_fastest: PickFastest) -> Contenders:
         if not self.both:
             return {}
-        launcher, tuning = self.world._launcher, self.tuning
+        launcher, settled = self.world._launcher, self.settled
         if self.concurrent:  # in a row, each kernel has all the SMs
             sms = launcher.hardware.sms
             config = dataclasses.replace(self.config(), gemm_sms=sms)
-            tuning = gemm_tuning(self.world, self.a, self.weight.T, config)
-            tuning = dataclasses.replace(tuning, comm_sms=min(sms, MAX_PROGRAMS))
+            settled = gemm_config(self.world, self.a, self.weight.T, config)
+            settled = settled._replace(comm_sms=min(sms, MAX_PROGRAMS))
 
-        def alone(launch: Launch) -> Contender:
-            return lambda _: launcher.run([launch], signature=1)
+        def alone(kernel: _Kernel) -> Contender:
+            return lambda _: kernel.plan()
 
-        own = OwnKernels(alone(self._gemm(tuning)), alone(self._transfer(tuning)))
+        own = OwnKernels(alone(self._gemm(settled)), alone(self._transfer(settled)))
         return self.unfused.contenders(self.world, pick_fastest, own)
 
     def figures(self, subject: str, timings: Timings) -> Figures:
@@ -188,14 +196,10 @@ def account(total_ms: float, phases: Phases) -> Figures:
     return lengths | {"overlap_ms": float(overlap), "idle_ms": first_start + between + after}
 
 
-def _registers(world: World, launch: Launch) -> tuple[int | None, int | None]:
-    """Of a kernel that has run: Triton finds it in its cache. The interpreter has no registers."""
-    if world.mode == "cpu":
-        return None, None
-    options = compile_options(launch, world._launcher.hardware)
-    compiled = launch.kernel.run(*launch.args, world.peers, 1 << 32, grid=(1,), warmup=True, **options)
-    compiled[1, 1, 1]  # the counts come with loading
-    return compiled.n_regs, compiled.n_spills
+def _registers(plan: LaunchPlan) -> tuple[int | None, int | None]:
+    """And spills. The interpreter has neither."""
+    (kernel,) = plan.kernels
+    return (kernel.compiled.n_regs, kernel.compiled.n_spills) if kernel else (None, None)
 
 
 class BesideAllScatter(Independent):

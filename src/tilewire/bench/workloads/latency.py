@@ -8,7 +8,7 @@ from tilewire.bench.data import Check, Inputs
 from tilewire.bench.kernels.memory import tilewire_round_trips
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, Timings, Workload, total
-from tilewire.runtime import Contender, Launch, Stopwatch
+from tilewire.runtime import Contender, Launch, Stopwatch, plan_launch
 
 
 class Latency(Workload):
@@ -43,7 +43,8 @@ class Latency(Workload):
         launch = Launch(
             tilewire_round_trips, 1, (self.flags, self.sent, caller, callee, self.trips), {"num_warps": 1}
         )
-        return lambda _: self.world._launcher.run([launch], signature=0)
+        plan = plan_launch(self.world._launcher, launch)
+        return lambda _: plan()
 
     def pairs(self) -> Contenders:
         return {f"{a}_to_{b}": self.pair(a, b) for a, b in itertools.permutations(range(self.world.size), 2)}

@@ -9,7 +9,7 @@ from tilewire.bench.data import Check, Inputs
 from tilewire.bench.kernels.memory import VECTOR, tilewire_access
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, Timings, Workload, gb_per_second, total
-from tilewire.runtime import Contender, Launch, Stopwatch
+from tilewire.runtime import Contender, Launch, Stopwatch, plan_launch
 
 _POISON = 1 << 30  # no input, and no sum of inputs
 _WARPS = 8
@@ -48,15 +48,16 @@ class Accesses(Workload):
     def programs(self) -> int:
         return self.options.comm_sms or _PROGRAMS_FOR_EACH_SM * self.world._launcher.hardware.sms
 
-    def visit(self, first_peer: int, reach: int) -> None:
+    def visit(self, first_peer: int, reach: int) -> Contender:
         block = _WARPS * 32 * 4 * VECTOR.value
         constants = {"ACCESS": self.access, "BLOCK": block, "num_warps": _WARPS, "num_stages": 1}
         args = (self.shared, self.own, self.replaced, len(self.message), first_peer, reach)
-        self.world._launcher.run([Launch(tilewire_access, self.programs, args, constants)], signature=0)
+        plan = plan_launch(self.world._launcher, Launch(tilewire_access, self.programs, args, constants))
+        return lambda _: plan()
 
     def pair(self, rank: int, peer: int) -> Contender:
         # Ranks that share a process must all make every launch, so the others launch one that does nothing.
-        return lambda _: self.visit(peer, int(self.world.rank == rank))
+        return self.visit(peer, int(self.world.rank == rank))
 
     def subjects(self) -> Contenders:
         def every_pair(watch: Stopwatch) -> None:
@@ -141,7 +142,7 @@ class AllAtOnce(Accesses):
         return [rank for rank in range(self.world.size) if rank != self.world.rank] or [0]
 
     def subjects(self) -> Contenders:
-        return {self.options.workload: lambda _: self.visit(self.world.rank + 1, len(self.reached()))}
+        return {self.options.workload: self.visit(self.world.rank + 1, len(self.reached()))}
 
     def timed(self, subjects: Contenders) -> Contenders:
         return subjects

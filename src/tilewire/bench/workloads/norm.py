@@ -10,7 +10,7 @@ from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, Operation, PickFastest, Timings, total
 from tilewire.bench.workloads.collectives import bandwidths
-from tilewire.ops._all_reduce_rms_norm import reference
+from tilewire.ops.collectives.all_reduce_rms_norm import reference
 from tilewire.runtime import Stopwatch
 
 _EPS = 1e-6

@@ -55,11 +55,11 @@ def init(
         local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else rank))
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
-    timeout = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
+    patience = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
     store.set(f"node/{rank}", _node_identity())
-    nodes = _ranks_by_node([_fetch(store, f"node/{peer}", timeout, f"rank {peer}") for peer in range(size)])
+    nodes = _ranks_by_node([_fetch(store, f"node/{peer}", patience, f"rank {peer}") for peer in range(size)])
     join = _join_node if len(nodes) == 1 else _join_cluster
-    world = join(settings, store, rank, nodes, timeout)
+    world = join(settings, store, rank, nodes, patience)
     _open_worlds[:] = [*(other for other in _open_worlds if not other._launcher.closed), world]
     return world
 

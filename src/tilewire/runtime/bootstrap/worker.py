@@ -136,7 +136,8 @@ def _serve_partitions(assignment: Assignment) -> None:
     # Streams that share a hardware queue wait for each other, which ranks must never do.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     try:
-        partitions = split_card(assignment.size) if assignment.size > 1 else [None]
+        sms = assignment.settings.sms_per_rank
+        partitions = split_card(assignment.size, sms) if assignment.size > 1 or sms else [None]
     except Exception as error:
         for connection in assignment.connections.values():
             connection.send(Raised.of(error))

@@ -1,7 +1,8 @@
 """What the runtime needs from the place where a rank runs: a GPU, a part of one, or the interpreter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shared_memory import SharedMemory
-from tilewire.runtime.steps import Launch
+from tilewire.runtime.steps import Action, Launch, resolve
 
 COLD_CAPTURE = (
     "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
@@ -78,11 +79,36 @@ class Device(ABC):
         """Wait for this rank's work on every stream."""
 
     @abstractmethod
-    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None: ...
+    def load(self, launch: Launch, args: tuple[Any, ...]) -> Any:
+        """Compile and load the kernel for arguments like these."""
+
+    def loading_together(self) -> AbstractContextManager[None]:
+        """Within it, `load` may leave its work until the end, and its result is not to be used."""
+        return nullcontext()
+
+    # These turn steps into actions. Any tensor may be a `View`, and streams are numbered as in a `Launch`.
 
     @abstractmethod
-    def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
-        """Make the kernel ready, as `start(*args, stream=None)`, which must not keep these `args` alive."""
+    def bind_launch(self, kernel: Any, launch: Launch, args: tuple[Any, ...]) -> Action: ...
+
+    @abstractmethod
+    def bind_copy(self, dst: Any, src: Any, stream: int) -> Action:
+        """By a copy engine, of a vector or of a matrix whose rows are contiguous."""
+
+    @abstractmethod
+    def bind_wait(self, stream: int, other: int) -> Action: ...
+
+    def bind_strided_copy(self, dst: Any, src: Any) -> Action:
+        return self.bind_torch(torch.Tensor.copy_, (dst, src))
+
+    def bind_torch(self, function: Callable[..., object], args: Sequence[Any]) -> Action:
+        def compute(tensors: Sequence[torch.Tensor], streams: object) -> None:
+            function(*[resolve(arg, tensors) for arg in args])
+
+        return compute
+
+    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None:
+        self.bind_copy(dst, src, 0)((), [self.handle_of(stream)])
 
     @abstractmethod
     def load_user_kernel(
@@ -90,18 +116,17 @@ class Device(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def stream_identity(self) -> Any:
-        """A cheap value that changes when the current stream does."""
+    def stream_handle(self) -> Any:
+        """That of the current stream, which is cheaper to get than the stream."""
+
+    @abstractmethod
+    def handle_of(self, stream: Stream) -> Any: ...
 
     @abstractmethod
     def is_capturing(self) -> bool: ...
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def address(self, tensor: torch.Tensor) -> Any:
-        """The form of `tensor` that a loaded kernel takes fastest."""
-        return tensor
 
     def settle(self) -> None:  # noqa: B027
         """Make torch's operations and the current stream agree on their order, where they do not already."""

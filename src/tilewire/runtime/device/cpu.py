@@ -1,6 +1,7 @@
 """A rank under Triton's interpreter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,19 @@ from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.device.base import Device, Hardware, Stream, map_host_heaps
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
-from tilewire.runtime.steps import Launch
+from tilewire.runtime.steps import Action, Launch, resolve
 
 # Two programs are the fewest that can disagree with each other.
 INTERPRETER = Hardware("CPU (Triton interpreter)", "cpu", sms=2, shared_memory=1 << 30)
+
+
+def _on_stream(function: Callable[..., object], args: Sequence[Any], stream: int) -> Action:
+    def queue(tensors: Sequence[torch.Tensor], streams: Sequence[Stream]) -> None:
+        resolved = [resolve(arg, tensors) for arg in args]
+        with streams[stream]:
+            function(*resolved)
+
+    return queue
 
 
 class CpuDevice(Device):
@@ -49,7 +59,7 @@ class CpuDevice(Device):
             on_fault=control.fail,
         )
         self.allocated(0, regions.packets, "tilewire's flags")
-        self.allocated(regions.packets, regions.workspace - regions.packets, "tilewire's packet buffers")
+        self.allocated(regions.packets, regions.workspace - regions.packets, "tilewire's LL buffers")
         self.allocated(regions.workspace, regions.tensors - regions.workspace, "tilewire's workspace")
 
     def allocated(self, offset: int, nbytes: int, label: str) -> None:
@@ -67,7 +77,7 @@ class CpuDevice(Device):
     def current_stream(self) -> Stream:
         return interpreter.current_stream()
 
-    def stream_identity(self) -> Any:
+    def stream_handle(self) -> Any:
         return interpreter.current_stream()
 
     def new_stream(self) -> Stream:
@@ -79,18 +89,33 @@ class CpuDevice(Device):
     def settle(self) -> None:
         interpreter.current_stream().synchronize()
 
-    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None:
-        with stream:
-            interpreter.copy(dst, src)
+    def handle_of(self, stream: Stream) -> Any:
+        return stream
 
-    def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
-        kernel, constants = launch.kernel[(launch.programs,)], launch.constants
+    def load(self, launch: Launch, args: tuple[Any, ...]) -> None:
+        """The interpreter loads nothing."""
 
-        def start(*args: Any, stream: Stream | None = None) -> None:
-            with stream or interpreter.current_stream():
-                kernel(*args, **constants)
+    def bind_launch(self, kernel: None, launch: Launch, args: tuple[Any, ...]) -> Action:
+        return _on_stream(partial(launch.kernel[(launch.programs,)], **launch.constants), args, launch.stream)
 
-        return start
+    def bind_copy(self, dst: Any, src: Any, stream: int) -> Action:
+        return _on_stream(interpreter.copy, (dst, src), stream)
+
+    def bind_wait(self, stream: int, other: int) -> Action:
+        return lambda tensors, streams: streams[stream].wait_stream(streams[other])
+
+    def bind_torch(self, function: Callable[..., object], args: Sequence[Any]) -> Action:
+        compute = super().bind_torch(function, args)
+
+        def in_stream_order(tensors: Sequence[torch.Tensor], streams: Sequence[Stream]) -> None:
+            self.settle()
+            compute(tensors, streams)
+
+        return in_stream_order
+
+    def bind_strided_copy(self, dst: Any, src: Any) -> Action:
+        """torch's own would run at once, and so make the host wait for an asynchronous call."""
+        return self.bind_copy(dst, src, 0)
 
     def load_user_kernel(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The interpreter loads nothing."""

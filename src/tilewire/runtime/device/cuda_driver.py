@@ -1,4 +1,4 @@
-"""The calls of NVIDIA's driver that torch does not offer: SM partitions, attributes, strided copies."""
+"""The calls of NVIDIA's driver that torch does not offer: SM partitions and attributes."""
 
 from typing import Any
 
@@ -38,17 +38,23 @@ class Partition:
         return torch.cuda.ExternalStream(int(_call("cuGreenCtxStreamCreate", self._context, flags, 0)))
 
 
-def split_card(ranks: int) -> list[Partition]:
+def split_card(ranks: int, sms_per_rank: int | None = None) -> list[Partition]:
     """Divide the current GPU into `ranks` disjoint partitions of equal size."""
     torch.zeros(1, device="cuda")  # the primary context must exist first
     device = _call("cuDeviceGet", torch.cuda.current_device())
     whole = _call("cuDeviceGetDevResource", device, _driver().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     largest = whole.sm.smCount // ranks // _SM_GRANULARITY * _SM_GRANULARITY
-    for sms in range(largest, 0, -_SM_GRANULARITY):
+    for sms in [sms_per_rank] if sms_per_rank else range(largest, 0, -_SM_GRANULARITY):
         for flags in (0, _IGNORE_CLUSTERS):
-            groups, count, _ = _call("cuDevSmResourceSplitByCount", ranks, whole, flags, sms)
-            if count >= ranks:
-                return [Partition(device, group) for group in groups[:ranks]]
+            if ranks * sms <= whole.sm.smCount:
+                groups, count, _ = _call("cuDevSmResourceSplitByCount", ranks, whole, flags, sms)
+                if count >= ranks and groups[0].sm.smCount == sms:  # the driver may round up
+                    return [Partition(device, group) for group in groups[:ranks]]
+    if sms_per_rank:
+        raise ValueError(
+            f"this GPU's {whole.sm.smCount} SMs cannot be divided into {ranks} partitions of "
+            f"sms_per_rank={sms_per_rank}; use an even number up to {whole.sm.smCount // ranks // 2 * 2}"
+        )
     raise ValueError(
         f"mode='split' gives each rank at least {_SM_GRANULARITY} SMs, and this GPU's {whole.sm.smCount} "
         f"do not serve ranks={ranks}; use fewer ranks, or mode='gpu'"
@@ -75,17 +81,3 @@ def prefer_shared_memory(function: int) -> None:
 def upload_graph(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
     _call("cuGraphUpload", _driver().CUgraphExec(graph.raw_cuda_graph_exec()), stream.cuda_stream)
     stream.synchronize()
-
-
-def copy_rows(dst: torch.Tensor, src: torch.Tensor, stream: int) -> None:
-    """torch would use a kernel where rows are strided; this always leaves the copy to the driver."""
-    driver, itemsize = _driver(), src.element_size()
-    if dst.is_contiguous() and src.is_contiguous():
-        _call("cuMemcpyAsync", dst.data_ptr(), src.data_ptr(), src.numel() * itemsize, stream)
-        return
-    copy = driver.CUDA_MEMCPY2D()
-    copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-    copy.srcDevice, copy.srcPitch = src.data_ptr(), src.stride(0) * itemsize
-    copy.dstDevice, copy.dstPitch = dst.data_ptr(), dst.stride(0) * itemsize
-    copy.Height, copy.WidthInBytes = src.shape[0], src.shape[1] * itemsize
-    _call("cuMemcpy2DAsync", copy, stream)

@@ -1,26 +1,29 @@
 """A rank on a GPU, or on a partition of one."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.errors import TilewireError
+from tilewire.language import layout
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shm_store import DEVICE_PART_BYTES
-from tilewire.runtime.device import cuda_driver, mapping
+from tilewire.runtime.device import cuda_driver, mapping, packed
 from tilewire.runtime.device.base import COLD_CAPTURE, Device, Hardware, Stream
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
-from tilewire.runtime.steps import Launch
+from tilewire.runtime.steps import Action, Launch, resolve
 
 # Ranks that share a process would otherwise each compile the same kernel, taking turns at the GIL.
 _loading = threading.Lock()
@@ -32,13 +35,29 @@ def prepare_compiler(hardware: Hardware) -> None:
         triton.knobs.amd.use_buffer_ops = False
 
 
-def compile_options(launch: Launch, hardware: Hardware) -> dict[str, Any]:
+class LoadedKernel(NamedTuple):
+    compiled: Any
+    parameter_types: list[str] | None  # if it can be launched on packed arguments
+    scratch: torch.Tensor
+
+
+def _neutral(arg: Any) -> Any:
+    """Triton compiles in the values within a tuple, so give it ones that say nothing but their type."""
+    if not isinstance(arg, tuple):
+        return arg
+    named_tuple: Any = type(arg)
+    return named_tuple._make(
+        2**33 + 1 if kind is tl.int64 else 3 for kind in named_tuple.__annotations__.values()
+    )
+
+
+def compile_launch(launch: Launch, args: tuple[Any, ...], hardware: Hardware) -> Any:
     options = {"enable_fp_fusion": True, **launch.constants}
     if not hardware.arch.startswith("sm_"):
         options.pop("maxnreg", None)
     if launch.dependent and hardware.supports_pdl:
         options["launch_pdl"] = True
-    return options
+    return launch.kernel.run(*map(_neutral, args), grid=(1,), warmup=True, **options)
 
 
 def _specialisation(arg: Any) -> Any:
@@ -74,11 +93,10 @@ class GpuDevice(Device):
         self._index = torch.cuda.current_device()
         self.torch_device = torch.device("cuda", self._index)
         self._partition = partition
-        self._kernels: dict[Any, tuple[Any, tuple[Any, ...]]] = {}
-        # A kernel that makes descriptors needs scratch memory. The user's own allocator stays as it is.
-        self._with_scratch = Context()
-        self._with_scratch.run(triton.set_allocator, self._allocate_scratch)
-        self._pinned_board = mapping.pin(control.shm.memory, DEVICE_PART_BYTES)
+        self._kernels: dict[Any, LoadedKernel] = {}
+        self._deferred: dict[Any, tuple[Launch, tuple[Any, ...]]] | None = None
+        self._event = self.current_stream().record_event()
+        self._pinned_store = mapping.pin(control.shm.memory, DEVICE_PART_BYTES)
 
         card = torch.cuda.get_device_properties(self._index)
         cards = control.exchange("start-up", (str(card.uuid), card.multi_processor_count, card.name))
@@ -108,13 +126,10 @@ class GpuDevice(Device):
         others = {visible.get(uuid) for uuid in uuids} - {self._index}
         return all(peer is not None and cuda_driver.has_peer_atomics(self._index, peer) for peer in others)
 
-    def _allocate_scratch(self, nbytes: int, alignment: int, stream: int | None) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
-
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self._index)
 
-    def stream_identity(self) -> Any:
+    def stream_handle(self) -> Any:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
     def new_stream(self) -> Stream:
@@ -123,45 +138,88 @@ class GpuDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
-    def copy(self, dst: torch.Tensor, src: torch.Tensor, stream: Stream) -> None:
-        if torch.version.hip:
-            with stream:
-                dst.copy_(src, non_blocking=True)
-        else:
-            cuda_driver.copy_rows(dst, src, stream.cuda_stream)
+    def handle_of(self, stream: Stream) -> Any:
+        return stream.cuda_stream
 
-    def load(self, launch: Launch, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def load(self, launch: Launch, args: tuple[Any, ...]) -> LoadedKernel | None:
         key = kernel_key(launch, args)
-        compiled, constexprs = self._kernels.get(key) or self._kernels.setdefault(
-            key, self._compile(launch, args)
-        )
-        with_hooks, launcher, hooks = compiled[launch.programs, 1, 1], compiled.run, triton.knobs.runtime
-        grid, kernel = (launch.programs, 1, 1), (compiled.function, compiled.packed_metadata)
+        if key not in self._kernels:
+            if self._deferred is not None:
+                self._deferred[key] = launch, args
+                return None
+            self._kernels[key] = self._compile(launch, args)
+        return self._kernels[key]
 
-        def start(*args: Any, stream: Stream | None = None) -> None:
-            handle = self.stream_identity() if stream is None else stream.cuda_stream
-            if getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):  # a profiler's
-                with_hooks(*args, *constexprs, stream=handle)
-            else:
-                launcher(*grid, handle, *kernel, None, None, None, *args, *constexprs)
+    @contextmanager
+    def loading_together(self) -> Iterator[None]:
+        """Most of a compilation runs outside the GIL."""
+        deferred = self._deferred = {}
+        try:
+            yield
+        finally:
+            self._deferred = None
+        if len(deferred) > 1:
+            with (
+                _loading,
+                ThreadPoolExecutor() as pool,
+                triton.AsyncCompileMode(pool),
+                torch.cuda.device(self._index),
+            ):
+                for launch, args in deferred.values():
+                    compile_launch(launch, args, self.hardware)
+        for launch, args in deferred.values():
+            self.load(launch, args)
 
-        needs_scratch = getattr(compiled.metadata, "global_scratch_size", 0)
-        return partial(self._with_scratch.run, start) if needs_scratch else start
-
-    def address(self, tensor: torch.Tensor) -> Any:
-        return tensor.data_ptr()
-
-    def _compile(self, launch: Launch, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    def _compile(self, launch: Launch, args: tuple[Any, ...]) -> LoadedKernel:
         if self.is_capturing():
             raise TilewireError(f"the kernel {launch.kernel.__name__} {COLD_CAPTURE}")
         with _loading, torch.cuda.device(self._index):
-            compiled = launch.kernel.run(
-                *args, grid=(1,), warmup=True, **compile_options(launch, self.hardware)
-            )
+            compiled = compile_launch(launch, args, self.hardware)
             compiled[1, 1, 1]  # loads it
             if launch.beside_gemm and self.hardware.supports_pdl:
                 cuda_driver.prefer_shared_memory(compiled.function)
-        return compiled, tuple(launch.constants[name] for name in launch.kernel.arg_names[len(args) :])
+            types = None if torch.version.hip else packed.parameter_types(compiled, args)
+        # Calls never overlap, so all of a kernel's launches share its scratch memory.
+        nbytes = getattr(compiled.metadata, "global_scratch_size", 0) * layout.MAX_PROGRAMS.value
+        return LoadedKernel(
+            compiled, types, torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self.torch_device)
+        )
+
+    def bind_launch(self, kernel: LoadedKernel, launch: Launch, args: tuple[Any, ...]) -> Action:
+        programs, stream = launch.programs, launch.stream
+        constexprs = [launch.constants[name] for name in launch.kernel.arg_names[len(args) :]]
+
+        def ordinary(tensors: Sequence[torch.Tensor], streams: Sequence[int]) -> None:
+            resolved, context = [resolve(arg, tensors) for arg in args], Context()
+            context.run(triton.set_allocator, lambda *_: kernel.scratch)  # the user's own stays as it is
+            context.run(kernel.compiled[programs, 1, 1], *resolved, *constexprs, stream=streams[stream])
+
+        if kernel.parameter_types is None:
+            return ordinary
+        scratch = kernel.scratch.data_ptr()
+        return packed.PackedLaunch(
+            kernel.compiled, kernel.parameter_types, args, programs, stream, scratch, ordinary
+        )
+
+    def bind_copy(self, dst: Any, src: Any, stream: int) -> Action:
+        def by_torch(tensors: Sequence[torch.Tensor], streams: Sequence[int]) -> None:
+            with self._stream_of(streams[stream]):
+                resolve(dst, tensors).copy_(resolve(src, tensors), non_blocking=True)
+
+        return by_torch if torch.version.hip else packed.packed_copy(dst, src, stream)
+
+    def bind_wait(self, stream: int, other: int) -> Action:
+        def by_torch(tensors: Sequence[torch.Tensor], streams: Sequence[int]) -> None:
+            self._stream_of(streams[stream]).wait_stream(self._stream_of(streams[other]))
+
+        return by_torch if torch.version.hip else packed.packed_wait(self._event.cuda_event, stream, other)
+
+    def _stream_of(self, handle: int) -> Stream:
+        return (
+            torch.cuda.ExternalStream(handle, self._index)
+            if handle
+            else torch.cuda.default_stream(self._index)
+        )
 
     def load_user_kernel(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with _loading:

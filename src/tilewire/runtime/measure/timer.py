@@ -92,7 +92,7 @@ class Stopwatch:
 
     def read(self, start: Any, end: Any) -> Sample:
         def since_start(stamp: Any) -> float:
-            return float(start.etakened_time(stamp) if self._on_gpu else (stamp - start) * 1e3)
+            return float(start.elapsed_time(stamp) if self._on_gpu else (stamp - start) * 1e3)
 
         return since_start(end), {
             name: (since_start(a), since_start(b)) for name, (a, b) in self._phases.items()

@@ -1,0 +1,201 @@
+"""Speed on the shapes of real models, each figure beside its target. Needs one Hopper GPU.
+
+    python benchmarks/model_shapes.py [PART ...] [--save results.json] [--load results.json ...]
+
+The parts are gemm, host, overlap and decoding. Each takes under 8 minutes. Everything is bf16, contenders are
+timed in turn in one run, and every timed result is checked. The table for `auto` comes from the last two parts,
+together with any results of targets.py that are loaded.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+from model_tables import OTHER_WEIGHTS, TOKENS, WEIGHTS, print_tables
+
+import tilewire as tw
+from tilewire.bench.driver import compare
+from tilewire.bench.options import Options
+from tilewire.ops.matmul.local import local_matmul
+from tilewire.runtime import compare_times
+
+BACKWARD_TOKENS = 4096
+HOST_ROUNDS, HOST_CALLS = 5, 31
+
+
+def normal(world, *shape, scale=1.0):
+    return (torch.randn(shape, device=world.device) * scale).bfloat16()
+
+
+def is_close(got, wanted):
+    return bool((got.float() - wanted).norm() < 0.01 * wanted.norm())
+
+
+def time_gemm(world, a, b, **about):
+    ours, vendors = (a.new_full((len(a), b.shape[1]), torch.nan) for _ in range(2))
+    contenders = {
+        "vendor_ms": lambda _: torch.mm(a, b, out=vendors),
+        "our_ms": lambda _: local_matmul(a, b, world, out=ours),
+    }
+    timings = compare_times(contenders, world, warmup=1, repeat=15)
+    success = is_close(ours, a.float() @ b.float()) and torch.equal(ours, local_matmul(a, b, world))
+    config = world._launcher.last_choice.config
+    return (
+        about | {name: timing.ms for name, timing in timings.items()} | {"success": success, "config": config}
+    )
+
+
+def gemm(world):
+    results = []
+    for n, k in [*WEIGHTS, *OTHER_WEIGHTS]:
+        weight = normal(world, n, k, scale=k**-0.5)
+        for m in TOKENS:
+            results.append(time_gemm(world, normal(world, m, k), weight.T, tag="forward", m=m, n=n, k=k))
+        if (n, k) in WEIGHTS:
+            x, grad = normal(world, BACKWARD_TOKENS, k), normal(world, BACKWARD_TOKENS, n)
+            world._device.compiles = False  # no other number of tokens will come
+            results += [
+                time_gemm(world, *pair, tag="backward", n=n, k=k) for pair in [(grad, weight), (grad.T, x)]
+            ]
+            world._device.compiles = True
+    return results
+
+
+def host(world):
+    """Microseconds for a call to return. The queue is deep enough that none waits for the device."""
+    x, weight, many = normal(world, 256, 256), normal(world, 256, 256), normal(world, 2048, 256)
+    plain = torch.nn.Linear(256, 256, bias=False, dtype=x.dtype, device=world.device)
+    sharded = tw.nn.RowParallelLinear(256 * world.size, 256, world, bias=False, dtype=x.dtype)
+    row, b = x[0], weight.T
+    unseen = iter([many[:count] for count in range(1, len(many), 7)])
+    calls = {
+        "torch.mm": lambda: torch.mm(x, b),
+        "all_reduce": lambda: tw.all_reduce(row, world),
+        "fused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="two_shot"),
+        "unfused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="unfused"),
+        "pipelined": lambda: tw.matmul_all_reduce(x, b, world, algorithm="pipelined"),
+        "new token count": lambda: tw.matmul_all_reduce(next(unseen), b, world),
+        "Linear": lambda: plain(x),
+        "RowParallelLinear": lambda: sharded(x),
+        "Linear with grad": lambda: plain(x),
+        "RowParallelLinear with grad": lambda: sharded(x),
+    }
+    laps = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(HOST_ROUNDS), calls.items()):  # in turns, as hosts drift
+        with torch.set_grad_enabled("grad" in name):
+            call()
+            world.barrier()
+            for _ in range(HOST_CALLS):
+                start = time.perf_counter()
+                call()
+                laps[name].append((time.perf_counter() - start) * 1e6)
+    wanted = tw.all_gather(torch.mm(x, b)[None], world).float().sum(0)
+    success = all(is_close(calls[name](), wanted) for name in ("fused", "unfused", "pipelined"))
+    return [
+        {"tag": "host", "success": success, "us": {name: statistics.median(laps[name]) for name in calls}}
+    ]
+
+
+def generate(world):
+    """An 8-layer Llama-3-8B with random weights, whole and sharded over one rank."""
+    import copy
+
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    with torch.device(world.device):
+        plain = LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, **sizes)).bfloat16().eval()
+    plan = dict.fromkeys(["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"], "colwise")
+    sharded = tw.nn.parallelize(
+        copy.deepcopy(plain), world, plan | {"o_proj": "rowwise", "down_proj": "rowwise"}
+    )
+    prompt = torch.randint(128256, (1, 32), device=world.device)
+    seconds, texts = {"plain": [], "sharded": []}, {}
+    for _, (name, model) in itertools.product(range(8), [("plain", plain), ("sharded", sharded)]):
+        start = time.perf_counter()
+        texts[name] = model.generate(prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False).tolist()
+        seconds[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(laps[1:]) for name, laps in seconds.items()}
+    return [{"tag": "generate", "success": texts["plain"] == texts["sharded"], "seconds": medians}]
+
+
+def scale_model_cases(ranks):
+    """Llama-70B's layers on 8 ranks. What a rank sends grows as (W-1)/W, so its GEMM is scaled to match."""
+
+    def whole(share):
+        return round(share * (ranks - 1) / ranks * 8 / 7 / 256) * 256 * ranks
+
+    return {
+        "down + reduce-scatter": ("gemm-reduce-scatter", 8192 // ranks, 1024, whole(3584)),
+        "o + reduce-scatter": ("gemm-reduce-scatter", 8192 // ranks, 1024, whole(1024)),
+        "down + all-reduce": ("gemm-all-reduce", 8192 // ranks, 1024, whole(3584)),
+        # K stays whole, as a short one would inflate what each tile pays for waiting.
+        "gather + gate_up": ("all-gather-gemm", 1024, whole(7168), 8192),
+        "gather + qkv": ("all-gather-gemm", 1024, whole(1280), 8192),
+    }
+
+
+def measured(world, options, **about):
+    world._device.compiles = False  # no other number of tokens will come
+    about["speeds"] = vars(world._launcher.speeds)
+    return [result | about for result in compare(world, options)]
+
+
+def overlap(world):
+    results = []
+    for case, (workload, m, n, k) in scale_model_cases(world.size).items():
+        by_kernels = "two_shot" if workload == "gemm-all-reduce" else "overlapped"
+        options = Options(
+            workload, m=m, n=n, k=k, algorithm=f"auto,{by_kernels},pipelined", repeat=7, warmup=1
+        )
+        results += measured(world, options, tag="scale model", case=case)
+    return results
+
+
+def decoding(world):
+    options = [Options("gemm-all-reduce", m=m, n=8192, k=8192, graph=20, repeat=15) for m in (1, 16)]
+    return [result for one in options for result in measured(world, one, tag="decoding")]
+
+
+def worlds(part):
+    """What to run for a part, and on which ranks."""
+    small = {"heap_size": 1 << 24, "timeout": 30}
+    split = {"mode": "split", "heap_size": 1 << 27, "timeout": 30}
+    return {
+        "gemm": [(gemm, 1, small)],
+        "host": [(host, 2, small), (generate, 1, small)],
+        "overlap": [
+            (overlap, ranks, split | {"link": "host", "sms_per_rank": 16 // ranks}) for ranks in (2, 4, 8)
+        ],
+        "decoding": [(decoding, ranks, split) for ranks in (2, 4, 8)],
+    }[part]
+
+
+def main():
+    parts = ["gemm", "host", "overlap", "decoding"]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all, unless results are loaded")
+    parser.add_argument("--save", type=Path, help="write every result here, as it comes")
+    parser.add_argument("--load", type=Path, nargs="+", default=[], help="results that were saved earlier")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}; use {', '.join(parts)}")
+    results = [result for path in args.load for result in json.loads(path.read_bytes())]
+    for part in args.parts or ([] if args.load else parts):
+        for function, ranks, options in worlds(part):
+            results += tw.spawn(function, ranks, **options)[0]
+            if args.save:
+                args.save.write_text(json.dumps(results))
+    print_tables(results)
+    return int(any(result.get("success") is False for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

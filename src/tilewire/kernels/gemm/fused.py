@@ -1,0 +1,205 @@
+"""GEMMs that communicate from inside their own kernel."""
+
+import triton
+import triton.language as tl
+
+from tilewire.kernels.all_gather import all_gather
+from tilewire.kernels.gemm.mainloop import Weights, multiply
+from tilewire.kernels.gemm.schedule import locate, with_vector_rows
+from tilewire.kernels.gemm.variants import Product, as_given, store, store_and_signal, window
+from tilewire.kernels.protocol import (
+    NOT_SYMMETRIC,
+    begin,
+    begin_as,
+    finish,
+    handshake,
+    kernel,
+    signal_peers,
+    source_of,
+    wait_peers,
+)
+from tilewire.language import remote, span_begin, span_end
+from tilewire.language.target import fence_descriptor_loads, finish_descriptor_stores
+
+
+@triton.jit
+def _fill_own_tiles(call, schedule, dst, src, stride, SPEC):
+    """Copy this program's tiles of `src`, or zero them if it is None."""
+    for tile in range(call.program, schedule.units, call.programs):
+        unit = locate(schedule, tile, tile, SPEC.block_m, SPEC.block_n)
+        at, mask = window(schedule, unit.row, unit.column, stride, SPEC.block_m, SPEC.block_n)
+        tl.store(dst + at, 0 if src is None else tl.load(src + at, mask=mask), mask=mask)
+
+
+@triton.jit
+def _add_to_all(call, schedule, sums, total, unit, complete, timed):
+    span_end(timed, call.peers, "compute", "multiply", unit.tile)
+    timed, partial = span_begin(call.peers), total.to(sums.dtype.element_ty)
+    at, mask = window(schedule, unit.row, unit.column, schedule.n, total.shape[0], total.shape[1])
+    for distance in range(call.ranks):
+        theirs = remote(sums, (call.me + distance) % call.ranks, call.peers)
+        tl.atomic_add(theirs + at, partial, mask=mask, sem="relaxed", scope="sys")
+    span_end(timed, call.peers, "comm", "send", unit.tile)
+
+
+@kernel
+def tilewire_fused_gemm_atomic(
+    a,
+    b,
+    bias,
+    out,
+    staging,
+    schedule,
+    out_offset: tl.int32,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    """Add each tile into every rank's sum: `out` where that is symmetric, and otherwise `staging`.
+
+    Peer programs take the same tiles. Step 1: my tiles are zero. Step 2: I have added all of mine.
+    """
+    call, schedule = begin(peers, launch_token), with_vector_rows(schedule, VECTOR)
+    ok, _, symmetric_output = handshake(call, NOT_SYMMETRIC, out_offset)
+    sums = out if symmetric_output else staging
+    if ok:
+        _fill_own_tiles(call, schedule, sums, None, schedule.n, SPEC)
+        signal_peers(call, 1)
+        ok = wait_peers(call, 1)
+    if ok:
+        multiply(call, schedule, a, Weights(b, None, bias, None), sums, SPEC, as_given, _add_to_all, False)
+        if not symmetric_output:
+            signal_peers(call, 2)
+            wait_peers(call, 2)
+            _fill_own_tiles(call, schedule, out, staging, schedule.n, SPEC)
+    finish(call, out, tl.cast(schedule.m, tl.int64) * schedule.n)
+
+
+@triton.jit
+def _store_to_all(call, schedule, outputs, total, unit, complete, timed):
+    span_end(timed, call.peers, "compute", "multiply", unit.tile)
+    own, symmetric = outputs
+    timed, values = span_begin(call.peers), total.to(own.dtype.element_ty)
+    at, mask = window(
+        schedule, unit.row, unit.column, schedule.n * call.ranks, total.shape[0], total.shape[1]
+    )
+    for distance in range(call.ranks):
+        theirs = own if distance == 0 else remote(symmetric, (call.me + distance) % call.ranks, call.peers)
+        tl.store(theirs + call.me * schedule.n + at, values, mask=mask)
+    span_end(timed, call.peers, "comm", "send", unit.tile)
+
+
+@kernel
+def tilewire_fused_gemm_scatter(
+    a,
+    b,
+    bias,
+    out,
+    staging,
+    schedule,
+    out_offset: tl.int32,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    """Store each tile into every rank's [m, ranks, n]: `out` if that is symmetric, and otherwise `staging`.
+
+    Peer programs take the same tiles. Step 1: I have stored all of mine.
+    """
+    call, schedule = begin(peers, launch_token), with_vector_rows(schedule, VECTOR)
+    stride = schedule.n * call.ranks
+    agreed, _, symmetric_output = handshake(call, NOT_SYMMETRIC, out_offset)
+    if agreed:
+        outputs = (out, out if symmetric_output else staging)
+        multiply(
+            call, schedule, a, Weights(b, None, bias, None), outputs, SPEC, as_given, _store_to_all, False
+        )
+        if not symmetric_output:
+            signal_peers(call, 1)
+            wait_peers(call, 1)
+            for distance in range(1, call.ranks):
+                shard = (call.me + distance) % call.ranks * schedule.n
+                _fill_own_tiles(call, schedule, out + shard, staging + shard, stride, SPEC)
+    finish(call, out, tl.cast(schedule.m, tl.int64) * stride)
+
+
+@kernel
+def tilewire_fused_gemm_specialized(
+    a,
+    b,
+    half_b,
+    bias,
+    partials,
+    c,
+    segment_stride,
+    schedule,
+    shard,
+    out,
+    workspace,
+    message,
+    shard_offset: tl.int32,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+    RANKS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The first programs multiply into `shard`, which `c` describes, and the rest gather it.
+
+    Those that multiply never wait and are scheduled first, so no grid is too large.
+    """
+    program, producers = tl.program_id(0), schedule.programs
+    if program < producers:
+        call = begin_as(peers, launch_token, program, producers)
+        weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+        multiply(call, schedule, a, weights, product, SPEC, as_given, store_and_signal, True)
+    else:
+        call = begin_as(peers, launch_token, program - producers, tl.num_programs(0) - producers)
+        all_gather(call, shard, out, workspace, message, schedule, shard_offset, RANKS, VECTOR, BLOCK)
+
+
+@triton.jit
+def _from_its_owner(call, schedule, a, unit, SPEC):
+    own, row_size = a
+    owner, row_size = unit.segment % schedule.shards, tl.cast(row_size, tl.int64)
+    shard = own if owner == call.me else source_of(call, owner, own)
+    rows = shard + unit.segment // schedule.shards * schedule.m * row_size
+    BLOCK_M: tl.constexpr = SPEC.block_m
+    BLOCK_K: tl.constexpr = SPEC.block_k
+    return tl.make_tensor_descriptor(rows, [schedule.m, schedule.k], [row_size, 1], [BLOCK_M, BLOCK_K]), True
+
+
+@kernel
+def tilewire_fused_gemm_pull(
+    x,
+    b,
+    half_b,
+    bias,
+    partials,
+    c,
+    segment_stride,
+    schedule,
+    out,
+    out_count: tl.int64,
+    row_size: tl.int32,
+    x_offset: tl.int32,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+):
+    """All-gather + GEMM with no gathered copy: it reads each shard where it lies, on its owner's heap.
+
+    `x` [batches, m, row_size] is our shard, which peers find at `x_offset`, and `c` is a part of `out`. The
+    handshake says that a shard can be read, and `finish` that it has been.
+    """
+    call = begin(peers, launch_token)
+    agreed, _, _ = handshake(call, x_offset, NOT_SYMMETRIC)
+    if agreed:
+        fence_descriptor_loads()
+        weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+        multiply(call, schedule, (x, row_size), weights, product, SPEC, _from_its_owner, store, False)
+        finish_descriptor_stores()
+    finish(call, out, out_count)

@@ -1,0 +1,1 @@
+"""The collectives, a file for each."""

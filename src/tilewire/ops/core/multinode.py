@@ -1,0 +1,59 @@
+"""A call in a world of several nodes."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from tilewire.ops.config import Config, require_config
+from tilewire.ops.core.arguments import Outs, flatten, require_outs, require_tensors
+from tilewire.ops.core.memory import is_writable
+from tilewire.ops.core.work import Work
+from tilewire.ops.op import Op, Placement
+from tilewire.ops.transport.hierarchical import Hierarchy, interleave
+from tilewire.runtime import Cluster, one_of
+
+HIERARCHICAL = "hierarchical"
+
+
+def run_across_nodes(
+    op: Op,
+    world: Cluster,
+    inputs: Sequence[Any],
+    options: Sequence[Any],
+    outs: Outs,
+    algorithm: str,
+    config: Config | None,
+    async_op: bool,
+) -> Any:
+    if op.multinode is None:
+        raise ValueError(f"{op.name} works within one machine; give it world.node")
+    launcher = world._launcher
+    require_tensors(op, inputs, world.device)
+    problem = op.infer(world.size, *inputs, *options)
+    one_of(f"{op.name}: algorithm", algorithm, ("auto", HIERARCHICAL, *op.algorithms))
+    require_config(op.name, config)
+    outs, tensors = (
+        require_outs(problem, outs, world.device),
+        [x for x in flatten(op, inputs) if x is not None],
+    )
+    targets: list[Any] = [
+        out if is_writable(op, inputs, outs, index) else tensors[0].new_empty(spec.shape, dtype=spec.dtype)
+        for index, (out, spec) in enumerate(zip(outs, problem.outputs, strict=True))
+    ]
+
+    launcher.begin()
+    launcher.device.settle()
+    description = f"{problem}, algorithm={algorithm!r}" + (f", config={config}" if config else "")
+    world._announce(description)
+    asked = op.algorithms.get(algorithm)
+    overlaps = problem.gemm is None or asked is None or asked.placement is not Placement.IN_TURN
+    chunks = op.multinode(Hierarchy(world, asked, config, overlaps), *inputs, *targets, **problem.arguments)
+    with launcher.on_async_stream() if async_op else nullcontext() as stream:
+        interleave(world._network, chunks)
+        for out, target in zip(outs, targets, strict=True):
+            if out is not None and out is not target:
+                out.copy_(target)
+    ran = HIERARCHICAL if overlaps else "unfused"
+    launcher.last_choice = launcher.last_choice._replace(problem=problem, algorithm=ran)
+    result = op.result([target if out is None else out for out, target in zip(outs, targets, strict=True)])
+    return result if stream is None else Work(launcher, stream.record_event(), result, (tensors, targets))

@@ -1,0 +1,38 @@
+"""What `async_op=True` returns."""
+
+from typing import Any
+
+from tilewire.runtime import Launcher
+
+
+class Work:
+    """A collective that runs beside the current stream: what `async_op=True` returns."""
+
+    def __init__(self, launcher: Launcher, done: Any, result: Any, in_use: object) -> None:
+        self._launcher, self._done, self._result = launcher, done, result
+        self._in_use: object = in_use
+
+    def wait(self) -> Any:
+        """Make the current stream wait for the collective, and return its result. The host does not wait."""
+        self._launcher.control.raise_if_failed()
+        self._launcher.device.current_stream().wait_event(self._done)
+        self._launcher.device.settle()
+        self._in_use = None
+        return self._result
+
+    def __del__(self) -> None:
+        # torch hands a dropped tensor's memory to the stream that made it, so that stream must wait first.
+        if self._in_use is not None and not self._launcher.closed:
+            self._launcher.device.current_stream().wait_event(self._done)
+
+
+class OrderedWork(Work):
+    """In a traced graph a collective keeps its place on the stream, and there is nothing to wait for."""
+
+    _in_use = None
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def wait(self) -> Any:
+        return self._result

@@ -1,0 +1,1 @@
+"""The GEMMs that communicate, a file for each."""

@@ -1,0 +1,1 @@
+"""How data travels: in kernels' chunks, by copy engines, and between nodes."""

@@ -1,0 +1,1 @@
+"""Choosing a call's algorithm, tiles and grids."""

@@ -1,0 +1,173 @@
+"""The cost model behind `algorithm="auto"`: seconds, from FLOPs, bytes and the world's measured speeds."""
+
+import math
+from fractions import Fraction
+
+from tilewire.ops.config import Config, KernelConfig
+from tilewire.ops.op import Algorithm, Machine, Problem, Traffic, cdiv
+from tilewire.ops.transport.chunks import CHUNK_BYTES
+from tilewire.ops.transport.copy_engine import copy_pause, count_chunks
+from tilewire.ops.tuning.heuristics import gemm_shape, resolve_config
+from tilewire.ops.tuning.tiles import gemm_seconds, tile_of
+
+LAUNCH = 2e-6
+_VENDOR_SLOWDOWN = {"whole card": 0.98, "partition": 1.15}  # against our GEMM
+_UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been tuned for
+_RATE_BESIDE_GEMM = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
+_INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
+_STALLED_BY_HOST_LINK = 0.5  # the part of a GEMM's time that is lost to programs that cross PCIe on its SMs
+_HOST_SLOWDOWN_BESIDE_GEMM = 1.1
+_HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
+_COPY_ROW_BYTES = 256  # starting a row costs a copy engine as much as these
+_ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
+
+
+def obstacle_to(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> str | None:
+    if config.batch_invariant and (algorithm.vendor_gemm or not algorithm.automatic):
+        return "is not batch-invariant"
+    return algorithm.obstacle(problem, machine)
+
+
+def usable(problem: Problem, config: Config, machine: Machine) -> dict[str, Algorithm]:
+    algorithms = problem.op.algorithms.items()
+    return {name: one for name, one in algorithms if not obstacle_to(problem, one, config, machine)}
+
+
+def automatic(problem: Problem, config: Config, machine: Machine) -> dict[str, Algorithm]:
+    return {name: one for name, one in usable(problem, config, machine).items() if one.automatic}
+
+
+def link_bytes(problem: Problem, traffic: Traffic, ranks: int) -> Fraction:
+    """The bytes that one rank sends to the others, on average."""
+    return problem.communication.input_bytes * traffic.link(ranks)
+
+
+def memory_time(problem: Problem, traffic: Traffic, machine: Machine) -> float:
+    """A GEMM can write its product where peers read it, unless that is across PCIe."""
+    staged = problem.gemm is None or problem.op.communicates_first or machine.link == "host" or traffic.copies
+    passes = traffic.memory(machine.size) + (traffic.staging(machine.size) if staged else 0)
+    return passes * problem.communication.input_bytes / machine.speeds.memory
+
+
+def barrier_time(machine: Machine, programs: int) -> float:
+    queue = programs * machine.hardware.ranks_per_card / _HOST_FLAGS_AT_ONCE if machine.link == "host" else 1
+    return machine.speeds.latency * max(1, queue)
+
+
+def _chunks(problem: Problem, traffic: Traffic, machine: Machine) -> int:
+    assert traffic.copies is not None
+    return count_chunks(machine, problem.message_bytes, traffic.copies(machine.size))
+
+
+def _one_way(traffic: Traffic, machine: Machine) -> bool:
+    """Then one direction of PCIe is the limit, and stays busy while a program waits for its next round."""
+    return machine.link == "host" and machine.size > 2 and traffic.mostly_reads
+
+
+def overhead(problem: Problem, traffic: Traffic, programs: int, machine: Machine) -> float:
+    """What a collective spends on flags and on starting copies."""
+    if traffic.copies:
+        copies = 3 + _chunks(problem, traffic, machine) * traffic.copies(machine.size)
+        return traffic.barriers * machine.speeds.latency + copies * copy_pause(machine)
+    waits_between_rounds = machine.link == "host" and not _one_way(traffic, machine)
+    rounds = problem.message_bytes // (programs * CHUNK_BYTES["host"]) if waits_between_rounds else 0
+    return (traffic.barriers + rounds / _ROUNDS_PER_BARRIER) * barrier_time(machine, programs)
+
+
+def _row_bytes(problem: Problem) -> int:
+    """Of what lies side by side both in a collective's input and in its output."""
+    dim, shapes = problem.option("dim") or 0, (problem.shapes[0], problem.outputs[0].shape)
+    return min(math.prod(shape[dim:]) for shape in shapes) * problem.dtype.itemsize
+
+
+def _link_rate(problem: Problem, traffic: Traffic, machine: Machine) -> float:
+    speeds, one_way = machine.speeds, _one_way(traffic, machine)
+    if traffic.copies:  # it sends its shard at full speed, during the first of the turns
+        share = (machine.size - 2) / (machine.size - 1) if one_way else 0
+        row = max(1, _row_bytes(problem.communication))
+        return speeds.copies / (1 - share + share / speeds.copies_one_way) * row / (row + _COPY_ROW_BYTES)
+    efficiency = traffic.pcie_efficiency if machine.link == "host" else 1
+    return speeds.link * (speeds.link_one_way if one_way else efficiency)
+
+
+def transfer_time(problem: Problem, traffic: Traffic, programs: int, machine: Machine) -> float:
+    sending = float(link_bytes(problem, traffic, machine.size)) / _link_rate(problem, traffic, machine)
+    busy = max(sending, memory_time(problem, traffic, machine))
+    return LAUNCH + overhead(problem, traffic, programs, machine) + busy
+
+
+def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
+    hardware, tile = (
+        machine.hardware,
+        tile_of(config.block_m, config.block_n, config.block_k, problem, machine),
+    )
+    shape, sms = gemm_shape(problem, algorithm, machine), min(config.gemm_sms, hardware.sms)
+    seconds = LAUNCH + gemm_seconds(problem, shape, tile, config.split_k, sms, machine)
+    if algorithm.vendor_gemm:
+        return (
+            seconds
+            * _VENDOR_SLOWDOWN["partition" if machine.mode == "split" and machine.size > 1 else "whole card"]
+        )
+    return seconds * (1 if hardware.arch == "sm_90" and problem.dtype.itemsize == 2 else _UNTUNED_SLOWDOWN)
+
+
+def collective(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
+    return transfer_time(problem, algorithm.traffic, config.comm_sms, machine)
+
+
+def cheapest_collective(problem: Problem, config: KernelConfig, machine: Machine) -> tuple[float, str]:
+    """Of a GEMM that communicates in a kernel of its own: the seconds, and the algorithm."""
+    candidates = automatic(problem.communication, Config(), machine).items()
+    times = {name: transfer_time(problem, one.traffic, config.comm_sms, machine) for name, one in candidates}
+    name = min(times, key=times.__getitem__)
+    return times[name], name
+
+
+def in_turn(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
+    communicating = (
+        cheapest_collective(problem, config, machine)[0] if machine.size > 1 and problem.collective else 0
+    )
+    return gemm_time(problem, algorithm, config, machine) + communicating
+
+
+def _exposed(problem: Problem, traffic: Traffic, config: KernelConfig, machine: Machine) -> float:
+    """The part of the rows that must pass one stage before the other can start on them."""
+    assert problem.gemm is not None
+    segments, m, n, _ = problem.gemm
+    wave = config.gemm_sms / max(1, cdiv(n, config.block_n) * config.split_k)
+    all_shards_at_once = segments > 1 and not problem.op.communicates_first and not traffic.copies
+    together = max(config.group_m, wave, machine.size if all_shards_at_once else 1)
+    exposed = min(1, 1.5 * together / max(segments * cdiv(m, config.block_m), 1))
+    return (
+        max(exposed, 1 / _chunks(problem, traffic, machine)) if traffic.copies and segments == 1 else exposed
+    )
+
+
+def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
+    """A pipeline of two stages: the slower, and the exposed part of the other."""
+    traffic, gemm_waits = algorithm.traffic, problem.op.communicates_first
+    gemm = gemm_time(problem, algorithm, config, machine)
+    transfer = alone = transfer_time(problem, traffic, config.comm_sms, machine)
+    if machine.link == "host" and not traffic.copies:
+        transfer = transfer * _HOST_SLOWDOWN_BESIDE_GEMM + gemm * (1 if gemm_waits else _STALLED_BY_HOST_LINK)
+    gemm += memory_time(problem, traffic, machine) * (1 if gemm_waits else _INTERFERENCE)
+    exposed = left_over = _exposed(problem, traffic, config, machine)
+    if machine.link == "device" and not traffic.copies and problem.message_bytes:
+        # Programs that the GEMM has held back regain their speed when it ends.
+        reads_everything = traffic.link(machine.size) == machine.size - 1 and traffic.barriers < 5
+        read = problem.communication.input_bytes * (machine.size if reads_everything else 1)
+        left_over = max(exposed, 1 - (1 - exposed) * gemm * config.comm_sms * _RATE_BESIDE_GEMM / read)
+    return max(gemm + left_over * alone, transfer + exposed * gemm)
+
+
+def estimate(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> float:
+    cost = in_turn if problem.gemm and machine.size == 1 else algorithm.cost
+    return cost(problem, algorithm, resolve_config(problem, algorithm, config, machine), machine)
+
+
+def cheapest(problem: Problem, config: Config, machine: Machine) -> str:
+    candidates = automatic(problem, config, machine)
+    if problem.gemm is None and machine.link == "host":
+        # Its tensors may lie on the heap, and then every copy would cross the link twice.
+        candidates = {name: one for name, one in candidates.items() if not one.traffic.copies}
+    return min(candidates, key=lambda name: estimate(problem, candidates[name], config, machine))

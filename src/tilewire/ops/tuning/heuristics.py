@@ -1,0 +1,112 @@
+"""Tiles and grids for a problem, where the user's `Config` leaves them open."""
+
+import math
+import warnings
+from functools import partial
+
+from tilewire.language import layout
+from tilewire.ops.config import Config, KernelConfig
+from tilewire.ops.op import Algorithm, GemmShape, Machine, Placement, Problem, cdiv
+from tilewire.ops.transport.chunks import SHORTEST_CHUNK_BYTES
+from tilewire.ops.tuning.tiles import Tile, choose_tile
+
+MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
+
+_MOST_OPERANDS_PER_PROGRAM = 75  # rows and columns; at 124, an H100's memory would be saturated
+_WORTH_A_NEW_GROUP = 0.9
+_SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
+
+
+def runs_alone(algorithm: Algorithm, machine: Machine) -> bool:
+    """Whether the GEMM has no communication beside it, and so no shards to keep apart."""
+    return algorithm.placement is Placement.IN_TURN or machine.size == 1
+
+
+def gemm_shape(problem: Problem, algorithm: Algorithm, machine: Machine) -> GemmShape:
+    assert problem.gemm is not None
+    return problem.gemm.as_one_matrix() if runs_alone(algorithm, machine) else problem.gemm
+
+
+def _stages_that_fit(tile: Tile, itemsize: int, machine: Machine) -> int:
+    stage, epilogue = (tile.m + tile.n) * tile.k * itemsize, tile.m * tile.n // 2 * itemsize
+    hardware = machine.hardware
+    most = 6 if hardware.supports_pdl and itemsize == 2 else 4 if hardware.arch.startswith("sm_") else 2
+    return max(1, min(most, (hardware.shared_memory - epilogue - 1024) // stage))
+
+
+def _wave_operands(shape: GemmShape, tile: Tile, programs: int, group_m: int) -> float:
+    """The rows of `a` and columns of `b` that a wave of tiles reads, on average. L2 holds little more."""
+
+    def touched(length: int) -> float:
+        return (programs + length - math.gcd(programs, length)) / length
+
+    tiles_m, tiles_n = shape.segments * cdiv(shape.m, tile.m), max(1, cdiv(shape.n, tile.n))
+    group_m = max(1, min(group_m, tiles_m))
+    rows = min(tiles_m, group_m * touched(group_m * tiles_n)) * min(tile.m, shape.m)
+    return rows + min(shape.n, touched(group_m) * tile.n)
+
+
+def _group(shape: GemmShape, tile: Tile, programs: int, over_slow_link: bool) -> int:
+    """A wave shares the most operands when it is square, unless it would often straddle two groups."""
+    square = 16 if programs > 96 else 8 if programs > 48 else 4
+    operands = partial(_wave_operands, shape, tile, programs)
+    if over_slow_link:  # which can start once a group is done, and had better not wait for a second wave
+        in_one_wave = min(square, max(1, programs // max(1, cdiv(shape.n, tile.n))))
+        affordable = _WORTH_A_NEW_GROUP * operands(in_one_wave) < operands(square // 2)
+        return in_one_wave if affordable else square // 2
+    crowded = operands(square) > _MOST_OPERANDS_PER_PROGRAM * programs
+    best = min((1, 2, 4, 8), key=operands)
+    return best if crowded and operands(best) < _WORTH_A_NEW_GROUP * operands(square) else square
+
+
+def _programs_for_a_slow_link(problem: Problem, machine: Machine) -> int:
+    """Each carries its share of the data, but the flags of all that are on a card are served one by one."""
+    balanced = math.sqrt(problem.message_bytes / SHORTEST_CHUNK_BYTES)
+    wanted = math.ceil(balanced / machine.hardware.ranks_per_card)
+    return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, machine.hardware.sms))
+
+
+def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> tuple[int, int]:
+    """The programs that multiply and that communicate. A side that waits leaves room for the other."""
+    hardware, placement, gemm_waits = machine.hardware, algorithm.placement, problem.op.communicates_first
+    sms, interpreted, copies = hardware.sms, hardware.arch == "cpu", algorithm.traffic.copies is not None
+    slow_link = machine.link == "host" and not interpreted
+    movers = _programs_for_a_slow_link(problem, machine) if slow_link else sms
+    if placement is Placement.IN_TURN:
+        comm = movers if slow_link or interpreted else 2 * sms
+        return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
+    one_kernel = machine.size == 1 or placement is Placement.ONE_KERNEL
+    if one_kernel or interpreted or (placement is Placement.SHARED_SMS and hardware.supports_pdl):
+        if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
+            movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
+        most = sms if gemm_waits and copies else MAX_PROGRAMS
+        return min(config.gemm_sms or sms, most), min(config.comm_sms or movers, MAX_PROGRAMS)
+    comm = min(config.comm_sms or (1 if copies else max(1, sms // 8)), sms // 2)
+    return min(config.gemm_sms or sms - comm, sms - comm if gemm_waits else MAX_PROGRAMS), comm
+
+
+def warn_of_limits(config: Config, settled: KernelConfig) -> None:
+    for name in ("gemm_sms", "comm_sms"):
+        asked, used = getattr(config, name), getattr(settled, name)
+        if asked is not None and asked > used:
+            warnings.warn(f"{name}={asked} could deadlock here; using {used}", stacklevel=2)
+
+
+def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> KernelConfig:
+    gemm_sms, comm_sms = _programs(problem, algorithm, config, machine)
+    if problem.gemm is None:
+        return KernelConfig(0, 0, 0, 0, 0, 0, 0, gemm_sms, comm_sms)
+    shape, sms = gemm_shape(problem, algorithm, machine), min(gemm_sms, machine.hardware.sms)
+    tile, splits = choose_tile(problem, shape, config, sms, machine, may_split=algorithm.splits_k)
+    over_slow_link = machine.link == "host" and not runs_alone(algorithm, machine)
+    return KernelConfig(
+        block_m=tile.m,
+        block_n=tile.n,
+        block_k=tile.k,
+        split_k=splits,
+        group_m=config.group_m or _group(shape, tile, gemm_sms, over_slow_link),
+        num_stages=config.num_stages or _stages_that_fit(tile, problem.dtype.itemsize, machine),
+        num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 128 else 4),
+        gemm_sms=gemm_sms,
+        comm_sms=comm_sms,
+    )
