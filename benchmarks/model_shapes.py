@@ -3,8 +3,8 @@
     python benchmarks/model_shapes.py [PART ...] [--save results.json] [--load results.json ...]
 
 The parts are gemm, host, overlap and decoding. Each takes under 8 minutes. Everything is bf16, contenders are
-timed in turn in one run, and every timed result is checked. The table for `auto` comes from the last two parts,
-together with any results of targets.py that are loaded.
+timed in turn in one run, and every timed result is checked. The table for `auto` comes from the last two
+parts, together with any results of targets.py that are loaded.
 """
 
 import argparse

@@ -11,6 +11,8 @@ from tests.compiling import absent_world, call
 from tests.support import GEMM_OPERATIONS, assert_same_bits, forget_calls
 from tests.test_matmuls import FUSED, SMALL_TILES, by_columns, check
 from tilewire.ops.matmul import common
+from tilewire.ops.op import OPS
+from tilewire.ops.tuning import tiles
 
 pytestmark = pytest.mark.kernels
 
@@ -34,6 +36,35 @@ def split(world, operation, algorithm):
 @pytest.mark.parametrize(("operation", "algorithm"), FUSED)
 def test_every_algorithm_is_right_with_k_split(ranks, operation, algorithm):
     ranks(2).run(split, operation, algorithm)
+
+
+def wide(world, operation, algorithm):
+    """No Config asks for a tile of two blocks, and the interpreter's menu has none."""
+    for split_k, width in [(1, 48), (2, 80)]:
+        with mock.patch.object(
+            tiles, "_menu", return_value=[tiles.Tile(32, 32, 32), tiles.Tile(32, width, 32, 9)]
+        ):
+            world._launcher.decisions.clear()
+            forget_calls(world)
+            config = tw.Config(split_k=split_k, group_m=2, gemm_sms=2)
+            check(
+                world,
+                operation,
+                algorithm,
+                (37, 72),
+                2 * width - 8,
+                bias=True,
+                config=config,
+                lay_b=by_columns,
+            )
+        if OPS[operation].algorithms[algorithm].any_width:
+            assert world._launcher.last_choice.config.block_n == width
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("operation", "algorithm"), FUSED)
+def test_every_algorithm_is_right_with_tiles_of_two_blocks(ranks, operation, algorithm):
+    ranks(2).run(wide, operation, algorithm)
 
 
 def normal(world, *shape, seed=0):

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
     @property
     def is_handshake(self):
-        return any(function == "_handshake" for function, _, _ in self.calls)
+        return any(function.endswith("_handshake") for function, _, _ in self.calls)
 
     def __str__(self):
         path = " > ".join(f"{function}:{line}" for function, _, line in self.calls)

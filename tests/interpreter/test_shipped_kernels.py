@@ -8,6 +8,7 @@ import pytest
 import tilewire as tw
 from tests import test_matmuls
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
+from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops.matmul import matmul_all_reduce
 
@@ -29,10 +30,12 @@ def test_calls_back_to_back(ranks, operation, algorithm):
 
 def summing_in_place(world):
     """As on Hopper. An ordinary output stands for one that peers hold at another offset."""
+    forget_calls(world)
     with mock.patch.object(matmul_all_reduce, "_sums_in_place", return_value=True) as asked:
         back_to_back(world, "matmul_all_reduce", "two_shot")
         for symmetric in (False, True):
             test_matmuls.check(world, "matmul_all_reduce", "two_shot", (222, 32), 64, symmetric_out=symmetric)
+    forget_calls(world)
     return asked.call_count
 
 

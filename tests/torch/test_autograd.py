@@ -1,6 +1,7 @@
 """Each operation's gradients, against torch's for the same computation on one device."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -210,11 +211,11 @@ def test_backward_passes_use_the_matching_fused_operation(run, case, backward):
 
 def call_without_gradients(world):
     x = random(world, TOKENS, WIDTH)
-    with Operators() as operators:
+    with mock.patch.object(OPS["all_reduce"], "operator") as operator:
         tw.all_reduce(x, world)
         with torch.no_grad():
             tw.all_reduce(x.requires_grad_(), world)
-    return operators.seen
+    return operator.call_args_list
 
 
 @pytest.mark.cpu

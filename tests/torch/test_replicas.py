@@ -26,6 +26,7 @@ def refusals(world):
         ):
             tw.nn.parallelize(model, world, MLP_PLAN)
         assert type(model.up) is nn.Linear
+    torch.manual_seed(world.rank)
     for layer in (tw.nn.ColumnParallelLinear, tw.nn.RowParallelLinear):
         with pytest.raises(ValueError, match="different values of weight"):
             layer.from_linear(nn.Linear(8, 8), world)

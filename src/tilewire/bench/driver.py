@@ -17,11 +17,23 @@ from tilewire.bench.options import Options
 from tilewire.bench.results import Result, blank_result
 from tilewire.bench.traces import is_traced, trace_path
 from tilewire.bench.workload import Contenders, Figures, Timings, Workload
+from tilewire.ops.matmul.common import vendor_can_run
 from tilewire.runtime import Contender, Stopwatch, Timing, World, compare_times, time_once
 
 _REPETITIONS_TO_PICK = 5
 
 Verdict = dict[str, bool]  # by check: whether it held on every rank
+
+
+@contextlib.contextmanager
+def _on_the_whole_card(world: World) -> Iterator[None]:
+    """For references, where a partition is too small for cuBLAS. No rank has work queued."""
+    if vendor_can_run(world._launcher):
+        yield
+        return
+    with torch.cuda.Stream() as stream:
+        yield
+        stream.synchronize()
 
 
 def measure(world: World, options: Options) -> Result:
@@ -84,7 +96,9 @@ class _Trial:
     def _validate(self, contenders: Contenders) -> dict[str, Verdict]:
         if not self._options.validate:
             return {}
-        world, checks = self._world, self._workload.checks(self._fill())
+        world, inputs = self._world, self._fill()
+        with _on_the_whole_card(world):
+            checks = self._workload.checks(inputs)
         verdicts: dict[str, Verdict] = {name: {} for name in contenders}
         for name, contender in contenders.items():
             for check in checks:

@@ -135,7 +135,7 @@ class Operation(Workload):
         def subject(algorithm: str) -> Contender:
             return lambda _: self.call(algorithm=algorithm, config=config)
 
-        every = usable_algorithms(self.world, self.operation, self.x)
+        every = usable_algorithms(self.world, self.operation, self.message)
         asked = (every if name == "all" else [name] for name in self.options.algorithm.split(","))
         return {name: subject(name) for names in asked for name in names}
 
@@ -148,7 +148,7 @@ class Operation(Workload):
 
 
 def usable_algorithms(world: World, operation: str, x: torch.Tensor) -> list[str]:
-    """For a sum, with `x` as the first input."""
+    """For a sum, where `x` is what the ranks exchange."""
     problem = Problem(OPS[operation], x.dtype, (x.shape,), (("op", "sum"),), outputs=())
     return [*usable(problem, Config(), world._launcher)]
 

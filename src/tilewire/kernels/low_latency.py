@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 
 from tilewire.kernels.chunks import padded
-from tilewire.kernels.protocol import LOW_HALF, begin, kernel, poison, relaxed_handshake, retire
+from tilewire.kernels.protocol import (
+    LOW_HALF,
+    begin,
+    end_relaxed_handshake,
+    kernel,
+    poison,
+    retire,
+    start_relaxed_handshake,
+)
 from tilewire.kernels.reduction import combine, conclude, widen
 from tilewire.language import remote, span_begin, span_end
 from tilewire.language.signals import spin
@@ -29,6 +37,36 @@ def _pack(x, packet, count):
 
 
 @triton.jit
+def pack_rows(block):
+    """The data of the packets that hold each row of `block`."""
+    if block.dtype.primitive_bitwidth == 32:
+        bits = block.to(tl.uint32, bitcast=True)
+    else:
+        low, high = tl.split(
+            block.to(tl.uint16, bitcast=True).reshape(block.shape[0], block.shape[1] // 2, 2)
+        )
+        bits = high.to(tl.uint32) << 16 | low.to(tl.uint32)
+    return bits
+
+
+@triton.jit
+def _tag(call):
+    return (call.number | 2**31) << 32
+
+
+@triton.jit
+def row_of(call, buffers, sender, capacity):
+    return buffers + (call.number % 2 * call.ranks + sender) * capacity
+
+
+@triton.jit
+def send(call, places, bits, mask):
+    atomic_store(
+        places, tl.broadcast_to(_tag(call) | bits.to(tl.int64), places.shape), mask, "relaxed", "sys"
+    )
+
+
+@triton.jit
 def _reduce_rows(bits, out, SHIFT: tl.constexpr, OP: tl.constexpr, RANKS: tl.constexpr):
     """Each thread holds whole columns, so picking a row costs nothing."""
     for peer in tl.static_range(RANKS):
@@ -38,6 +76,31 @@ def _reduce_rows(bits, out, SHIFT: tl.constexpr, OP: tl.constexpr, RANKS: tl.con
         x = widen(row.to(out.dtype.element_ty, bitcast=True), OP, RANKS)
         total = x if peer == 0 else combine(total, x, OP)  # noqa: F821 (0 + -0.0 would lose the sign)
     return conclude(total, OP, RANKS)
+
+
+@triton.jit
+def reduce_packets(call, x, out, buffers, count, OP, RANKS, CAPACITY, BLOCK):
+    """End the call. Our own part is `x`, or if that is None it comes in packets like the others."""
+    PER_PACKET: tl.constexpr = 32 // out.dtype.element_ty.primitive_bitwidth
+    rows, packets = tl.arange(0, padded(RANKS))[:, None], tl.cdiv(count, PER_PACKET)
+    senders = rows < RANKS if x is None else (rows < RANKS) & (rows != call.me)
+    ok = end_relaxed_handshake(call)
+    timed = span_begin(call.peers)
+    for first in range(call.program * BLOCK, packets, call.programs * BLOCK):
+        packet = first + tl.arange(0, BLOCK)
+        own = 0 if x is None else _pack(x, packet[None, :], count)
+        inbox = row_of(call, buffers, rows, CAPACITY) + packet[None, :]
+        tags, expected = tl.broadcast_to(_tag(call), inbox.shape), senders & (packet[None, :] < packets) & ok
+        arrived, words = spin(inbox, tags, expected, call.peers, "relaxed", "sys", True)
+        ok &= arrived
+        bits = tl.where(senders, (words & LOW_HALF).to(tl.uint32), own)
+        for part in tl.static_range(PER_PACKET):
+            at = PER_PACKET * packet + part
+            tl.store(out + at, _reduce_rows(bits, out, 16 * part, OP, RANKS), mask=at < count)
+    span_end(timed, call.peers, "comm", "reduce")
+    if not ok:
+        poison(out, count)
+    retire(call)
 
 
 @kernel
@@ -53,37 +116,19 @@ def tilewire_all_reduce_low_latency(
     CAPACITY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    PER_PACKET: tl.constexpr = 32 // x.dtype.element_ty.primitive_bitwidth
     rows = tl.arange(0, padded(RANKS))[:, None]
     theirs = remote(buffers, tl.minimum(rows, RANKS - 1), peers)  # first, so that its load hides in `begin`
     call = begin(peers, launch_token)
-    packets, others = tl.cdiv(count, PER_PACKET), (rows < RANKS) & (rows != call.me)
-    tag, turn = (call.number | 2**31) << 32, call.number % 2 * (RANKS * CAPACITY)
-
-    timed = span_begin(peers)
-    inboxes = theirs + turn + call.me * CAPACITY
+    packets = tl.cdiv(count, 32 // x.dtype.element_ty.primitive_bitwidth)
+    timed, inboxes = span_begin(peers), row_of(call, theirs, call.me, CAPACITY)
     for first in range(call.program * BLOCK, packets, call.programs * BLOCK):
         packet = first + tl.arange(0, BLOCK)[None, :]
-        words = tl.broadcast_to(tag | _pack(x, packet, count).to(tl.int64), (padded(RANKS), BLOCK))
-        atomic_store(inboxes + packet, words, others & (packet < packets), "relaxed", "sys")
-    span_end(timed, peers, "comm", "send")
-
-    ok = relaxed_handshake(call)
-    timed = span_begin(peers)
-    for first in range(call.program * BLOCK, packets, call.programs * BLOCK):
-        packet = first + tl.arange(0, BLOCK)
-        own = _pack(x, packet[None, :], count)
-        inbox = buffers + turn + rows * CAPACITY + packet[None, :]
-        expected = others & (packet[None, :] < packets) & ok
-        arrived, words = spin(
-            inbox, tl.broadcast_to(tag, inbox.shape), expected, peers, "relaxed", "sys", True
+        send(
+            call,
+            inboxes + packet,
+            _pack(x, packet, count),
+            (rows < RANKS) & (rows != call.me) & (packet < packets),
         )
-        ok &= arrived
-        bits = tl.where(others, (words & LOW_HALF).to(tl.uint32), own)
-        for part in tl.static_range(PER_PACKET):
-            at = PER_PACKET * packet + part
-            tl.store(out + at, _reduce_rows(bits, out, 16 * part, OP, RANKS), mask=at < count)
-    span_end(timed, peers, "comm", "reduce")
-    if not ok:
-        poison(out, count)
-    retire(call)
+    span_end(timed, peers, "comm", "send")
+    start_relaxed_handshake(call)
+    reduce_packets(call, x, out, buffers, count, OP, RANKS, CAPACITY, BLOCK)

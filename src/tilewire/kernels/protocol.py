@@ -83,19 +83,29 @@ def _messages(call):
 
 
 @triton.jit
-def _handshake(call, source_offset, target_offset, ORDERED: tl.constexpr):
+def _own_message(call, source_offset, target_offset):
+    """A thread for each word of each rank's message: its index, rank and field, and what we send there."""
     WORDS: tl.constexpr = layout.MAX_RANKS * layout.HANDSHAKE_WORDS
     index = tl.arange(0, WORDS if threads() < WORDS else threads())
     peer, field = index // layout.HANDSHAKE_WORDS, index % layout.HANDSHAKE_WORDS
-    present = (peer < call.ranks) & (field < 3)
     content = tl.where(field == 0, call.signature, tl.where(field == 1, source_offset, target_offset))
-    mine = call.number << 32 | content & LOW_HALF
-    messages = _messages(call)
-    finished = tl.load(word(call.peers, layout.FINISHED), volatile=True) >> layout.SEQUENCE_BITS
+    return index, peer, field, (peer < call.ranks) & (field < 3), call.number << 32 | content & LOW_HALF
+
+
+@triton.jit
+def _send_handshake(call, source_offset, target_offset, ORDERED: tl.constexpr):
     if call.program == 0:
-        own = messages + call.me * layout.HANDSHAKE_WORDS + field
+        _, peer, field, present, mine = _own_message(call, source_offset, target_offset)
+        own = _messages(call) + call.me * layout.HANDSHAKE_WORDS + field
         on_peers = remote(own, tl.minimum(peer, call.ranks - 1), call.peers)
         atomic_store(on_peers, mine, present & call.ok, "release" if ORDERED else "relaxed", "sys")
+
+
+@triton.jit
+def _wait_handshake(call, source_offset, target_offset, ORDERED: tl.constexpr):
+    index, peer, field, present, mine = _own_message(call, source_offset, target_offset)
+    messages = _messages(call)
+    finished = tl.load(word(call.peers, layout.FINISHED), volatile=True) >> layout.SEQUENCE_BITS
     SEM: tl.constexpr = "acquire" if ORDERED else "relaxed"
     arrived, theirs = spin(messages + index, mine, present, call.peers, SEM, "sys", True, "wait to begin")
 
@@ -112,7 +122,8 @@ def _handshake(call, source_offset, target_offset, ORDERED: tl.constexpr):
 @triton.jit
 def handshake(call, source_offset, target_offset):
     """Whether all ranks make this call, and whether its input and its output are symmetric on all of them."""
-    agreed, same_source, same_target = _handshake(call, source_offset, target_offset, True)
+    _send_handshake(call, source_offset, target_offset, True)
+    agreed, same_source, same_target = _wait_handshake(call, source_offset, target_offset, True)
     return (
         agreed,
         same_source & (source_offset != NOT_SYMMETRIC),
@@ -121,9 +132,14 @@ def handshake(call, source_offset, target_offset):
 
 
 @triton.jit
-def relaxed_handshake(call):
-    """`handshake` for a call that lets no peer read its memory, and so has nothing to release."""
-    agreed, _, _ = _handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
+def start_relaxed_handshake(call):
+    """For a call that lets no peer read its memory, and so has nothing to release."""
+    _send_handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
+
+
+@triton.jit
+def end_relaxed_handshake(call):
+    agreed, _, _ = _wait_handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC, False)
     return agreed
 
 

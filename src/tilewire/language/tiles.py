@@ -1,5 +1,7 @@
 """The tile order and the GEMM loop that every fused kernel shares."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 
@@ -31,6 +33,45 @@ def _load_block(matrix, batch, row, column, TRANSPOSED: tl.constexpr):
     return block
 
 
+@triton.constexpr_function
+def _extent(block_shape: Sequence[int], dim: int, transposed: bool) -> int:
+    """Of a block's rows (0) or columns (1)."""
+    return block_shape[len(block_shape) - 2 + (dim != transposed)]
+
+
+@triton.jit
+def gemm_tiles(
+    a, bs, row, column, k, A_T: tl.constexpr, B_T: tl.constexpr, PRECISION: tl.constexpr, batch, k_start
+):
+    """`gemm_tile` for one or two descriptors of `b`, whose tiles lie side by side and share the loads of `a`.
+
+    Triton's blocks are powers of two, so this is how a tile gets a width such as 160.
+    """
+    BLOCK_M: tl.constexpr = _extent(a.block_shape, 0, A_T)
+    BLOCK_K: tl.constexpr = _extent(a.block_shape, 1, A_T)
+    FIRST_N: tl.constexpr = _extent(bs[0].block_shape, 1, B_T)
+    # Hopper's tensor cores take 64 rows or more but as few as 8 columns, so a flat tile is made transposed.
+    SWAP: tl.constexpr = BLOCK_M < 64 and FIRST_N >= 64 and len(bs) == 1
+    totals = (tl.zeros((FIRST_N, BLOCK_M) if SWAP else (BLOCK_M, FIRST_N), tl.float32),)
+    if len(bs) == 2:
+        totals += (tl.zeros((BLOCK_M, _extent(bs[1].block_shape, 1, B_T)), tl.float32),)
+    steps = tl.cdiv(k, BLOCK_K)
+    tl.assume(steps > 0)  # a path round the loop would make ptxas serialise the tensor cores' instructions
+    for step in range(steps):
+        left, rights, sums = _load_block(a, batch, row, k_start + step * BLOCK_K, A_T), (), ()
+        for i in tl.static_range(len(bs)):
+            rights += (_load_block(bs[i], batch, k_start + step * BLOCK_K, column + i * FIRST_N, B_T),)
+        for i in tl.static_range(len(bs)):
+            if SWAP:
+                sums += (tl.dot(rights[i].T, left.T, totals[i], input_precision=PRECISION),)
+            else:
+                sums += (tl.dot(left, rights[i], totals[i], input_precision=PRECISION),)
+        totals = sums
+    if SWAP:
+        totals = (totals[0].T,)
+    return totals
+
+
 @triton.jit
 def gemm_tile(
     a,
@@ -52,23 +93,4 @@ def gemm_tile(
     `precision` is `tl.dot`'s, for fp32. For split-K, the sum runs over the `k` elements from `k_start`, in
     whole blocks.
     """
-    A_LAST: tl.constexpr = len(a.block_shape) - 1
-    B_LAST: tl.constexpr = len(b.block_shape) - 1
-    BLOCK_M: tl.constexpr = a.block_shape[A_LAST if a_transposed else A_LAST - 1]
-    BLOCK_K: tl.constexpr = a.block_shape[A_LAST - 1 if a_transposed else A_LAST]
-    BLOCK_N: tl.constexpr = b.block_shape[B_LAST - 1 if b_transposed else B_LAST]
-    # Hopper's tensor cores take 64 rows or more but as few as 8 columns, so a flat tile is made transposed.
-    SWAP: tl.constexpr = BLOCK_M < 64 and BLOCK_N >= 64
-    total = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
-    steps = tl.cdiv(k, BLOCK_K)
-    tl.assume(steps > 0)  # a path round the loop would make ptxas serialise the tensor cores' instructions
-    for step in range(steps):
-        left = _load_block(a, batch, row, k_start + step * BLOCK_K, a_transposed)
-        right = _load_block(b, batch, k_start + step * BLOCK_K, column, b_transposed)
-        if SWAP:
-            total = tl.dot(right.T, left.T, total, input_precision=precision)
-        else:
-            total = tl.dot(left, right, total, input_precision=precision)
-    if SWAP:
-        total = total.T
-    return total
+    return gemm_tiles(a, (b,), row, column, k, a_transposed, b_transposed, precision, batch, k_start)[0]

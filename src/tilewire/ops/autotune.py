@@ -12,6 +12,7 @@ from tilewire.ops.core.work import Work
 from tilewire.ops.transport.hierarchical import flat
 from tilewire.ops.tuning.choice import Choice
 from tilewire.ops.tuning.cost_model import automatic
+from tilewire.ops.tuning.tiles import first_block
 from tilewire.runtime import World, compare_times, save_winner
 
 _REPEATS = 15
@@ -98,5 +99,5 @@ def _neighbours(choice: Choice) -> list[Config]:
     configs = [Config(comm_sms=max(1, settled.comm_sms // divisor)) for divisor in (2, 4)]
     if problem.gemm and not problem.op.algorithms[choice.algorithm].vendor_gemm:
         configs += [Config(group_m=settled.group_m * 2), Config(group_m=max(1, settled.group_m // 2))]
-        configs.append(Config(block_n=settled.block_n // 2))
+        configs.append(Config(block_n=first_block(settled.block_n) // 2))
     return list(dict.fromkeys(configs))

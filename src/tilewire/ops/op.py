@@ -130,6 +130,7 @@ class Placement(Enum):
 
     IN_TURN = auto()  # each kernel has them all
     ONE_KERNEL = auto()  # the programs that multiply also communicate
+    ONE_WAVE = auto()  # and wait for each other, so that all must be resident
     SHARED_SMS = auto()  # two kernels run on each SM, where programmatic dependent launch allows that
     SEPARATE_SMS = auto()
 
@@ -151,6 +152,7 @@ class Algorithm:
     deterministic: bool = True
     vendor_gemm: bool = False
     splits_k: bool = True
+    any_width: bool = True  # of tiles, and not only powers of two
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ from tilewire.bench.workloads.fused import default_shape, tflops
 from tilewire.ops.config import KernelConfig
 from tilewire.ops.matmul.gemm import Gemm
 from tilewire.ops.tuning.heuristics import MAX_PROGRAMS
+from tilewire.ops.tuning.tiles import first_block
 from tilewire.runtime import Contender, Launch, LaunchPlan, Phases, PlanBuilder, Stopwatch, plan_launch
 
 _GEMM, _COMM = "gemm", "communication"
@@ -116,13 +117,13 @@ class Independent(Workload):
     def _transfer(self, settled: KernelConfig, *, primary: bool = False) -> _Kernel:
         x, full_vector = self.exchange.sent, 16 // self.dtype.itemsize
         vector = 1 if x.shape[1] % full_vector else full_vector
-        strip = _WARPS * 32 * self.vectors_in_flight * vector
+        block_n, strip = first_block(settled.block_n), _WARPS * 32 * self.vectors_in_flight * vector
         constants = {
             "RANKS": self.world.size,
             "IN_RUNS": self.options.distribution == 1,
             "BLOCK_M": settled.block_m,
-            "BLOCK_N": settled.block_n,
-            "ROWS": min(settled.block_m, strip // settled.block_n),
+            "BLOCK_N": block_n,
+            "ROWS": min(settled.block_m, strip // block_n),
             "VECTOR": vector,
             "num_warps": _WARPS,
             "num_stages": 1,

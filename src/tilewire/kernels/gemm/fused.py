@@ -7,6 +7,7 @@ from tilewire.kernels.all_gather import all_gather
 from tilewire.kernels.gemm.mainloop import Weights, multiply
 from tilewire.kernels.gemm.schedule import locate, with_vector_rows
 from tilewire.kernels.gemm.variants import Product, as_given, store, store_and_signal, window
+from tilewire.kernels.low_latency import pack_rows, reduce_packets, row_of, send
 from tilewire.kernels.protocol import (
     NOT_SYMMETRIC,
     begin,
@@ -16,6 +17,7 @@ from tilewire.kernels.protocol import (
     kernel,
     signal_peers,
     source_of,
+    start_relaxed_handshake,
     wait_peers,
 )
 from tilewire.language import remote, span_begin, span_end
@@ -32,7 +34,8 @@ def _fill_own_tiles(call, schedule, dst, src, stride, SPEC):
 
 
 @triton.jit
-def _add_to_all(call, schedule, sums, total, unit, complete, timed):
+def _add_to_all(call, schedule, sums, totals, unit, complete, timed):
+    (total,) = totals
     span_end(timed, call.peers, "compute", "multiply", unit.tile)
     timed, partial = span_begin(call.peers), total.to(sums.dtype.element_ty)
     at, mask = window(schedule, unit.row, unit.column, schedule.n, total.shape[0], total.shape[1])
@@ -77,7 +80,53 @@ def tilewire_fused_gemm_atomic(
 
 
 @triton.jit
-def _store_to_all(call, schedule, outputs, total, unit, complete, timed):
+def _send_packets(call, schedule, inboxes, totals, unit, complete, timed):
+    (total,) = totals
+    buffers, out, capacity = inboxes
+    span_end(timed, call.peers, "compute", "multiply", unit.tile)
+    if complete:
+        timed, bits = span_begin(call.peers), pack_rows(total.to(out.dtype.element_ty))
+        PER_PACKET: tl.constexpr = total.shape[1] // bits.shape[1]
+        rows = unit.row + tl.arange(0, bits.shape[0])[:, None]
+        columns = unit.column // PER_PACKET + tl.arange(0, bits.shape[1])[None, :]
+        mask = (rows < schedule.m) & (columns < schedule.n // PER_PACKET)
+        own = row_of(call, buffers, call.me, capacity)
+        for distance in range(call.ranks):
+            theirs = remote(own, (call.me + distance + 1) % call.ranks, call.peers)
+            send(call, theirs + rows * (schedule.n // PER_PACKET) + columns, bits, mask)
+        span_end(timed, call.peers, "comm", "send", unit.tile)
+
+
+@kernel
+def tilewire_fused_gemm_low_latency(
+    a,
+    b,
+    bias,
+    partials,
+    out,
+    buffers,
+    schedule,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+    RANKS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Send each tile to every rank, this one too, as LL packets. Then add up a share of all that arrive.
+
+    Programs wait for each other's tiles, so all of them must be resident.
+    """
+    call = begin(peers, launch_token)
+    start_relaxed_handshake(call)
+    weights, inboxes = Weights(b, None, bias, partials), (buffers, out, CAPACITY)
+    multiply(call, schedule, a, weights, inboxes, SPEC, as_given, _send_packets, True)
+    reduce_packets(call, None, out, buffers, schedule.m * schedule.n, "sum", RANKS, CAPACITY, BLOCK)
+
+
+@triton.jit
+def _store_to_all(call, schedule, outputs, totals, unit, complete, timed):
+    (total,) = totals
     span_end(timed, call.peers, "compute", "multiply", unit.tile)
     own, symmetric = outputs
     timed, values = span_begin(call.peers), total.to(own.dtype.element_ty)
@@ -129,7 +178,7 @@ def tilewire_fused_gemm_scatter(
 def tilewire_fused_gemm_specialized(
     a,
     b,
-    half_b,
+    narrow_b,
     bias,
     partials,
     c,
@@ -154,7 +203,7 @@ def tilewire_fused_gemm_specialized(
     program, producers = tl.program_id(0), schedule.programs
     if program < producers:
         call = begin_as(peers, launch_token, program, producers)
-        weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+        weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
         multiply(call, schedule, a, weights, product, SPEC, as_given, store_and_signal, True)
     else:
         call = begin_as(peers, launch_token, program - producers, tl.num_programs(0) - producers)
@@ -176,7 +225,7 @@ def _from_its_owner(call, schedule, a, unit, SPEC):
 def tilewire_fused_gemm_pull(
     x,
     b,
-    half_b,
+    narrow_b,
     bias,
     partials,
     c,
@@ -199,7 +248,7 @@ def tilewire_fused_gemm_pull(
     agreed, _, _ = handshake(call, x_offset, NOT_SYMMETRIC)
     if agreed:
         fence_descriptor_loads()
-        weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+        weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
         multiply(call, schedule, (x, row_size), weights, product, SPEC, _from_its_owner, store, False)
         finish_descriptor_stores()
     finish(call, out, out_count)

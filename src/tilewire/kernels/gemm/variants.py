@@ -48,30 +48,40 @@ def _store_block(schedule, product, total, unit, column):
 
 
 @triton.jit
-def _store(schedule, product, total, unit):
-    """A descriptor takes a tile in halves, which leaves shared memory for another stage."""
-    if product.segment_stride is None and product.c.block_shape[2] < total.shape[1]:
-        HALF: tl.constexpr = total.shape[1] // 2
-        left, right = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
-        _store_block(schedule, product, left, unit, unit.column)
-        _store_block(schedule, product, right, unit, unit.column + HALF)
-    else:
-        _store_block(schedule, product, total, unit, unit.column)
+def _store_in_strips(schedule, product, total, unit, column):
+    """A descriptor's block is narrower than a tile, which leaves shared memory for another stage."""
+    strips = (total,)
+    for _ in tl.static_range(2 if product.segment_stride is None else 0):
+        if product.c.block_shape[2] < strips[0].shape[1]:
+            halves = ()
+            for i in tl.static_range(len(strips)):
+                pairs = tl.reshape(strips[i], (total.shape[0], 2, strips[i].shape[1] // 2))
+                left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
+                halves += (left, right)
+            strips = halves
+    for i in tl.static_range(len(strips)):
+        _store_block(schedule, product, strips[i], unit, column + i * strips[i].shape[1])
 
 
 @triton.jit
-def store(call, schedule, product, total, unit, complete, timed):
+def _store(schedule, product, totals, unit):
+    for i in tl.static_range(len(totals)):
+        _store_in_strips(schedule, product, totals[i], unit, unit.column + i * totals[0].shape[1])
+
+
+@triton.jit
+def store(call, schedule, product, totals, unit, complete, timed):
     if complete:
-        _store(schedule, product, total, unit)
+        _store(schedule, product, totals, unit)
     span_end(timed, call.peers, "compute", "multiply", unit.tile)
 
 
 @triton.jit
-def store_and_signal(call, schedule, product, total, unit, complete, timed):
+def store_and_signal(call, schedule, product, totals, unit, complete, timed):
     """Signal how many of this program's units are in memory."""
     finish_descriptor_stores()  # those of the unit before, which have had time, so this does not stall
     if complete:
-        _store(schedule, product, total, unit)
+        _store(schedule, product, totals, unit)
     at_once = (schedule.signals_at_once != 0) | (unit.index + schedule.programs >= schedule.full_width_units)
     if at_once:
         finish_descriptor_stores()
@@ -83,7 +93,7 @@ def store_and_signal(call, schedule, product, total, unit, complete, timed):
 def tilewire_gemm(
     a,
     b,
-    half_b,
+    narrow_b,
     bias,
     partials,
     c,
@@ -95,7 +105,7 @@ def tilewire_gemm(
 ):
     """It is no call of the world and takes no sequence number, so it may run on some ranks only."""
     call = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
-    weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+    weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
     multiply(call, schedule, a, weights, product, SPEC, as_given, store, True)
 
 
@@ -103,7 +113,7 @@ def tilewire_gemm(
 def tilewire_gemm_producer(
     a,
     b,
-    half_b,
+    narrow_b,
     bias,
     partials,
     c,
@@ -114,7 +124,7 @@ def tilewire_gemm_producer(
     SPEC: tl.constexpr,
 ):
     launch_dependents()
-    weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+    weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
     multiply(
         begin(peers, launch_token), schedule, a, weights, product, SPEC, as_given, store_and_signal, True
     )
@@ -124,7 +134,7 @@ def tilewire_gemm_producer(
 def tilewire_gemm_consumer(
     a,
     b,
-    half_b,
+    narrow_b,
     bias,
     partials,
     c,
@@ -135,7 +145,7 @@ def tilewire_gemm_consumer(
     launch_token: tl.int64,
     SPEC: tl.constexpr,
 ):
-    weights, product = Weights(b, half_b, bias, partials), Product(c, segment_stride)
+    weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
     multiply(
         begin(peers, launch_token),
         schedule,

@@ -92,20 +92,20 @@ def _ring(plan: Plan, x: Tensor, out: Tensor, op: str) -> None:
     )
 
 
+def low_latency_constants(machine: Machine, warps: int) -> dict[str, Any]:
+    block = 2048 if machine.hardware.arch == "cpu" else 64 * warps
+    return {"RANKS": machine.size, "CAPACITY": PACKETS_PER_PEER, "BLOCK": block, "num_warps": warps}
+
+
 def _low_latency(plan: Plan, x: Tensor, out: Tensor, op: str) -> None:
-    block = 2048 if plan.hardware.arch == "cpu" else 64 * _LOW_LATENCY_WARPS
     constants = {
         "OP": reduction.kernel_op(op, x),
-        "RANKS": plan.size,
-        "CAPACITY": PACKETS_PER_PEER,
-        "BLOCK": block,
+        **low_latency_constants(plan, _LOW_LATENCY_WARPS),
+        "num_stages": 1,
     }
-    constants |= {"num_warps": _LOW_LATENCY_WARPS, "num_stages": 1}
-    programs, args = (
-        min(plan.config.comm_sms, cdiv(x.nbytes, 4 * block)),
-        (plan.dense(x), out, plan.packet_buffers()),
-    )
-    plan.call(Launch(tilewire_all_reduce_low_latency, programs, (*args, x.numel()), constants))
+    programs = min(plan.config.comm_sms, cdiv(x.nbytes, 4 * constants["BLOCK"]))
+    args = (plan.dense(x), out, plan.packet_buffers(), x.numel())
+    plan.call(Launch(tilewire_all_reduce_low_latency, programs, args, constants))
 
 
 def needs_small_message(problem: Problem, machine: Machine) -> str | None:

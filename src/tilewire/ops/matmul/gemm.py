@@ -12,7 +12,7 @@ from tilewire.ops.config import KernelConfig
 from tilewire.ops.matmul.descriptors import descriptor_strides, operand
 from tilewire.ops.op import GemmShape, cdiv
 from tilewire.ops.transport import chunks
-from tilewire.ops.tuning.tiles import MAX_SPLIT_TILES, has_half_tiles
+from tilewire.ops.tuning.tiles import MAX_SPLIT_TILES, first_block, has_half_tiles
 from tilewire.runtime import Launch, PlanBuilder, describe
 
 _LONG_K = 6144
@@ -46,7 +46,9 @@ def schedule_tiles(
     last_wave = tiles % config.gemm_sms
     halved = (
         last_wave
-        if halves and has_half_tiles(config.block_m, splits) and 2 * last_wave <= config.gemm_sms
+        if halves
+        and has_half_tiles(config.block_m, config.block_n, splits)
+        and 2 * last_wave <= config.gemm_sms
         else 0
     )
     full_width_units, units = (tiles - halved) * splits, (tiles + halved) * splits
@@ -105,7 +107,7 @@ class Gemm:
             slow_link=plan.link == "host",
         )
         self.a, a_transposed = operand(plan, a, (config.block_m, config.block_k))
-        self.b, b_transposed = operand(plan, b, (config.block_k, config.block_n))
+        self.b, b_transposed = operand(plan, b, (config.block_k, first_block(config.block_n)))
         self.bias = bias
         if bias is not None and (bias.stride(0) != 1 or bias.is_neg()):
             self.bias = plan.empty(bias.shape, bias.dtype)
@@ -115,22 +117,23 @@ class Gemm:
         )
         self.constants = {"SPEC": self._spec, "num_warps": config.num_warps, "num_stages": config.num_stages}
 
+    def partials(self) -> Tensor | None:
+        shape = (self.schedule.units, self._config.block_m, self._config.block_n)
+        return self._plan.empty(shape, torch.float32) if self.schedule.splits > 1 else None
+
     def arguments(self, c: Tensor) -> tuple[Any, ...]:
         """What the kernels take after `a`, for a product `c` of [segments, m, n]."""
-        config, schedule, half = self._config, self.schedule, self._config.block_n // 2
-        half_b = partials = None
-        if has_half_tiles(config.block_m, schedule.splits):
-            block = [half, config.block_k] if self._spec.b_transposed else [config.block_k, half]
-            half_b = describe(self.b.base, self.b.shape, self.b.strides, block)
-        if schedule.splits > 1:
-            partials = self._plan.empty((schedule.units, config.block_m, config.block_n), torch.float32)
+        (block_m, block_n, block_k, *_), schedule = self._config, self.schedule
+        rest = block_n - first_block(block_n)
+        narrow, narrow_b = rest or block_n // 2, None
+        if rest or has_half_tiles(block_m, block_n, schedule.splits):
+            block = [narrow, block_k] if self._spec.b_transposed else [block_k, narrow]
+            narrow_b = describe(self.b.base, self.b.shape, self.b.strides, block)
         strides = descriptor_strides(c) if schedule.n * c.element_size() % 16 == 0 else None
         product = (
-            (describe(c, list(c.shape), strides, [1, config.block_m, half]), None)
-            if strides
-            else (c, c.stride(0))
+            (describe(c, list(c.shape), strides, [1, block_m, narrow]), None) if strides else (c, c.stride(0))
         )
-        return self.b, half_b, self.bias, partials, *product, schedule
+        return self.b, narrow_b, self.bias, self.partials(), *product, schedule
 
     def alone(self, c: Tensor) -> Launch:
         return Launch(tilewire_gemm, self.schedule.programs, (self.a, *self.arguments(c)), self.constants)

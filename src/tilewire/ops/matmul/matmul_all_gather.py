@@ -175,7 +175,11 @@ OP = register(
         algorithms={
             **common.in_turn(_in_turn, all_gather.ONE_SHOT),
             "epilogue": _fused(
-                _epilogue, cost=_epilogue_cost, placement=Placement.ONE_KERNEL, splits_k=False
+                _epilogue,
+                cost=_epilogue_cost,
+                placement=Placement.ONE_KERNEL,
+                splits_k=False,
+                any_width=False,
             ),
             "specialized": _fused(_specialized, placement=Placement.SEPARATE_SMS),
             "producer_consumer": _fused(_beside, placement=Placement.SEPARATE_SMS),

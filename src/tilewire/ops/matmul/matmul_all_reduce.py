@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewire.kernels.gemm.fused import tilewire_fused_gemm_atomic
+from tilewire.kernels.gemm.fused import tilewire_fused_gemm_atomic, tilewire_fused_gemm_low_latency
 from tilewire.ops.collectives import all_reduce
-from tilewire.ops.config import Config
+from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.core import Plan, Shaped, dispatch, register, shared
 from tilewire.ops.matmul import common
 from tilewire.ops.matmul.gemm import Gemm, precision
@@ -18,8 +18,8 @@ from tilewire.ops.op import Algorithm, GemmShape, Machine, Op, Placement, Proble
 from tilewire.ops.transport.copy_engine import Pipeline
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages
 from tilewire.ops.transport.ranges import ranges
-from tilewire.ops.tuning.cost_model import overlapping
-from tilewire.runtime import NOT_SYMMETRIC, World
+from tilewire.ops.tuning import cost_model
+from tilewire.runtime import NOT_SYMMETRIC, Launch, World
 
 _NAME = "matmul_all_reduce"
 
@@ -36,8 +36,8 @@ def matmul_all_reduce(
 ) -> Tensor:
     """The sum over ranks of `a @ b`, on every rank: (..., M, K/W) and (K/W, N) give (..., M, N).
 
-    `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "sequential", "one_shot", "two_shot",
-    "pipelined" and "atomic", whose rounding depends on timing.
+    `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "sequential", "low_latency",
+    "one_shot", "two_shot", "pipelined" and "atomic", whose rounding depends on timing.
     """
     result: Tensor = dispatch(OP, world, (a, b, bias), (), None if out is None else (out,), algorithm, config)
     return result
@@ -90,6 +90,27 @@ def _in_shots(shots: int, plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None,
     )
 
 
+def _low_latency(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if b.shape[1] * out.element_size() % 4:  # a packet would hold parts of two rows
+        return _in_turn(plan, a, b, bias, out)
+    gemm = _gemm(plan, common.as_matrix(plan, a), b, bias, halves=False)
+    args = (gemm.a, gemm.b, gemm.bias, gemm.partials(), out, plan.packet_buffers(), gemm.schedule)
+    constants = gemm.constants | all_reduce.low_latency_constants(plan, plan.config.num_warps)
+    return plan.call(Launch(tilewire_fused_gemm_low_latency, gemm.schedule.programs, args, constants))
+
+
+def _low_latency_cost(
+    problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine
+) -> float:
+    """The packets leave while the GEMM runs, and are added up after it, with no launch between."""
+    transfer = (
+        cost_model.transfer_time(problem, algorithm.traffic, config.gemm_sms, machine) - cost_model.LAUNCH
+    )
+    return cost_model.gemm_time(problem, algorithm, config, machine) + transfer * (
+        1 if machine.link == "host" else 0.5
+    )
+
+
 def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if not (piece := common.rows_in_workspace(plan, b.shape[1], out)):
         return _in_turn(plan, a, b, bias, out)
@@ -125,7 +146,7 @@ def multinode(levels: Hierarchy, a: Tensor, b: Tensor, bias: Tensor | None, out:
         yield multiply_then(levels, a[rows], b, bias, partial(all_reduce.across_nodes, levels, out=out[rows]))
 
 
-_fused = partial(Algorithm, cost=overlapping, placement=Placement.SHARED_SMS)
+_fused = partial(Algorithm, cost=cost_model.overlapping, placement=Placement.SHARED_SMS)
 
 OP = register(
     Op(
@@ -140,12 +161,21 @@ OP = register(
             "atomic": Algorithm(
                 _atomic,
                 all_reduce.ONE_SHOT,
-                overlapping,
+                cost_model.overlapping,
                 _needs_atomics,
                 Placement.ONE_KERNEL,
                 automatic=False,
                 deterministic=False,
                 splits_k=False,
+                any_width=False,
+            ),
+            "low_latency": Algorithm(
+                _low_latency,
+                all_reduce.LOW_LATENCY,
+                _low_latency_cost,
+                all_reduce.needs_small_message,
+                Placement.ONE_WAVE,
+                any_width=False,
             ),
             "one_shot": _fused(partial(_in_shots, 1), all_reduce.ONE_SHOT),
             "two_shot": _fused(partial(_in_shots, 2), all_reduce.TWO_SHOT),

@@ -75,11 +75,11 @@ def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: M
     if placement is Placement.IN_TURN:
         comm = movers if slow_link or interpreted else 2 * sms
         return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
-    one_kernel = machine.size == 1 or placement is Placement.ONE_KERNEL
+    one_kernel = machine.size == 1 or placement in (Placement.ONE_KERNEL, Placement.ONE_WAVE)
     if one_kernel or interpreted or (placement is Placement.SHARED_SMS and hardware.supports_pdl):
         if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
             movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
-        most = sms if gemm_waits and copies else MAX_PROGRAMS
+        most = sms if placement is Placement.ONE_WAVE or (gemm_waits and copies) else MAX_PROGRAMS
         return min(config.gemm_sms or sms, most), min(config.comm_sms or movers, MAX_PROGRAMS)
     comm = min(config.comm_sms or (1 if copies else max(1, sms // 8)), sms // 2)
     return min(config.gemm_sms or sms - comm, sms - comm if gemm_waits else MAX_PROGRAMS), comm
@@ -97,7 +97,7 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
     if problem.gemm is None:
         return KernelConfig(0, 0, 0, 0, 0, 0, 0, gemm_sms, comm_sms)
     shape, sms = gemm_shape(problem, algorithm, machine), min(gemm_sms, machine.hardware.sms)
-    tile, splits = choose_tile(problem, shape, config, sms, machine, may_split=algorithm.splits_k)
+    tile, splits = choose_tile(problem, algorithm, shape, config, sms, machine)
     over_slow_link = machine.link == "host" and not runs_alone(algorithm, machine)
     return KernelConfig(
         block_m=tile.m,

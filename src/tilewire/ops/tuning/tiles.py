@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tilewire.language import layout
 from tilewire.ops.config import Config
-from tilewire.ops.op import GemmShape, Machine, Problem, cdiv
+from tilewire.ops.op import Algorithm, GemmShape, Machine, Problem, cdiv
 
 MAX_SPLIT_TILES: int = layout.MAX_SPLIT_TILES.value
 
@@ -28,6 +28,7 @@ class Tile(NamedTuple):
 _MENU = (
     Tile(128, 256, 64),
     Tile(256, 128, 64, 0.92),
+    Tile(128, 160, 64, 0.9),
     Tile(128, 128, 64, 0.85),
     Tile(64, 128, 128, 0.7),
     Tile(64, 64, 128, 0.6),
@@ -43,9 +44,14 @@ def _menu(problem: Problem, machine: Machine) -> tuple[Tile, ...]:
     return _MENU if machine.hardware.supports_pdl else (Tile(128, 128, 64), Tile(64, 128, 64, 0.7))
 
 
-def has_half_tiles(block_m: int, splits: int) -> bool:
+def first_block(width: int) -> int:
+    """A tile is this power of two wide, and then perhaps a smaller one."""
+    return 1 << width.bit_length() - 1
+
+
+def has_half_tiles(block_m: int, block_n: int, splits: int) -> bool:
     """Whether the last wave's tiles may be halved, to give more SMs work."""
-    return block_m >= 64 and splits == 1
+    return block_m >= 64 and block_n == first_block(block_n) and splits == 1
 
 
 def gemm_seconds(
@@ -60,7 +66,7 @@ def gemm_seconds(
     unit = depth * max(2 * tile.m * tile.n / flops, (rows + tile.n) * itemsize / _SM_BYTES)
     unit += rows * tile.n * (itemsize if splits == 1 else 4) / _SM_BYTES
     units = segments * cdiv(m, tile.m) * cdiv(n, tile.n) * splits
-    waves = cdiv(2 * units, sms) / 2 if has_half_tiles(tile.m, splits) else cdiv(units, sms)
+    waves = cdiv(2 * units, sms) / 2 if has_half_tiles(tile.m, tile.n, splits) else cdiv(units, sms)
     reading = (segments * m * (k + n) + k * n) * itemsize / machine.speeds.memory
     adding = _SPLIT_SECONDS + splits * rows * tile.n * 4 / _SM_BYTES if splits > 1 else 0
     return _UNIT_SECONDS + max(waves * unit, reading) + adding
@@ -73,11 +79,11 @@ def tile_of(block_m: int, block_n: int, block_k: int, problem: Problem, machine:
 
 
 def choose_tile(
-    problem: Problem, shape: GemmShape, config: Config, sms: int, machine: Machine, *, may_split: bool
+    problem: Problem, algorithm: Algorithm, shape: GemmShape, config: Config, sms: int, machine: Machine
 ) -> tuple[Tile, int]:
     def splits_of(tile: Tile) -> set[int]:
         tiles = max(1, shape.segments * cdiv(shape.m, tile.m) * cdiv(shape.n, tile.n))
-        if not may_split or config.batch_invariant or tiles > MAX_SPLIT_TILES:
+        if not algorithm.splits_k or config.batch_invariant or tiles > MAX_SPLIT_TILES:
             return {1}
         if config.split_k or machine.hardware.arch == "cpu":
             return {config.split_k or 1}
@@ -88,6 +94,7 @@ def choose_tile(
             config.block_m or tile.m, config.block_n or tile.n, config.block_k or tile.k, problem, machine
         )
         for tile in _menu(problem, machine)
+        if algorithm.any_width or tile.n == first_block(tile.n)
     ]
     candidates = [(tile, splits) for tile in tiles for splits in sorted(splits_of(tile))]
     return min(candidates, key=lambda both: gemm_seconds(problem, shape, both[0], both[1], sms, machine))
