@@ -124,14 +124,14 @@ def shard_lookalikes(world):
     check_model(world, *with_twin(world, Latent(), plan | MLP_PLAN, True), sliced=False)
 
 
-def leave_it_open(world):
-    mlp = nn.ModuleDict({"up": nn.Linear(4, 8), "act": nn.PReLU(), "down": nn.Linear(8, 4)})
-    with pytest.warns(UserWarning, match="if ModuleDict.act acts between the shards"):
-        tw.nn.parallelize(mlp, world, MLP_PLAN)
+def learn_at_the_models_own_width(world):
+    mlp = LearningMlp()
+    mlp.up, mlp.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+    check_model(world, *with_twin(world, mlp, MLP_PLAN, False), sliced=False)
 
 
-def test_an_activation_whose_width_tells_nothing_is_pointed_out(run):
-    run(leave_it_open)
+def test_an_activation_whose_width_tells_nothing_gets_its_whole_gradient(run):
+    run(learn_at_the_models_own_width)
 
 
 def test_names_alone_decide_nothing(run):

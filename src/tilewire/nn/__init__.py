@@ -1,8 +1,11 @@
 """Tensor-parallel layers, and sharding a model that was written for one device."""
 
+from tilewire.nn import _wrappers  # noqa: F401 (it registers a hook)
 from tilewire.nn._clipping import clip_grad_norm_
-from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear, full_state_dict
+from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
+from tilewire.nn._loss import cross_entropy
 from tilewire.nn._parallelize import parallelize
+from tilewire.nn._state import full_state_dict
 from tilewire.nn._styles import Packed
 
 __all__ = [
@@ -10,6 +13,7 @@ __all__ = [
     "Packed",
     "RowParallelLinear",
     "clip_grad_norm_",
+    "cross_entropy",
     "full_state_dict",
     "parallelize",
 ]

@@ -1,22 +1,35 @@
 """Linear layers whose weight is divided among the ranks."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from tilewire import ops
-from tilewire.nn._operators import column_linear, local_linear
+from tilewire.nn import _mesh as meshes
+from tilewire.nn._layer import ParallelLayer
+from tilewire.nn._layout import Layout, Ranges, select
+from tilewire.nn._operators import all_gather_for_shards, column_linear, local_linear, summed
 from tilewire.nn._replicas import require_same_weights, share_generators
+from tilewire.nn._tokens import SEQUENCE, Tokens
 from tilewire.ops import Config
 from tilewire.ops.config import config_as_list, require_config
-from tilewire.ops.core import autocast, shared
+from tilewire.ops.core import autocast, own_slice, shared
 from tilewire.ops.matmul.common import vendor_can_run
 from tilewire.runtime import World, require_world
 
-SEQUENCE = -2  # the dimension of an activation that sequence parallelism splits
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's name for a `Linear` whose weight is stored transposed."""
+    return (type(module).__name__, type(module).__module__) == ("Conv1D", "transformers.pytorch_utils")
+
+
+def features(linear: nn.Module) -> tuple[int, int]:
+    """Those of the input and of the output."""
+    layer: Any = linear
+    return (layer.nx, layer.nf) if is_conv1d(linear) else (layer.in_features, layer.out_features)
 
 
 def _new_linear(
@@ -32,84 +45,72 @@ def _new_linear(
     return cast(nn.Linear, world._exchange("a new layer", drawn)[0])
 
 
-class _ParallelLinear(nn.Module, ABC):
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+class ParallelLinear(ParallelLayer, nn.Linear):
+    """It is a `Linear` so that libraries which look for those, such as peft, find it."""
 
-    def _adopt(self, linear: nn.Linear, world: World, sequence_parallel: bool, config: Config | None) -> None:
-        if not isinstance(linear, nn.Linear):
+    _ranges: Ranges  # this rank's features, of the side that is divided
+    _hf_tp_plan = "colwise_gather_output"  # peft then makes whole adapters, and leaves them to us
+
+    def _adopt_linear(
+        self, linear: Any, world: World, sequence_parallel: bool, config: Config | None, stays_whole: bool
+    ) -> None:
+        if not isinstance(linear, nn.Linear) and not is_conv1d(linear):
             raise TypeError(f"linear must be a torch.nn.Linear; got {type(linear)}")
-        require_world(world)
+        self._adopt(linear, world)
         require_config(type(self).__name__, config)
-        nn.Module.__init__(self)
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.world, self.sequence_parallel, self.config = world, sequence_parallel, config
+        self.in_features, self.out_features = features(linear)
+        self.sequence_parallel, self.config, self._tokens = sequence_parallel, config, Tokens(world)
+        self._is_transposed, self._stays_whole = is_conv1d(linear), stays_whole
         self._needs_our_gemm = bool(config and config.batch_invariant) or not vendor_can_run(world._launcher)
-        self._is_plain = world.size == 1 and config is None and not self._needs_our_gemm
-        self.train(linear.training)
-
-    @classmethod
-    def _of(cls, linear: nn.Linear, *how: Any) -> Self:
-        """This rank's share of `linear`, which the caller compares between ranks."""
-        layer = cls.__new__(cls)
-        layer._shard(linear, *how)
-        return layer
+        # Whether `weight` and `bias` are ready to multiply by, and whether nothing else is to be done.
+        self._is_direct = not (self._is_transposed or stays_whole)
+        self._is_plain = world.size == 1 and config is None and self._is_direct and not self._needs_our_gemm
+        if stays_whole:  # a small weight, which each rank cuts as it uses it
+            self.weight, self.bias = linear.weight, linear.bias
 
     def _start_alike(self, linear: nn.Linear) -> Self:
         require_same_weights(f"{type(self).__name__}.from_linear", linear.named_parameters(), self.world)
         share_generators(self.world)
+        self._mesh = meshes.find_mesh(self.world)
         return self
 
-    _shard: Callable[..., None]
-
-    def _own(self, whole: Tensor | None, dim: int = 0, parts: Sequence[int] = ()) -> Any:
-        """A new parameter with this rank's slice of each of the `parts` along `dim`; with none, all of it."""
-        if whole is None:
-            return None
-        world, values = self.world, whole.detach()
-        if any(part % world.size for part in parts):
+    def _require_even(self, parts: Sequence[int], side: str) -> None:
+        ranks = self.world.size
+        if any(part % ranks for part in parts):
             raise ValueError(
-                f"{type(self).__name__}: {' + '.join(map(str, parts))} {('output', 'input')[dim]} features "
-                f"do not divide among {world.size} ranks; pad them to a multiple of {world.size}"
+                f"{type(self).__name__}: {' + '.join(map(str, parts))} {side} features do not divide among "
+                f"{ranks} ranks; pad them to a multiple of {ranks}"
             )
-        pieces = values.split([*parts], dim) if parts else ()
-        slices = [piece.chunk(world.size, dim)[world.rank] for piece in pieces]
-        values = torch.cat(slices or [values], dim).contiguous()
-        return nn.Parameter(values if values.is_meta else values.to(world.device), whole.requires_grad)
 
-    @abstractmethod
-    def _multiply(self, x: Tensor) -> Tensor: ...
+    def _new_whole(self) -> nn.Module:
+        like = meshes.local(self.weight)
+        with like.device:
+            if self._is_transposed:
+                return self._whole_type(self.out_features, self.in_features).to(like.dtype)
+            return nn.Linear(self.in_features, self.out_features, self.bias is not None, dtype=like.dtype)
 
-    @abstractmethod
-    def _shards(self) -> list[nn.Parameter]:
-        """The parameters that differ between ranks."""
-
-    @abstractmethod
-    def _whole_parameters(self) -> dict[str, Tensor]:
-        """The sharded parameters by name, gathered from all ranks."""
+    def _local_operands(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = meshes.local(self.weight), self.bias
+        return weight.t() if self._is_transposed else weight, None if bias is None else meshes.local(bias)
 
     def forward(self, x: Tensor) -> Tensor:
         """The layer's output, with the shapes that the class describes. All ranks call it together."""
         if self._is_plain:
             return nn.functional.linear(x, self.weight, self.bias)
         if x.ndim == 1 and not self.sequence_parallel:
-            return self._multiply(x[None])[0]
-        return self._multiply(x)
+            return self._compute(x[None])[0]
+        return self._compute(x)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, ranks={self.world.size}, "
-            f"sequence_parallel={self.sequence_parallel}"
-        )
+        return f"{super().extra_repr()}, ranks={self.world.size}, sequence_parallel={self.sequence_parallel}"
 
 
-class ColumnParallelLinear(_ParallelLinear):
+class ColumnParallelLinear(ParallelLinear):
     """A `Linear` of which each rank computes 1/W of the output features.
 
     `weight` is (out_features/W, in_features) and `bias` (out_features/W,). It takes (..., S, in_features),
     the same on all ranks, or with `sequence_parallel` this rank's (..., S/W, in_features). It gives
-    (..., S, out_features/W), or with `gather_output` (..., S, out_features).
+    (..., S, out_features/W), or with `gather_output` (..., S, out_features), which W then need not divide.
 
     `parts` are the widths of outputs that are packed side by side, such as Q, K and V; each rank gets 1/W
     of each. The initial values are this rank's share of a `torch.nn.Linear` that all ranks draw alike.
@@ -131,6 +132,7 @@ class ColumnParallelLinear(_ParallelLinear):
     ) -> None:
         linear = _new_linear(in_features, out_features, bias, dtype, world)
         self._shard(linear, world, gather_output, sequence_parallel, parts, config)
+        self._mesh = meshes.find_mesh(world)
 
     @classmethod
     def from_linear(
@@ -148,57 +150,86 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def _shard(
         self,
-        linear: nn.Linear,
+        linear: Any,
         world: World,
-        gather_output: bool,
-        sequence_parallel: bool,
-        parts: Sequence[int] | None,
-        config: Config | None,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        parts: Sequence[int] | None = None,
+        config: Config | None = None,
+        *,
+        mesh: DeviceMesh | None = None,
+        may_be_uneven: bool = False,
+        stays_whole: bool = False,
     ) -> None:
-        self._adopt(linear, world, sequence_parallel, config)
+        self._adopt_linear(linear, world, sequence_parallel, config, stays_whole)
         self.gather_output, self.parts = gather_output, tuple(parts or [self.out_features])
         if sum(self.parts) != self.out_features or min(self.parts) < 1:
             raise ValueError(f"parts must be positive and add up to {self.out_features}; got {self.parts}")
         if gather_output and len(self.parts) > 1:
             raise ValueError(f"a gathered output needs no parts; leave out parts={self.parts}")
-        self.weight = self._own(linear.weight, 0, self.parts)
-        self.bias = self._own(linear.bias, 0, self.parts)
-        # Set where the enclosing module gathers the input, and sums its gradient, for several layers at once.
-        self._input_is_gathered = False
+        if not (gather_output or may_be_uneven or stays_whole):
+            self._require_even(self.parts, "output")
+        self._ranges = Layout(-1, self.parts).ranges(world.rank, world.size)
+        # False where the module around it sums the input's gradient, for several layers at once.
+        self._sums_input_gradient = True
+        # True where the features that this rank gives are not those that it computes.
+        self._exchanges = mesh is not None and len(self.parts) > 1 and world.size > 1
+        self._stored = (self.out_features,) if self._exchanges else self.parts
+        if not stays_whole:
+            self._own("weight", linear.weight, Layout(int(self._is_transposed), self._stored))
+            self._own("bias", linear.bias, Layout(0, self._stored))
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        world, weight, bias, config = self.world, self.weight, self.bias, self.config
-        if self._input_is_gathered:
-            own = self._linear(x)
-        elif self.sequence_parallel:
+    def _share_heads(self, heads: int) -> None:
+        """With fewer heads than ranks, several ranks give the same head. Each still stores 1/W."""
+        width = self.out_features // heads
+        self._ranges, self._exchanges = [(self.world.rank * heads // self.world.size * width, width)], True
+
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        if self._is_direct:
+            return self.weight, self.bias
+        weight, bias = self._local_operands()
+        if not self._stays_whole or self.gather_output:
+            return weight, bias
+        own = select(summed(weight, self.world), 0, self._ranges)
+        return own, None if bias is None else select(summed(bias, self.world), 0, self._ranges)
+
+    def _compute(self, x: Tensor) -> Tensor:
+        world, config, (weight, bias) = self.world, self.config, self._operands()
+        if self.gather_output and self._stays_whole:
+            return nn.functional.linear(self._tokens.gather(x) if self.sequence_parallel else x, weight, bias)
+        if not self._sums_input_gradient:
+            made = [y for layer, y in getattr(x, "_products", ()) if layer is self]  # while `x` was gathered
+            own = made[0] if made else self._linear(x, weight, bias)
+        elif self.sequence_parallel and self._is_even:
             own = ops.all_gather_matmul(x, weight.T, world, dim=SEQUENCE, bias=bias, config=config)
-        elif self.gather_output:
+            own = self._tokens.trim(own)
+        elif self.sequence_parallel:
+            own = self._linear(self._tokens.gather_for_shards(x), weight, bias)
+        elif self.gather_output and self._is_even and len(self._stored) == 1:
             return ops.matmul_all_gather(x, weight.T, world, bias=bias, config=config)
-        elif x.requires_grad and torch.is_grad_enabled() and not self._needs_our_gemm:
+        elif x.requires_grad and torch.is_grad_enabled() and self._is_even and not self._needs_our_gemm:
             own = column_linear(autocast(x), autocast(weight), autocast(bias), world._name)
         else:
-            own = self._linear(shared(x, world._name))
-        return ops.all_gather(own, world, dim=-1) if self.gather_output else own
+            own = self._linear(shared(x, world._name), weight, bias)
+        if self.gather_output:
+            return Layout(-1, self._stored).join(own, world)
+        if self._exchanges:
+            return select(all_gather_for_shards(own, -1, world._name), -1, self._ranges).contiguous()
+        return own
 
-    def _linear(self, x: Tensor) -> Tensor:
+    @property
+    def _is_even(self) -> bool:
+        return self.out_features % self.world.size == 0
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._needs_our_gemm:
-            return nn.functional.linear(x, self.weight, self.bias)
-        operands = autocast(x), autocast(self.weight), autocast(self.bias)
+            return nn.functional.linear(x, weight, bias)
+        operands = autocast(x), autocast(weight), autocast(bias)
         result: Tensor = local_linear(*operands, self.world._name, config_as_list(self.config))
         return result
 
-    def _shards(self) -> list[nn.Parameter]:
-        return list(self.parameters())
 
-    def _whole_parameters(self) -> dict[str, Tensor]:
-        widths = [part // self.world.size for part in self.parts]
-        return {
-            name: torch.cat([ops.all_gather(part, self.world) for part in shard.detach().split(widths)])
-            for name, shard in self.named_parameters()
-        }
-
-
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """A `Linear` of which each rank takes 1/W of the input features, as a column-parallel layer gives them.
 
     `weight` is (out_features, in_features/W); `bias` is (out_features,) on every rank, and added once. It
@@ -223,6 +254,7 @@ class RowParallelLinear(_ParallelLinear):
         self._shard(
             _new_linear(in_features, out_features, bias, dtype, world), world, sequence_parallel, config
         )
+        self._mesh = meshes.find_mesh(world)
 
     @classmethod
     def from_linear(
@@ -231,51 +263,45 @@ class RowParallelLinear(_ParallelLinear):
         """A copy of this rank's share of `linear`, which all ranks must hold alike, on `world.device`."""
         return cls._of(linear, world, sequence_parallel, config)._start_alike(linear)
 
-    def _shard(self, linear: nn.Linear, world: World, sequence_parallel: bool, config: Config | None) -> None:
-        self._adopt(linear, world, sequence_parallel, config)
-        self.weight, self.bias = self._own(linear.weight, 1, [self.in_features]), self._own(linear.bias)
+    def _shard(
+        self,
+        linear: Any,
+        world: World,
+        sequence_parallel: bool = False,
+        config: Config | None = None,
+        *,
+        splits_input: bool = False,
+        stays_whole: bool = False,
+    ) -> None:
+        self._adopt_linear(linear, world, sequence_parallel, config, stays_whole)
+        self._require_even([self.in_features], "input")
+        layout = Layout(int(not self._is_transposed), (self.in_features,))
+        self._ranges, self._splits_input = layout.ranges(world.rank, world.size), splits_input
+        if not stays_whole:
+            self._own("weight", linear.weight, layout)
+            self._own("bias", linear.bias)
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        world, weight, bias = self.world, self.weight.t(), self.bias
+    def _compute(self, x: Tensor) -> Tensor:
+        world = self.world
+        weight, bias = (self.weight, self.bias) if self._is_direct else self._operands()
         if world.size > 1 and x.shape[-1:] == (self.in_features,):
-            raise ValueError(
-                f"a row-parallel layer takes this rank's {self.in_features // world.size} features, and "
-                f"got all {self.in_features}; make the layer before it column-parallel"
-            )
+            if not self._splits_input:
+                raise ValueError(self._whole_input_message())
+            x = own_slice(x, -1, world._name)
         if self.sequence_parallel:
-            return ops.matmul_reduce_scatter(x, weight, world, dim=SEQUENCE, bias=bias, config=self.config)
-        return ops.matmul_all_reduce(x, weight, world, bias=bias, config=self.config)
+            x = self._tokens.pad(x)
+            return ops.matmul_reduce_scatter(
+                x, weight.t(), world, dim=SEQUENCE, bias=bias, config=self.config
+            )
+        return ops.matmul_all_reduce(x, weight.t(), world, bias=bias, config=self.config)
 
-    def _shards(self) -> list[nn.Parameter]:
-        return [self.weight]
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._local_operands()
+        return select(summed(weight, self.world), 1, self._ranges) if self._stays_whole else weight, bias
 
-    def _whole_parameters(self) -> dict[str, Tensor]:
-        return {"weight": ops.all_gather(self.weight.detach(), self.world, dim=1)}
-
-
-def require_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model)}")
-
-
-def parallel_layers(model: nn.Module) -> list[_ParallelLinear]:
-    require_model(model)
-    return [layer for layer in model.modules() if isinstance(layer, _ParallelLinear)]
-
-
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """`model.state_dict()` with every sharded weight whole again, as the unsharded model would load it.
-
-    Collective; every rank gets all of it.
-    """
-    wholes = {
-        id(getattr(layer, name)): whole
-        for layer in parallel_layers(model)
-        for name, whole in layer._whole_parameters().items()
-    }
-    state = model.state_dict()
-    # By identity, since wrappers such as that of activation checkpointing leave their names out of the keys.
-    state.update(
-        {key: wholes[id(own)] for key, own in model.state_dict(keep_vars=True).items() if id(own) in wholes}
-    )
-    return state
+    def _whole_input_message(self) -> str:
+        return (
+            f"a row-parallel layer takes this rank's {self.in_features // self.world.size} features, and got "
+            f"all {self.in_features}; make the layer before it column-parallel, or give this one the style "
+            "'rowwise_split_input'"
+        )

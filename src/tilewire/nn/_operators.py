@@ -1,16 +1,19 @@
 """The layers' own operators, which differ from tilewire's or torch's in their gradients."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.library import custom_op
 
+from tilewire import ops
 from tilewire.ops.collectives import all_gather
 from tilewire.ops.config import config_from_list
 from tilewire.ops.core import AUTO, keep_options, operators, shared
 from tilewire.ops.matmul import common, local
-from tilewire.runtime import world_named
+from tilewire.runtime import World, world_named
 
 
 @custom_op("tilewire::column_linear", mutates_args=())
@@ -82,3 +85,30 @@ def _all_gather_for_shards_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | No
 
 all_gather_for_shards.register_autograd(_all_gather_for_shards_backward, setup_context=keep_options)
 all_gather_for_shards.register_effect(EffectType.ORDERED)
+
+
+def summed(parameter: Tensor, world: World) -> Tensor:
+    """A whole parameter of whose gradient each rank finds a part. Unlike `shared`, it copies nothing."""
+    if torch.compiler.is_dynamo_compiling():
+        return shared(parameter, world._name)
+    if not (parameter.requires_grad and torch.is_grad_enabled()):
+        return parameter
+    view = parameter.view_as(parameter)
+    view.register_hook(partial(ops.all_reduce, world=world))
+    return view
+
+
+class _Divided(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad / ctx.ranks, None
+
+
+def divided(x: Tensor, world: World) -> Any:
+    """The inverse of `shared`: each rank passes on 1/W of a gradient that all hold whole."""
+    return _Divided.apply(x, world.size) if x.requires_grad and torch.is_grad_enabled() else x

@@ -11,7 +11,7 @@ _CHUNK_BYTES = 1 << 24
 _ROW_BYTES = 1 << 12
 
 
-def _fingerprint(tensor: Tensor) -> int:
+def fingerprint(tensor: Tensor) -> int:
     """A hash of the bits that depends on their order, made where the tensor lies and in bounded memory."""
     if tensor.is_meta or tensor.layout != torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
         return hash(tuple(tensor.shape))
@@ -29,7 +29,7 @@ def require_same_weights(what: str, tensors: Iterable[tuple[str, Tensor]], world
     """Collective."""
     if world.size == 1:
         return
-    first, *others = world._exchange(what, {name: _fingerprint(tensor) for name, tensor in tensors})
+    first, *others = world._exchange(what, {name: fingerprint(tensor) for name, tensor in tensors})
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
             more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
@@ -45,13 +45,18 @@ def require_same_weights(what: str, tensors: Iterable[tuple[str, Tensor]], world
             )
 
 
+def generators(world: World) -> list[torch.Generator]:
+    """The host's default generator, and last that of the world's device."""
+    on_device = [torch.cuda.default_generators[world.device.index]] if world.device.type == "cuda" else []
+    return [torch.default_generator, *on_device]
+
+
 def share_generators(world: World) -> None:
     """Collective. Give every rank the state of rank 0's, so that dropout on whole activations draws alike."""
     if world.size == 1 or world.mode == "split":
         return
-    generators = [torch.default_generator]
-    if world.mode == "gpu":
-        generators.append(torch.cuda.default_generators[world.device.index])
-    states = world._exchange("sharding a model", [generator.get_state() for generator in generators])[0]
-    for generator, state in zip(generators, states, strict=True):
+    states = world._exchange("sharding a model", [generator.get_state() for generator in generators(world)])[
+        0
+    ]
+    for generator, state in zip(generators(world), states, strict=True):
         generator.set_state(state)

@@ -6,10 +6,20 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from tilewire.nn._adapters import is_adapted
+from tilewire.nn._layer import ParallelLayer
+from tilewire.nn._linear import is_conv1d
 from tilewire.runtime import whole_number
 
-COLWISE_GATHER, ROWWISE, SEQUENCE_REGION = "colwise_gather", "rowwise", "sequence"
-NAMED_STYLES = ("colwise", COLWISE_GATHER, ROWWISE, SEQUENCE_REGION)
+COLWISE, COLWISE_GATHER = "colwise", "colwise_gather"
+ROWWISE, ROWWISE_SPLIT = "rowwise", "rowwise_split_input"
+VOCABULARY, EMBEDDING_COLWISE = "embedding_rowwise", "embedding_colwise"
+SEQUENCE_REGION, WHOLE = "sequence", "replicate"
+PER_HEAD = "per head"  # "colwise" for a parameter of its own, such as attention sinks
+NAMED_STYLES = (
+    *(COLWISE, COLWISE_GATHER, ROWWISE, ROWWISE_SPLIT),
+    *(VOCABULARY, EMBEDDING_COLWISE, SEQUENCE_REGION, WHOLE),
+)
 
 
 class Packed:
@@ -36,45 +46,99 @@ class Packed:
 
 Style = str | Packed
 
+_TRANSFORMERS_STYLES: dict[str, Style] = {
+    **dict.fromkeys(["colwise_gather_output", "colwise_rep"], COLWISE_GATHER),
+    "unit_colwise": COLWISE,
+    "unit_rowwise": ROWWISE,
+    "rowwise_rep": ROWWISE_SPLIT,
+    "packed_colwise": Packed(1, 1),
+    # These say where gradients are summed, which the check of the first step finds out.
+    **dict.fromkeys(["replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"], WHOLE),
+    "sequence_parallel": WHOLE,
+    # These are for experts, which stay whole.
+    **dict.fromkeys(["moe_tp_experts", "grouped_gemm", "packed_rowwise", "ep_router", "all_reduce"], WHOLE),
+}
 
-def resolve(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, Style]:
-    """The style of each module that the plan names, by the module's full name."""
+
+def resolve(model: nn.Module, plan: Mapping[str, Style], is_own: bool) -> dict[str, Style]:
+    """The style of each module or parameter that the plan names, by its full name.
+
+    A model's own plan serves all configurations of it, so what that names may be missing, or of another type.
+    """
     if not isinstance(plan, Mapping):
         raise TypeError(f"plan must map patterns to styles, such as {{'up': 'colwise'}}; got {plan!r}")
     modules = dict(model.named_modules(remove_duplicate=False))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     styles: dict[str, Style] = {}
-    for pattern, style in plan.items():
-        if not isinstance(style, Packed) and style not in NAMED_STYLES:
-            choices = ", ".join(map(repr, NAMED_STYLES))
-            raise ValueError(f"the style of {pattern!r} must be {choices} or a tw.nn.Packed; got {style!r}")
-        names = [name for name in modules if name and fnmatchcase(f".{name}", f"*.{pattern}")]
-        if not names:
-            linears = {name.rpartition(".")[2] for name, m in modules.items() if isinstance(m, nn.Linear)}
+    for pattern, given in plan.items():
+        style = _style(pattern, given)
+        names = [name for name in (*modules, *parameters) if name and _matches(name, pattern, is_own)]
+        names = [name for name in names if name in modules] or names
+        if not names and not is_own:
+            linears = {name.rpartition(".")[2] for name, m in modules.items() if _is_linear(m)}
             raise ValueError(
                 f"the pattern {pattern!r} names no module; the names of the model's Linear layers end in "
                 f"{', '.join(sorted(linears)) or 'nothing, as it has none'}"
             )
-        for name in names:
-            if repr(styles.setdefault(name, style)) != repr(style):
-                raise ValueError(f"the plan gives {name} two styles, {styles[name]!r} and {style!r}")
-    _require_shardable(model, [name for name, style in styles.items() if style != SEQUENCE_REGION])
+        for name in names if style != WHOLE else ():
+            if name in modules and style != SEQUENCE_REGION and is_adapted(modules[name]):
+                name += ".base_layer"
+            own = _style_for(model, name, modules.get(name), style, is_own)
+            if own != WHOLE and repr(styles.setdefault(name, own)) != repr(own):
+                raise ValueError(f"the plan gives {name} two styles, {styles[name]!r} and {own!r}")
     return styles
 
 
-def _require_shardable(model: nn.Module, names: list[str]) -> None:
+def _style(pattern: str, given: Style) -> Style:
+    style = _TRANSFORMERS_STYLES.get(given, given) if isinstance(given, str) else given
+    if not isinstance(style, Packed) and style not in NAMED_STYLES:
+        raise ValueError(
+            f"the style of {pattern!r} must be {', '.join(map(repr, NAMED_STYLES))}, a tw.nn.Packed or a "
+            f"style of transformers; got {given!r}"
+        )
+    return style
+
+
+def _matches(name: str, pattern: str, is_own: bool) -> bool:
+    """In a plan of transformers, `*` stands for one index."""
+    if not is_own:
+        return fnmatchcase(f".{name}", f"*.{pattern}")
+    parts, wanted = name.split("."), pattern.split(".")
+    return len(parts) >= len(wanted) and all(map(fnmatchcase, parts[-len(wanted) :], wanted))
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return is_conv1d(module) or (isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward)
+
+
+def _style_for(model: nn.Module, name: str, module: nn.Module | None, style: Style, is_own: bool) -> Style:
+    """The style that suits what `name` is."""
+    parent = model.get_submodule(name.rpartition(".")[0])
+    if style == SEQUENCE_REGION and module is not None:
+        return style
+    if module is None:
+        if style == COLWISE and model.get_parameter(name).ndim < 3 and not _is_linear(parent):
+            return PER_HEAD
+        problem = "is a parameter; name the layer that holds it"
+    elif isinstance(module, ParallelLayer):
+        problem = "is already sharded"
+    elif isinstance(module, nn.Embedding) and style in (VOCABULARY, ROWWISE, EMBEDDING_COLWISE):
+        return EMBEDDING_COLWISE if style == EMBEDDING_COLWISE else VOCABULARY
+    elif not _is_linear(module) or style in (VOCABULARY, EMBEDDING_COLWISE):
+        kind = "Embedding" if style in (VOCABULARY, EMBEDDING_COLWISE) else "Linear"
+        problem = f"is a {type(module).__name__}, and only a torch.nn.{kind} can have the style {style!r}"
+    elif isinstance(parent, nn.MultiheadAttention):
+        problem = "cannot be sharded: MultiheadAttention reads its weight and never calls it"
+    else:
+        return style
+    if is_own:
+        return WHOLE
+    raise TypeError(f"{name} {problem}")
+
+
+def tied_weights(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
     aliases: dict[Tensor, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases[parameter].append(name)
-    for name in names:
-        layer = model.get_submodule(name)
-        if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
-            raise TypeError(f"{name} is a {type(layer).__name__}, and only a torch.nn.Linear can be sharded")
-        if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention):
-            raise TypeError(
-                f"{name} cannot be sharded: MultiheadAttention reads its weight and never calls it"
-            )
-        if layer.weight.requires_grad and len(aliases[layer.weight]) > 1:
-            raise ValueError(
-                f"{' and '.join(aliases[layer.weight])} are tied, and sharding {name} would untie them; "
-                "leave it out of the plan, or for inference call model.requires_grad_(False) first"
-            )
+    return [names for names in aliases.values() if len(names) > 1]

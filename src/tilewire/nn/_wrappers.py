@@ -1,0 +1,40 @@
+"""Noticing what torch or peft put around, or into, a sharded model."""
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from tilewire.nn import _dtensors as dtensors
+from tilewire.nn import _mesh as meshes
+from tilewire.nn._checker import Checker
+from tilewire.nn._layer import parallel_layers
+from tilewire.nn._scope import scope_of
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None:
+        return
+    if isinstance(parent, DistributedDataParallel):
+        _prepare_for_ddp(parent, child)
+    elif (scope := scope_of(parent)) and isinstance(scope.checker, Checker):
+        scope.checker.forget_steps()
+
+
+def _prepare_for_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
+    """This runs before DDP copies its first rank's parameters over the others'."""
+    worlds = {layer.world: None for layer in parallel_layers(model)}
+    for world in worlds:
+        common = set(meshes.global_ranks(world)) & set(dist.get_process_group_ranks(ddp.process_group))
+        if len(common) > 1:
+            raise ValueError(
+                f"DistributedDataParallel would copy one rank's shards over the others', because ranks "
+                f"{sorted(common)} share both its group and the model's world. Give it a group across "
+                "worlds, such as device_mesh=mesh['dp'], or train without it. transformers.Trainer adds it "
+                "by itself under torchrun: write the training loop, or start the ranks with tw.spawn"
+            )
+    if worlds:
+        dtensors.make_plain(model)  # DDP's buckets take no DTensors
+
+
+register_module_module_registration_hook(_on_new_child)
