@@ -76,6 +76,7 @@ def tiny_config(kind, **options):
         if isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None):
             unlike = next((entry for entry in value if entry != value[0]), value[0])
             sizes[name] = [sizes[name]] * 2 if name in sizes else [value[0], unlike]
+            sizes[name] = sizes[name][: options.get("num_hidden_layers")]
         elif isinstance(value, float) and ("drop" in name or "jitter" in name):
             sizes[name] = 0.0
     return transformers.AutoConfig.for_model(kind, **sizes | EXCEPTIONS.get(kind, {}) | options)

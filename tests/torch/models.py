@@ -1,8 +1,12 @@
 """Small models and inputs that are the same on every rank, even where ranks share torch's generator."""
 
+import os
 import zlib
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 BATCH, TOKENS, WIDTH = 2, 16, 64
@@ -28,6 +32,20 @@ def assert_close(got, wanted, case=None, tolerance=1e-4):
     """To within a fraction of the largest value: sums in another order differ most where they cancel."""
     atol = tolerance * wanted.abs().max().item()
     torch.testing.assert_close(got, wanted, rtol=0, atol=atol, msg=lambda text: f"{case}: {text}")
+
+
+@contextmanager
+def process_group(world, folder, backend=None):
+    """torch.distributed on the ranks of `world`, for as long as the block lasts."""
+    backend = backend or ("gloo" if world.mode == "cpu" else "cpu:gloo,cuda:nccl")
+    store = f"file://{folder}/store_of_{world.size}"
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group(backend, init_method=store, rank=world.rank, world_size=world.size)
+        try:
+            yield
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
 
 
 class Mlp(nn.Module):

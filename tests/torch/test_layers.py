@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tilewire as tw
+from benchmarks.architectures import gradient, local, own_gradients
 from tests.torch.models import (
     BATCH,
     MLP_PLAN,
@@ -27,8 +28,9 @@ both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
 
 def whole_gradients(model):
     twin = copy.deepcopy(model)
-    for copied, original in zip(twin.parameters(), model.parameters(), strict=True):
-        copied.data = original.grad
+    with torch.no_grad():
+        for copied, original in zip(twin.parameters(), model.parameters(), strict=True):
+            copied.copy_(gradient(original))
     return tw.nn.full_state_dict(twin)
 
 
@@ -45,9 +47,15 @@ def check_model(world, model, sharded, sliced, call=lambda model, x: model(x), t
     got.backward(share(grad).contiguous())
     assert_close(got, share(wanted), "output", tolerance)
     assert_close(x_share.grad, share(x.grad), "input", tolerance)
-    gradients = whole_gradients(getattr(sharded, "_orig_mod", sharded))
-    for name, parameter in model.named_parameters():
-        assert_close(gradients[name], parameter.grad, name, tolerance)
+    check_gradients(model, getattr(sharded, "_orig_mod", sharded), tolerance)
+
+
+def check_gradients(model, sharded, tolerance=1e-4):
+    """Each rank compares its own share, which needs no collective."""
+    wanted, wholes = own_gradients(model, sharded), dict(model.named_parameters())
+    for name, parameter in sharded.named_parameters():
+        assert (parameter.grad is None) == (wholes[name].grad is None), name
+        assert_close(local(gradient(parameter)), wanted[name], name, tolerance)
 
 
 def with_twin(world, model, plan, sequence_parallel):

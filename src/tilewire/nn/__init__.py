@@ -5,6 +5,7 @@ from tilewire.nn._clipping import clip_grad_norm_
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tilewire.nn._loss import cross_entropy
 from tilewire.nn._parallelize import parallelize
+from tilewire.nn._safetensors import load_safetensors
 from tilewire.nn._state import full_state_dict
 from tilewire.nn._styles import Packed
 
@@ -15,5 +16,6 @@ __all__ = [
     "clip_grad_norm_",
     "cross_entropy",
     "full_state_dict",
+    "load_safetensors",
     "parallelize",
 ]

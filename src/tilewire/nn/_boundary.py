@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewire.nn._fused import gather_and_project
+from tilewire.nn._projections import gather_and_project
 from tilewire.nn._linear import ColumnParallelLinear
 from tilewire.nn._operators import divided
 from tilewire.nn._tokens import Tokens

@@ -18,7 +18,7 @@ from tilewire.nn._regions import as_whole_sequence, callable_within
 from tilewire.nn._rehearsal import Fault, rehearse
 from tilewire.nn._scope import Arguments, Scope, scope_of
 from tilewire.nn._tokens import Tokens
-from tilewire.nn._trace import Call, Trace, Value
+from tilewire.nn._trace import Call, Trace
 from tilewire.runtime import World
 
 
@@ -180,9 +180,7 @@ class Checker:
 
     def _watch_what_did_not_run(self, call: Call, ran: dict[nn.Module, Setting]) -> None:
         """Should such a module run later, it is checked first."""
-        values = [step for step in call.steps if isinstance(step, Value)]
-        values += [v for step in call.steps if isinstance(step, Call) for v in step.outputs.values()]
-        is_divided = ran[call.module].is_partial or any(v.is_shard for v in [*values, *call.inputs.values()])
+        is_divided = ran[call.module].is_partial or call.has_shards()
         for child in call.module.children():
             for module in callable_within(child):
                 if module not in ran and (is_divided or module in self.regions or parallel_layers(module)):

@@ -58,9 +58,11 @@ def _distribute_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: st
 
 
 def make_plain(model: nn.Module) -> None:
-    """The parameters stay the same objects, so an optimizer that has them goes on working."""
-    for parameter in model.parameters():
-        vars(parameter).pop("_st_info", None)  # or DDP's hooks would make DTensors again
-        if isinstance(parameter, DTensor) and meshes.is_on_world(parameter):
-            plain = nn.Parameter(meshes.local(parameter).detach(), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, plain)
+    """DDP may have begun this itself, and then has left a tied parameter's second name as it was."""
+    made: dict[tuple[int, torch.Size], nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and (meshes.is_on_world(parameter) or hasattr(parameter, "_st_info")):
+                own = meshes.local(parameter).detach()
+                plain = made.setdefault((own.data_ptr(), own.shape), nn.Parameter(own, parameter.requires_grad))
+                module._parameters[name] = plain

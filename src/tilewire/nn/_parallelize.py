@@ -71,7 +71,8 @@ def parallelize(
         styles[head] = COLWISE
     marked = [name for name, style in styles.items() if style == SEQUENCE_REGION]
     styles = {name: style for name, style in styles.items() if name not in marked}
-    if sequence_parallel and not marked:
+    takes_slices = sequence_parallel and not marked and not hasattr(model, "get_input_embeddings")
+    if sequence_parallel and not marked and not takes_slices:
         marked = transformers.lists_of_layers(model, styles, is_own)
     regions = regions_of(model, marked) if sequence_parallel else set()
 
@@ -91,7 +92,7 @@ def parallelize(
         dtensors.distribute_parameters(model, world, mesh)
     checker = _watch(model, world, with_all_parameters=mesh is not None)
     checker.regions |= regions
-    checker.takes_slices |= sequence_parallel and not regions
+    checker.takes_slices |= takes_slices
     checker.may_gather |= is_own
     return model
 

@@ -95,6 +95,7 @@ class _Placer:
         for value in self.values:
             for operand in value.inputs:
                 self.readers[operand].append(value)
+        self.used = {owner for operand in self.readers for owner in operand.owners}
         self.loss = self._own_loss() if given_slices else set()
 
     def run(self) -> Placement:
@@ -135,6 +136,8 @@ class _Placer:
             return self._layer(call, frame, slices)
         if slices and (module in facts.sees_all_tokens or self._gains_by_one_gather(call, slices, frame)):
             return self._gathered(call, frame, slices)
+        if self._unused(call) and call.has_shards():  # a later step may use them with those
+            facts.partial.add(module)
         if module in facts.partial and not frame.is_partial:
             return self._bounded(call, frame, _Frame(call, frame, True, tail=self._tail(call)), {})
         return self._within(call, frame)
@@ -146,6 +149,15 @@ class _Placer:
                 self._place(step, frame)
             else:
                 self._step(step, call, frame)
+
+    def _unused(self, call: Call) -> list[tuple[nn.Module, str]]:
+        """The module's own parameters that the trace has not read."""
+        own = {} if isinstance(call.module, ParallelLayer) else call.module._parameters
+        return [
+            (call.module, name)
+            for name, p in own.items()
+            if p is not None and (call.module, name) not in self.used
+        ]
 
     def _gains_by_one_gather(self, call: Call, slices: list[Value], frame: _Frame) -> bool:
         return _fusable(call, slices[0]) and bool(self._tail(call, frame.tokens))
@@ -168,7 +180,7 @@ class _Placer:
             self._needs_all_tokens(call.parent, frame)
         tail = self._tail(call, frame.tokens)
         inner = _Frame(call, frame, bool(tail), tokens=frame.tokens, tail=tail)
-        if not tail and call.module in self.facts.partial:
+        if call.module in self.facts.partial or (self._unused(call) and call.has_shards()):
             inner.is_partial = True
         conversion = GATHER_AND_SUM if inner.is_partial else GATHER
         self._bounded(
@@ -387,7 +399,8 @@ class _Placer:
             other, was_partial = uses.setdefault(parameter, (call, is_partial))
             if was_partial != is_partial:
                 self._reconcile(call, other)
-        return {owner: is_partial for p, (_, is_partial) in uses.items() for owner in p.owners}
+        unused = {owner: self.settings[c].is_partial for c in self.root.calls() for owner in self._unused(c)}
+        return unused | {owner: is_partial for p, (_, is_partial) in uses.items() for owner in p.owners}
 
     def _parameter_uses(self) -> Iterator[tuple[Value, Call, bool]]:
         for value in self.values:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import TorchRuntimeError
 from torch._guards import CompileContext
@@ -83,6 +84,7 @@ def _run_bounded(scope: Scope, args: Any, kwargs: Any) -> Any:
 
 def _run_step(scope: Scope, args: Any, kwargs: Any) -> Any:
     _begin(scope, (args, kwargs))
+    compiler = get_eval_frame_callback()
     while True:
         thread.is_in_step, thread.in_slices, thread.step = True, False, (scope, (args, kwargs))
         try:
@@ -97,6 +99,7 @@ def _run_step(scope: Scope, args: Any, kwargs: Any) -> Any:
                 raise _Unchecked(None, is_out_of_order=True)
             return result
         except _Unchecked as unchecked:
+            set_eval_frame(compiler)  # which is left off if it was interrupted
             _prepare_to_repeat(scope, (args, kwargs), unchecked)
         except BaseException:
             dropout.join()

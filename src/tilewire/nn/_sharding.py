@@ -135,7 +135,7 @@ class Sharding:
         return layer
 
     def _require_cut_alike(self, names: list[str]) -> bool:
-        """Whether the layers that share this parameter can go on sharing it. If it is frozen they need not."""
+        """Whether the layers that share this parameter can go on sharing it. A frozen one may be copied."""
         if len({self._cut(name) for name in names}) == 1:
             return True
         if self.model.get_parameter(names[0]).requires_grad:

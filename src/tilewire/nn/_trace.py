@@ -61,6 +61,11 @@ class Call:
         """This call, its caller, and so on."""
         return [self, *(self.parent.lineage() if self.parent else [])]
 
+    def has_shards(self) -> bool:
+        """Whether the module's own code has any in its hands."""
+        results = [[*step.outputs.values()] if isinstance(step, Call) else [step] for step in self.steps]
+        return any(value.is_shard for values in [self.inputs.values(), *results] for value in values)
+
     def calls(self) -> Iterator["Call"]:
         yield self
         for step in self.steps:

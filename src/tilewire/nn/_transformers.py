@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -68,15 +68,13 @@ def head_of(model: nn.Module, styles: dict[str, Style]) -> str:
 
 def lists_of_layers(model: nn.Module, styles: dict[str, Style], is_own: bool) -> list[str]:
     """The regions if a plan marks none: the outermost lists that hold sharded layers."""
-    if not hasattr(model, "get_input_embeddings"):
-        return []
-    lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    lists = [name for name in lists if is_own and any(layer.startswith(f"{name}.") for layer in styles)]
-    if not lists:
+    if not is_own:
         raise ValueError(
             f"{type(model).__name__} makes its masks and positions from the whole sequence; with "
             "sequence_parallel=True, add its list of layers to the plan, such as {'model.layers': 'sequence'}"
         )
+    lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [name for name in lists if any(layer.startswith(f"{name}.") for layer in styles)]
     return [name for name in lists if not any(name.startswith(f"{outer}.") for outer in lists)]
 
 
@@ -92,7 +90,12 @@ def adapt(model: nn.Module, world: World, head: str | None) -> None:
         if head and hasattr(type(module), "loss_function") and model.get_submodule(head) in module.modules():
             pretrained: Any = module
             vocabulary = features(model.get_submodule(head))[1]
+            own["generate"] = _refuse_to_generate
             pretrained.loss_function = functools.partial(_loss, pretrained.loss_function, vocabulary, world)
+
+
+def _refuse_to_generate(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("generate needs all logits; shard the model without gather_logits=False")
 
 
 def _loss(

@@ -8,19 +8,26 @@ from torch import Tensor
 Path = tuple[int | str, ...]
 
 
-def map_tensors(change: Callable[[Path, Tensor], Any], tree: Any, path: Path = ()) -> Any:
+def map_tensors(change: Callable[[Path, Tensor], Any], tree: Any) -> Any:
     """A container in which nothing changes stays the same object, since its owner may write to it."""
+    return _mapped(change, tree, ())[0]
+
+
+def _mapped(change: Callable[[Path, Tensor], Any], tree: Any, path: Path) -> tuple[Any, bool]:
+    """And whether anything changed."""
     if isinstance(tree, Tensor):
-        return change(path, tree)
+        changed = change(path, tree)
+        return changed, changed is not tree
     if not isinstance(tree, (tuple, list, dict)):
-        return tree
-    old = dict(tree.items()) if isinstance(tree, dict) else dict(enumerate(tree))
-    new = {key: map_tensors(change, item, (*path, key)) for key, item in old.items()}
-    if all(new[key] is item for key, item in old.items()):
-        return tree
+        return tree, False
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    mapped = {key: _mapped(change, item, (*path, key)) for key, item in items}
+    if not any(is_changed for _, is_changed in mapped.values()):
+        return tree, False
+    new = {key: item for key, (item, _) in mapped.items()}
     if isinstance(tree, dict):
-        return new if type(tree) is dict else type(tree)(new)
-    return type(tree)(*new.values()) if hasattr(tree, "_fields") else type(tree)(list(new.values()))
+        return type(tree)(new), True
+    return type(tree)(*new.values()) if hasattr(tree, "_fields") else type(tree)(list(new.values())), True
 
 
 def tensors_in(tree: Any) -> dict[Path, Tensor]:

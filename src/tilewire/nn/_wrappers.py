@@ -1,10 +1,15 @@
 """Noticing what torch or peft put around, or into, a sharded model."""
 
+import functools
+from typing import Any
+
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from tilewire.errors import TilewireError
 from tilewire.nn import _dtensors as dtensors
 from tilewire.nn import _mesh as meshes
 from tilewire.nn._checker import Checker
@@ -33,8 +38,23 @@ def _prepare_for_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
                 "worlds, such as device_mesh=mesh['dp'], or train without it. transformers.Trainer adds it "
                 "by itself under torchrun: write the training loop, or start the ranks with tw.spawn"
             )
-    if worlds:
+    if any(meshes.is_on_world(p) or hasattr(p, "_st_info") for p in model.parameters()) and worlds:
         dtensors.make_plain(model)  # DDP's buckets take no DTensors
+        _watch_optimizers()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_require_current_parameters)
+
+
+def _require_current_parameters(optimizer: Optimizer, *_: Any) -> None:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if all(p.grad is None and meshes.is_on_world(p) for p in parameters):
+        raise TilewireError(
+            "none of this optimizer's parameters has a gradient; DistributedDataParallel replaces those of a "
+            "sharded model, so make the optimizer after it"
+        )
 
 
 register_module_module_registration_hook(_on_new_child)

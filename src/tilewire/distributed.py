@@ -1,0 +1,127 @@
+"""Importing this registers a backend for `torch.distributed.init_process_group("tilewire")`.
+
+Our collectives serve the calls that they can, and NCCL or gloo serves the rest. Without a GPU they run in
+the interpreter, which is for trying a program out.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store, _create_work_from_future
+
+from tilewire import ops
+from tilewire.runtime import World, init
+
+NAME = "tilewire"
+_HEAP_SIZE, _WORKSPACE_SIZE = 1 << 20, 128 << 20  # a group allocates no tensor of its own
+_REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
+_REDUCTIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "avg": dist.ReduceOp.AVG,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+}
+
+_Call = Callable[..., Any]  # a collective of ours, with all but the world and `async_op`
+
+
+def _reduction(options: Any, x: Tensor) -> str | None:
+    """Our name for it, if we have it."""
+    wanted = dist.ReduceOp.SUM if options is None else options.reduceOp
+    name = next((name for name, op in _REDUCTIONS.items() if wanted == op), None)
+    return name if x.dtype in _REDUCIBLE and (name != "avg" or x.is_floating_point()) else None
+
+
+class _Group(dist.ProcessGroup):
+    """A method that is not here, or that calls its base, goes to the backend for the tensors' device."""
+
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._store, self._timeout, self._name = store, timeout, ""
+        self._thread = threading.get_ident()
+        self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        self._others: list[Any] = []
+        self._add_backend("cpu", self.BackendType.GLOO, dist.ProcessGroupGloo)
+        if self._device_type == "cuda":
+            self._add_backend("cuda", self.BackendType.NCCL, dist.ProcessGroupNCCL)
+
+    def _add_backend(self, device: str, kind: Any, make: Any) -> None:
+        self._others.append(make(PrefixStore(device, self._store), self.rank(), self.size(), self._timeout))
+        self._register_backend(torch.device(device), kind, self._others[-1])
+        self._set_default_backend(kind)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def _set_group_name(self, name: Any) -> None:
+        self._name = name
+        super()._set_group_name(name)
+
+    @functools.cached_property
+    def _world(self) -> World:
+        """Made by the first collective that needs it, to which all ranks come."""
+        mode, seconds = "gpu" if self._device_type == "cuda" else "cpu", self._timeout.total_seconds()
+        return init(group=self, mode=mode, heap_size=_HEAP_SIZE, workspace_size=_WORKSPACE_SIZE, timeout=seconds)
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._world.device)
+
+    def shutdown(self) -> None:
+        if "_world" in vars(self):
+            self._world.close()
+        super().shutdown()
+
+    def _can_serve(self, *tensors: Tensor) -> bool:
+        """All ranks must answer alike, so strides do not count. A world takes calls in one order, and so
+        none from a second thread, such as that of `async_save`."""
+        is_in_order = threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
+        are_plain = all(x.device.type == self._device_type and x.layout == torch.strided for x in tensors)
+        return is_in_order and are_plain and self.size() > 1
+
+    @torch.no_grad()
+    def _serve(self, calls: Sequence[tuple[_Call, Tensor, Tensor]], results: Any) -> Any:
+        """Each call takes the first tensor and fills the second. The work's result is `results`."""
+        world, on_gpu = self._world, self._device_type == "cuda"
+        outs = [out if out.is_contiguous() else out.new_empty(out.shape) for *_, out in calls]
+        works = [
+            collective(x.reshape(-1), world, out=flat.view(-1), async_op=True)
+            for (collective, x, _), flat in zip(calls, outs, strict=True)
+        ]
+        future: Any = torch.futures.Future(devices=[world.device] if on_gpu else None)
+        # A future makes its waiters follow the stream on which it was set, so the caller's stream runs on.
+        with torch.cuda.stream(self._stream) if on_gpu else nullcontext():
+            for work, flat, (_, x, out) in zip(works, outs, calls, strict=True):
+                for tensor in (x, flat, out) if on_gpu else ():
+                    tensor.record_stream(self._stream)
+                work.wait()
+                if flat is not out:
+                    out.copy_(flat)
+            future.set_result(results)
+        return _create_work_from_future(future)
+
+    def _reduce(self, collective: _Call, outputs: list[Tensor], inputs: list[Tensor], options: Any) -> Any:
+        """The work, or None if a reduction is not one of ours."""
+        names = [_reduction(options, x) for x in inputs]
+        if not all(names) or not self._can_serve(*inputs, *outputs):
+            return None
+        calls = zip((functools.partial(collective, op=name) for name in names), inputs, outputs, strict=True)
+        return self._serve(list(calls), outputs)
+
+    def _gather(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+        if not self._can_serve(*inputs, *outputs):
+            return None
+        return self._serve([(ops.all_gather, x, out) for x, out in zip(inputs, outputs, strict=True)], outputs)
+
+    def allreduce(self, tensors: Any, *options: Any) -> Any:  # type: ignore[override]
+        work = self._reduce(ops.all_reduce, tensors, tensors, next(iter(options), None))
+        return work or super().allreduce(tensors, *options)

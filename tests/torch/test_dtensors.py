@@ -1,0 +1,270 @@
+"""A sharded model with torch's own tools: checkpoints, optimizers, FSDP2 and DDP."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import tilewire as tw
+from tests.torch.models import (
+    BATCH,
+    TOKENS,
+    WIDTH,
+    Attention,
+    Mlp,
+    assert_close,
+    process_group,
+    random,
+    seeded,
+)
+from tests.torch.test_checks import Between, scale
+from tests.torch.test_layers import PLAN, both_ways, check_model, with_twin
+
+pytestmark = pytest.mark.cpu
+
+PLAN = PLAN | {"qkv": tw.nn.Packed(1, 1, 1)}
+
+
+def block():
+    return nn.Sequential(Attention(kv_heads=4), Mlp())
+
+
+def train(model, optimizer, x, clip=nn.utils.clip_grad_norm_):
+    model(x).square().mean().backward()
+    norm = clip(model.parameters(), 0.01)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+
+def adam(model, **options):
+    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, **options)
+
+
+def assert_same_weights(sharded, model):
+    torch.testing.assert_close(tw.nn.full_state_dict(sharded), model.state_dict(), rtol=0, atol=1e-5)
+
+
+def gradients_of_dtensors(world, folder, sequence_parallel):
+    with process_group(world, folder):
+        model, sharded = with_twin(world, block(), PLAN, sequence_parallel)
+        assert all(type(p) is DTensor for p in (*sharded.parameters(), sharded[1].norm.weight))
+        assert [p.shape for p in sharded.parameters()] == [p.shape for p in model.parameters()]
+        check_model(world, model, sharded, sequence_parallel)
+        with torch.inference_mode():
+            x = random(world, BATCH, TOKENS, WIDTH)
+            assert_close(sharded[1].norm(x), model[1].norm(x))
+
+
+@both_ways
+def test_all_parameters_become_dtensors(run, tmp_path, sequence_parallel):
+    run(gradients_of_dtensors, tmp_path, sequence_parallel)
+
+
+def optimize(world, options):
+    model, sharded = with_twin(world, Mlp(), {"up": "colwise", "down": "rowwise"}, False)
+    x = random(world, BATCH, 4, WIDTH)
+    assert_close(*(train(either, adam(either, **options), x) for either in (sharded, model)))
+    assert_same_weights(sharded, model)
+
+
+def optimize_dtensors(world, folder, options):
+    with process_group(world, folder):
+        optimize(world, options)
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}])
+def test_torchs_clipping_and_optimizers_with_dtensors(run, tmp_path, options):
+    run(optimize_dtensors, tmp_path, options)
+
+
+def optimize_plain_shards(world):
+    optimize(world, {})
+    return dist.is_initialized()
+
+
+def test_torchs_clipping_is_right_with_plain_shards_and_no_group_is_made(run):
+    assert run(optimize_plain_shards) == [False] * 2
+
+
+def save_or_resume(world, folder, is_saving):
+    """The first step is taken before the checkpoint, and the second after it."""
+    x = random(world, BATCH, 4, WIDTH)
+    model = seeded(world, block())
+    with process_group(world, folder):
+        sharded = tw.nn.parallelize(copy.deepcopy(model) if is_saving else block().to("meta"), world, PLAN)
+        optimizer = adam(sharded if is_saving else sharded.to_empty(device=world.device))
+        if is_saving:
+            train(sharded, optimizer, x)
+        state = dict(zip(("model", "optimizer"), get_state_dict(sharded, optimizer), strict=True))
+        if is_saving:
+            dcp.save(state, checkpoint_id=folder / "checkpoint")
+            return
+        dcp.load(state, checkpoint_id=folder / "checkpoint")
+        set_state_dict(
+            sharded, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        train(sharded, optimizer, x)
+        optimizer = adam(model)
+        for _ in range(2):
+            train(model, optimizer, x)
+        assert_same_weights(sharded, model)
+
+
+@pytest.mark.slow
+def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, tmp_path):
+    ranks(2).run(save_or_resume, tmp_path, True)
+    ranks(4).run(save_or_resume, tmp_path, False)
+
+
+def save_plain_shards(world, folder):
+    model, sharded = with_twin(world, block(), PLAN, False)
+    with process_group(world, folder):  # only after sharding
+        dcp.save(sharded.state_dict(), checkpoint_id=folder / "checkpoint")
+        for loaded in (
+            block(),
+            tw.nn.parallelize(block().to("meta"), world, PLAN).to_empty(device="cpu"),
+            sharded,
+        ):
+            dcp.load(state := loaded.state_dict(), checkpoint_id=folder / "checkpoint")
+            loaded.load_state_dict(state)
+            assert_same_weights(loaded, model)
+
+
+def test_plain_shards_make_a_right_distributed_checkpoint_too(run, tmp_path):
+    run(save_plain_shards, tmp_path)
+
+
+def as_file(state):
+    torch.save(state, file := io.BytesIO())
+    return file.getvalue()
+
+
+def read(file):
+    return torch.load(io.BytesIO(file))
+
+
+def load_every_form(world, folder):
+    model, plain = with_twin(world, block(), PLAN, False)
+    plain_files = world._exchange("files", as_file(plain.state_dict()))
+    unmarked = dict(read(plain_files[world.rank]))  # as the first release wrote it
+    with process_group(world, folder):
+        distributed = tw.nn.parallelize(copy.deepcopy(model), world, PLAN)
+        files = world._exchange("files", as_file(distributed.state_dict()))
+        for state in model.state_dict(), unmarked, read(files[world.rank]):
+            loaded = tw.nn.parallelize(block().to("meta"), world, PLAN)
+            loaded.load_state_dict(state, assign=True)
+            assert all(type(p) is DTensor for p in loaded.parameters())
+            assert_same_weights(loaded, model)
+        for either, others in (distributed, files), (distributed, plain_files), (plain, plain_files):
+            with pytest.raises(
+                RuntimeError, match=f"shard of rank {1 - world.rank} of 2.*each rank's own file"
+            ):
+                either.load_state_dict(read(others[1 - world.rank]))
+    plain.load_state_dict(dict(read(plain_files[0])))
+    with pytest.raises(tw.TilewireError, match="all ranks hold the same shards"):
+        plain(random(world, BATCH, TOKENS, WIDTH))
+
+
+def test_whole_and_own_state_dicts_load_and_another_ranks_does_not(run, tmp_path):
+    run(load_every_form, tmp_path)
+
+
+def reset(world):
+    sharded = tw.nn.parallelize(Mlp().to("meta"), world, {"up": "colwise", "down": "rowwise"})
+    model = Mlp()
+    for either in model, sharded.to_empty(device=world.device):
+        torch.manual_seed(1)
+        for layer in either.children():
+            layer.reset_parameters()
+    assert_same_weights(sharded, model)
+
+
+def reset_both_kinds(world, folder):
+    reset(world)
+    with process_group(world, folder):
+        reset(world)
+
+
+def test_shards_of_a_meta_model_are_initialised_as_the_whole_one_is(run, tmp_path):
+    run(reset_both_kinds, tmp_path)
+
+
+def wrap_in_ddp(world, folder):
+    model, plain = with_twin(world, block(), PLAN, False)
+    with process_group(world, folder):
+        for sharded in plain, tw.nn.parallelize(copy.deepcopy(model), world, PLAN):
+            with pytest.raises(ValueError, match=r"would copy one rank's shards.*device_mesh=mesh\['dp'\]"):
+                DistributedDataParallel(sharded)
+            assert_same_weights(sharded, model)
+
+
+def test_ddp_over_the_same_ranks_is_refused_before_it_copies(run, tmp_path):
+    run(wrap_in_ddp, tmp_path)
+
+
+def sum_by_hand(world, folder):
+    with process_group(world, folder):
+        model, sharded = with_twin(world, Between(scale), {"up": "colwise", "down": "rowwise"}, False)
+        sharded.a.register_hook(lambda grad: tw.all_reduce(grad, world))
+        check_model(world, model, sharded, False)
+
+
+def test_a_hook_of_the_users_does_not_sum_a_dtensor_again(run, tmp_path):
+    run(sum_by_hand, tmp_path)
+
+
+def train_compiled(world, folder):
+    torch.compiler.reset()
+    with process_group(world, folder):
+        model, sharded = with_twin(world, block(), PLAN, True)
+        check_model(world, model, torch.compile(sharded, backend="aot_eager", fullgraph=True), True)
+
+
+@pytest.mark.slow
+def test_dtensors_compile(run, tmp_path):
+    run(train_compiled, tmp_path)
+
+
+def train_in_two_dimensions(everyone, folder, how):
+    with process_group(everyone, folder):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        with tw.init(group=mesh["tp"], mode="cpu", heap_size=16 << 20, workspace_size=1 << 20) as world:
+            model = nn.Sequential(nn.Embedding(9, WIDTH), *block(), nn.Linear(WIDTH, 9))
+            model[3].weight = model[0].weight
+            plan = PLAN | {"0": "embedding_rowwise", "3": "colwise_gather", "2": "sequence"}
+            model, sharded = with_twin(world, model, plan, True)
+            if how == "fsdp":
+                for part in sharded[1], sharded[2], sharded:
+                    wrapped = fully_shard(part, mesh=mesh["dp"])
+            else:
+                group = (
+                    {"device_mesh": mesh["dp"]} if how == "mesh" else {"process_group": mesh.get_group("dp")}
+                )
+                too_early, wrapped = adam(sharded), DistributedDataParallel(sharded, **group)
+                with pytest.raises(tw.TilewireError, match="make the optimizer after it"):
+                    too_early.step()
+            x = torch.arange(12).view(2, 2, 3) % 9
+            optimizers = adam(model), adam(wrapped)
+            for clip in nn.utils.clip_grad_norm_, lambda _, most: tw.nn.clip_grad_norm_(sharded, most):
+                wanted = train(model, optimizers[0], x.flatten(0, 1))
+                assert_close(train(wrapped, optimizers[1], x[mesh["dp"].get_local_rank()], clip), wanted)
+            assert_same_weights(sharded, model)
+            dcp.save(sharded.state_dict(), checkpoint_id=folder / "checkpoint")
+            dcp.load(state := copy.deepcopy(model.state_dict()), checkpoint_id=folder / "checkpoint")
+            torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["fsdp", "mesh", "group"])
+def test_fsdp2_and_ddp_on_another_mesh_dimension(ranks, tmp_path, how):
+    ranks(4).run(train_in_two_dimensions, tmp_path, how)
