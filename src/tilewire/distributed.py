@@ -7,6 +7,7 @@ the interpreter, which is for trying a program out.
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -16,11 +17,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, _create_work_from_future
 
 from tilewire import ops
+from tilewire.ops.collectives.reduction import REDUCIBLE
 from tilewire.runtime import World, init
 
 NAME = "tilewire"
 _HEAP_SIZE, _WORKSPACE_SIZE = 1 << 20, 128 << 20  # a group allocates no tensor of its own
-_REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64)
 _REDUCTIONS = {
     "sum": dist.ReduceOp.SUM,
     "avg": dist.ReduceOp.AVG,
@@ -28,32 +29,31 @@ _REDUCTIONS = {
     "max": dist.ReduceOp.MAX,
 }
 
+_ProcessGroup: Any = dist.ProcessGroup  # its stubs differ from what a subclass must do
 _Call = Callable[..., Any]  # a collective of ours, with all but the world and `async_op`
 
 
 def _reduction(options: Any, x: Tensor) -> str | None:
     """Our name for it, if we have it."""
-    wanted = dist.ReduceOp.SUM if options is None else options.reduceOp
-    name = next((name for name, op in _REDUCTIONS.items() if wanted == op), None)
-    return name if x.dtype in _REDUCIBLE and (name != "avg" or x.is_floating_point()) else None
+    name = next((name for name, op in _REDUCTIONS.items() if options.reduceOp == op), None)
+    return name if x.dtype in REDUCIBLE and (name != "avg" or x.is_floating_point()) else None
 
 
-class _Group(dist.ProcessGroup):
+class _Group(_ProcessGroup):  # type: ignore[misc]
     """A method that is not here, or that calls its base, goes to the backend for the tensors' device."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
-        self._store, self._timeout, self._name = store, timeout, ""
+        super().__init__(rank, size)
+        self._store, self._timeout = store, timeout
         self._thread = threading.get_ident()
         self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        self._others: list[Any] = []
         self._add_backend("cpu", self.BackendType.GLOO, dist.ProcessGroupGloo)
         if self._device_type == "cuda":
             self._add_backend("cuda", self.BackendType.NCCL, dist.ProcessGroupNCCL)
 
     def _add_backend(self, device: str, kind: Any, make: Any) -> None:
-        self._others.append(make(PrefixStore(device, self._store), self.rank(), self.size(), self._timeout))
-        self._register_backend(torch.device(device), kind, self._others[-1])
+        backend = make(PrefixStore(device, self._store), self.rank(), self.size(), self._timeout)
+        self._register_backend(torch.device(device), kind, backend)
         self._set_default_backend(kind)
 
     def getBackendName(self) -> str:
@@ -62,15 +62,13 @@ class _Group(dist.ProcessGroup):
     def get_group_store(self) -> Store:
         return self._store
 
-    def _set_group_name(self, name: Any) -> None:
-        self._name = name
-        super()._set_group_name(name)
-
     @functools.cached_property
     def _world(self) -> World:
         """Made by the first collective that needs it, to which all ranks come."""
         mode, seconds = "gpu" if self._device_type == "cuda" else "cpu", self._timeout.total_seconds()
-        return init(group=self, mode=mode, heap_size=_HEAP_SIZE, workspace_size=_WORKSPACE_SIZE, timeout=seconds)
+        return init(
+            group=self, mode=mode, heap_size=_HEAP_SIZE, workspace_size=_WORKSPACE_SIZE, timeout=seconds
+        )
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -82,8 +80,7 @@ class _Group(dist.ProcessGroup):
         super().shutdown()
 
     def _can_serve(self, *tensors: Tensor) -> bool:
-        """All ranks must answer alike, so strides do not count. A world takes calls in one order, and so
-        none from a second thread, such as that of `async_save`."""
+        """A world takes calls in one order, so none from a second thread, such as that of `async_save`."""
         is_in_order = threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
         are_plain = all(x.device.type == self._device_type and x.layout == torch.strided for x in tensors)
         return is_in_order and are_plain and self.size() > 1
@@ -110,18 +107,55 @@ class _Group(dist.ProcessGroup):
         return _create_work_from_future(future)
 
     def _reduce(self, collective: _Call, outputs: list[Tensor], inputs: list[Tensor], options: Any) -> Any:
-        """The work, or None if a reduction is not one of ours."""
+        """The work, or None if it is not for us."""
         names = [_reduction(options, x) for x in inputs]
         if not all(names) or not self._can_serve(*inputs, *outputs):
             return None
         calls = zip((functools.partial(collective, op=name) for name in names), inputs, outputs, strict=True)
         return self._serve(list(calls), outputs)
 
-    def _gather(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    def _copy(self, collective: _Call, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
         if not self._can_serve(*inputs, *outputs):
             return None
-        return self._serve([(ops.all_gather, x, out) for x, out in zip(inputs, outputs, strict=True)], outputs)
+        return self._serve([(collective, x, out) for x, out in zip(inputs, outputs, strict=True)], outputs)
 
-    def allreduce(self, tensors: Any, *options: Any) -> Any:  # type: ignore[override]
-        work = self._reduce(ops.all_reduce, tensors, tensors, next(iter(options), None))
-        return work or super().allreduce(tensors, *options)
+    def allreduce(self, tensors: Any, opts: Any = None, *rest: Any) -> Any:
+        opts = dist.AllreduceOptions() if opts is None else opts
+        is_usual = isinstance(tensors, list) and len(tensors) == 1 and isinstance(opts, dist.AllreduceOptions)
+        work = self._reduce(ops.all_reduce, tensors, tensors, opts) if is_usual else None
+        return work or super().allreduce(tensors, opts, *rest)
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any) -> Any:
+        return self._reduce(ops.all_reduce, tensors, tensors, opts) or super().allreduce_coalesced(
+            tensors, opts
+        )
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
+        work = self._reduce(ops.reduce_scatter, [output], [input], opts)
+        return work or super().reduce_scatter_single(output, input, opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        work = self._reduce(ops.reduce_scatter, outputs, inputs, opts)
+        return work or super().reduce_scatter_single_coalesced(outputs, inputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
+        return self._copy(ops.all_gather, [output], [input]) or super().all_gather_single(output, input, opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        work = self._copy(ops.all_gather, outputs, inputs)
+        return work or super().all_gather_single_coalesced(outputs, inputs, opts)
+
+    def broadcast(self, tensors: Any, opts: Any, *rest: Any) -> Any:
+        is_usual = isinstance(tensors, list) and len(tensors) == 1
+        work = is_usual and self._copy(functools.partial(ops.broadcast, src=opts.rootRank), tensors, tensors)
+        return work or super().broadcast(tensors, opts, *rest)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, out_sizes: Any, in_sizes: Any, opts: Any
+    ) -> Any:
+        """Sizes that are even on this rank need not be on the others, so we take no call that gives any."""
+        work = None if out_sizes or in_sizes else self._copy(ops.all_to_all, [output], [input])
+        return work or super().all_to_all_single(output, input, out_sizes, in_sizes, opts)
+
+
+dist.Backend.register_backend(NAME, _Group, devices=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

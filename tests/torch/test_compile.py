@@ -68,20 +68,23 @@ def keep_collectives(context, operator, *args, **kwargs):
     )
 
 
-def train_compiled_checkpoint(world):
+def train_compiled_checkpoint(world, has_policy):
+    torch.compiler.reset()
     contexts = functools.partial(create_selective_checkpoint_contexts, keep_collectives)
+    options = {"context_fn": contexts} if has_policy else {}
 
     def call(model, x):
         with torch.autocast("cpu", torch.bfloat16):
-            return checkpoint(model, x, use_reentrant=False, context_fn=contexts)
+            return checkpoint(model, x, use_reentrant=False, **options)
 
     compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
     check_model(world, *with_twin(world, Mlp(), MLP_PLAN, True), True, compiled, tolerance=2e-2)
 
 
 @pytest.mark.cpu
-def test_checkpointing_and_autocast_compile(run):
-    run(train_compiled_checkpoint)
+@pytest.mark.parametrize("has_policy", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_checkpointing_and_autocast_compile(run, has_policy):
+    run(train_compiled_checkpoint, has_policy)
 
 
 def compile_tempting_calls(world):

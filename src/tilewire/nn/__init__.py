@@ -1,7 +1,8 @@
 """Tensor-parallel layers, and sharding a model that was written for one device."""
 
-from tilewire.nn import _wrappers  # noqa: F401 (it registers a hook)
+from tilewire.nn import _checkpoint, _wrappers  # noqa: F401 (they hook into torch)
 from tilewire.nn._clipping import clip_grad_norm_
+from tilewire.nn._fuse import fuse
 from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
 from tilewire.nn._loss import cross_entropy
 from tilewire.nn._parallelize import parallelize
@@ -16,6 +17,7 @@ __all__ = [
     "clip_grad_norm_",
     "cross_entropy",
     "full_state_dict",
+    "fuse",
     "load_safetensors",
     "parallelize",
 ]

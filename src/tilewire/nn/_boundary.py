@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewire.nn._projections import gather_and_project
 from tilewire.nn._linear import ColumnParallelLinear
 from tilewire.nn._operators import divided
+from tilewire.nn._projections import gather_and_project
 from tilewire.nn._tokens import Tokens
 from tilewire.nn._trees import Path, map_tensors
 from tilewire.ops.core import shared

@@ -64,5 +64,7 @@ def make_plain(model: nn.Module) -> None:
         for name, parameter in module._parameters.items():
             if parameter is not None and (meshes.is_on_world(parameter) or hasattr(parameter, "_st_info")):
                 own = meshes.local(parameter).detach()
-                plain = made.setdefault((own.data_ptr(), own.shape), nn.Parameter(own, parameter.requires_grad))
+                plain = made.setdefault(
+                    (own.data_ptr(), own.shape), nn.Parameter(own, parameter.requires_grad)
+                )
                 module._parameters[name] = plain

@@ -41,7 +41,9 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
     """
     require_model(model)
     linears = [m for m in model.modules() if type(m).forward is nn.Linear.forward]
-    styles = {layer: style for layer in linears if (style := _torchs_style(layer) or _transformers_style(layer))}
+    styles = {
+        layer: style for layer in linears if (style := _torchs_style(layer) or _transformers_style(layer))
+    }
     if not styles and not any(getattr(layer.forward, "func", None) is _forward for layer in linears):
         raise ValueError(
             "fuse found no Linear layer that parallelize_module or from_pretrained has sharded; to shard a "
@@ -80,7 +82,9 @@ def _torchs_style(layer: nn.Module) -> _Style | None:
         before, after = found.get(f"{kind}._prepare_input_fn"), found.get(f"{kind}._prepare_output_fn")
         if before and after:
             ((takes,), _), ((gives,), gives_local) = before[1], after[1]
-            return _Style(kind == "ColwiseParallel", before[2], takes, gives, gives_local, (before[0], after[0]))
+            return _Style(
+                kind == "ColwiseParallel", before[2], takes, gives, gives_local, (before[0], after[0])
+            )
     return None
 
 

@@ -187,6 +187,8 @@ class Trace(TorchDispatchMode):
             known["is_shard"], inputs = inputs[0].is_shard, []
         if layer := next((x.layer for x in inputs if x.owners and x.layer), None):
             raise ReadsShard(layer)
+        if name == "_assert_async" and inputs[0].is_unknown:
+            return None
         if func.namespace in _COLLECTIVES:
             self.communicates = True
             known |= {"is_unknown": True, "is_shard": not name.startswith(_GIVE_WHOLE_TENSORS)}
