@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/tilewire bench gemm-all-reduce -r 4
 
 test: demo
-	$(PYTEST) -m 'not other_targets'
+	$(PYTEST) -m 'not slow'
 
 lint: setup
 	$(BIN)/ruff check .
@@ -24,12 +24,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# What `test` leaves out: compiling for the other GPUs, a short soak, and the oldest supported Triton.
+# What `test` leaves out: the slow tests, a short soak, and the oldest supported Triton.
 check: $(VENV)/oldest-triton
-	$(PYTEST) -m other_targets
+	$(PYTEST) -m slow
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
-	PYTHONPATH=$(abspath $<) $(PYTEST) -m kernels
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not other_targets'
 
 $(VENV)/oldest-triton: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0

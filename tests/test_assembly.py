@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 import pkgutil
 import re
 import subprocess
@@ -13,23 +12,22 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
-from tests.support import ALGORITHMS
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
 from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels, pytest.mark.slow]
 
-# The other targets take minutes from a cold cache, so `make test` leaves them to `make check`.
+# CI leaves the other targets out when it repeats the tests on the oldest Triton.
 ARCHES = [
     arch if arch == "sm_90" else pytest.param(arch, marks=pytest.mark.other_targets) for arch in TARGETS
 ]
 
 
-def blank(dtype):
-    return torch.empty(1, dtype=dtype, device="meta")
+def blank(dtype, *shape):
+    return torch.empty(shape or 1, dtype=dtype, device="meta")
 
 
 @functools.cache
@@ -37,6 +35,17 @@ def shipped(arch):
     world = absent_world(arch, size=4)
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
+    return compile_loaded(world)
+
+
+@functools.cache
+def menu():
+    """The GEMM with every tile that a token count can bring."""
+    world = absent_world("sm_90", size=1, warms_up=True)
+    for n in (1280, 1536, 8192):
+        tw.matmul_all_reduce(
+            blank(torch.bfloat16, 1, 4096), blank(torch.bfloat16, n, 4096).T, world, algorithm="sequential"
+        )
     return compile_loaded(world)
 
 
@@ -157,12 +166,13 @@ def test_data_moves_128_bits_at_a_time():
 
 
 def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
-    for kernel in named("gemm"):
-        assert "wgmma.mma_async" in kernel.asm["ptx"]
-        assert (
-            "pendings = 1" in kernel.asm["ttgir"]
-            and "local_alloc : () -> !ttg.memdesc<4x256x64" in kernel.asm["ttgir"]
-        )
+    assert len(menu()) > 8
+    for kernel in [*named("gemm"), *menu()]:
+        ir, hardware = kernel.asm["ttgir"], TARGETS["sm_90"][1]
+        assert "wgmma.mma_async" in kernel.asm["ptx"] and kernel.metadata.shared <= hardware.shared_memory
+        assert re.search(r"pendings = [1-9]", ir), "no product is in flight while the next loads are issued"
+        stages = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", ir)
+        assert min(map(int, stages)) == kernel.metadata.num_stages >= 4
         (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
         command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
@@ -200,7 +210,9 @@ def test_each_signal_of_a_gemm_is_a_release_after_its_stores_have_finished():
 def test_a_collective_fits_beside_the_gemm():
     """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
     gemm = max(kernel.metadata.shared for kernel in gemms_beside_a_collective())
-    gemm_registers = max(k.metadata.maxnreg * k.metadata.num_warps for k in gemms_beside_a_collective())
+    gemm_registers = max(
+        (k.metadata.maxnreg or 255) * k.metadata.num_warps for k in gemms_beside_a_collective()
+    )
     collectives = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
     assert len(collectives) > 5
     for kernel in collectives:
@@ -217,29 +229,3 @@ def test_spans_compile_to_nothing_unless_a_trace_is_on():
         return compile_loaded(world)[0].asm["ptx"].count("globaltimer")  # the GEMM, which never waits
 
     assert clock_reads(False) == 0 < clock_reads(True)
-
-
-@pytest.mark.parametrize(
-    ("operation", "algorithm"), [*EVERY_ALGORITHM, *((name, "auto") for name in ALGORITHMS)]
-)
-def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
-    world = absent_world("sm_90", warms_up=True)
-    call(world, operation, algorithm, tokens=4)
-    loaded = set(world.loaded)
-    for tokens in [8, 12, 20, 36, 64, 100, 132, 260, 388, 516, 1000, 1284, 2052, 5000, 20_000]:
-        call(world, operation, algorithm, tokens)
-    assert set(world.loaded) == loaded
-
-
-def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
-    """Its steps could be millions: here, several for each row."""
-    world = absent_world("sm_90", 2, link="host", warms_up=True)
-    device, loads = world._launcher.device, itertools.count()
-
-    def load(launch, args, real=device.load):
-        assert next(loads) < 2000
-        return real(launch, args)
-
-    device.load = load
-    tw.reduce_scatter(torch.empty(5, 16, device="meta"), world, dim=1, algorithm="pipelined")
-    assert world.loaded

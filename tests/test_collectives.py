@@ -14,7 +14,10 @@ from tilewire.ops.collectives import (
 
 pytestmark = pytest.mark.kernels
 
-WORLDS = [(1, "device"), (2, "device"), (3, "device"), (4, "device"), (8, "device"), (2, "host"), (3, "host")]
+WORLDS = [
+    *[(1, "device"), (2, "device"), (3, "device"), (2, "host")],
+    *(pytest.param(*world, marks=pytest.mark.slow) for world in [(4, "device"), (8, "device"), (3, "host")]),
+]
 ALL_REDUCES = ["low_latency", "one_shot", "two_shot", "ring", "pipelined"]
 IN_RANK_ORDER = ["low_latency", "one_shot", "two_shot", "pipelined"]
 TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int64]

@@ -30,6 +30,7 @@ def blocks(*languages):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", blocks("python"))
 def test_a_program_runs(program, tmp_path):
     (tmp_path / "program.py").write_text(program)

@@ -66,6 +66,7 @@ def stall_and_never_ask(world):
     time.sleep(NEVER)
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     "job", [stall, stall_and_meet, stall_and_ignore, stall_and_exit, stall_and_never_ask]
@@ -272,6 +273,7 @@ def survivors(folder):
     return [path.name for path in folder.iterdir() if _is_running(int(path.name))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "others_wait_in", "kind", "message"),
     [
@@ -349,6 +351,7 @@ def spin_for_ever(world, folder):
     stall_and_meet(world)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_do_not_outlive_their_parent(mode, tmp_path, signal_number):
     program = (

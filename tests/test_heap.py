@@ -91,6 +91,7 @@ def churn(world):
     return offsets
 
 
+@pytest.mark.slow
 def test_ten_thousand_rounds_fit_and_stay_symmetric(ranks):
     first, second = ranks(2).run(churn)
     assert first == second

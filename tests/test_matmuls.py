@@ -149,6 +149,7 @@ def in_pieces(world, operation, algorithm):
     check(world, operation, algorithm, (2, 140, k), n, config=config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
 def test_the_heap_never_limits_a_product(ranks, operation, algorithm):
     ranks(2, heap_size=1024, workspace_size=1 << 16).run(in_pieces, operation, algorithm)

@@ -6,7 +6,7 @@ Names load on first use, so that `tilewire overlap` never imports torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from tilewire._version import __version__ as __version__
 
 _SUBPACKAGES = ("iris", "nn", "timeline")
 _NAMES_BY_MODULE = {

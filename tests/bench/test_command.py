@@ -138,6 +138,7 @@ def test_long_labels_leave_room_for_the_bars():
     assert first.x0 >= 0 and not first.overlaps(second)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_under_torchrun_rank_0_alone_prints_and_a_sweep_goes_on(tmp_path):
     (tmp_path / "rows.csv").write_text("size,algorithm\n1KiB,auto\n1MiB,low_latency\n2KiB,ring\n")
@@ -205,6 +206,7 @@ def test_a_size_for_a_gpu_gets_a_warning_before_it_is_interpreted(command, monke
     assert ("may take minutes or hours" in command(line)[2]) == warns
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_tune_joins_the_ranks_of_torchrun(tmp_path):
     done = torchrun("tune broadcast --size 64", tmp_path)

@@ -31,6 +31,7 @@ def compiled(workload, arch, *, traced=False, **options):
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [arch for arch in TARGETS if arch != "sm_90"])
 def test_every_kernel_compiles(arch):
     for workload in [*TRANSFERS, *ACCESSES, "latency"]:

@@ -80,6 +80,7 @@ def assert_all_say(errors, kind, *phrases):
         assert error.startswith(f"{kind}: ") and all(phrase in error for phrase in phrases), errors
 
 
+@pytest.mark.slow
 def test_different_calls_are_a_mismatch(job):
     assert_all_say(job.errors(warm_calls_differ), "MismatchError", "all_reduce((64,)", "all_reduce((128,)")
 

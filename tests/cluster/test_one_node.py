@@ -111,6 +111,7 @@ def doomed_job(mode, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_both_links_work_without_a_process_group(job):
     assert job.values(both_links) == [
         ([("device", rank, 4, True, 6), ("host", rank, 4, True, 6)], False) for rank in range(4)
@@ -151,6 +152,7 @@ def all_ask_too_much(init):
             time.sleep(0.2 * world.rank)
 
 
+@pytest.mark.slow
 def test_ranks_recover_from_errors_of_their_own_and_exit_without_waiting(mode, tmp_path):
     """An exit's status may be a failure, which the launcher must see."""
     job = torchrun([all_ask_too_much, run_on_alone], mode, tmp_path, nodes=1, ranks_per_node=2)

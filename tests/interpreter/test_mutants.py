@@ -22,7 +22,7 @@ from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.interpreter.triton.emulator import Emulator
 from tilewire.language.target import install
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels, pytest.mark.slow]
 
 KERNELS = Path(_kernels.__file__).parent
 

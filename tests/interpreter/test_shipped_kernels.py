@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import tilewire as tw
-from tests import test_matmuls
+from tests import test_matmuls, test_split_k
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
 from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
@@ -43,6 +43,17 @@ def test_a_product_that_is_summed_where_it_lies(ranks):
     assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [4] * 3
 
 
+def splitting_k(world, operation, algorithm):
+    for _ in range(2):
+        test_split_k.split(world, operation, algorithm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operation, algorithm", test_matmuls.FUSED)
+def test_partial_sums_of_a_split_k_are_no_race(ranks, operation, algorithm):
+    ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(splitting_k, operation, algorithm)
+
+
 def mixed(world, seed):
     choices = random.Random(seed)
     usable = [case for case in EVERY_ALGORITHM if world.has_atomics or case[1] != "atomic"]
@@ -53,6 +64,7 @@ def mixed(world, seed):
     return len(scheduler.observers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["device", "host"])
 def test_different_operations_back_to_back(ranks, link):
     check = tw.Check(remote_atomics=link == "device")

@@ -1,7 +1,6 @@
 """Each operation's gradients, against torch's for the same computation on one device."""
 
 import pickle
-from unittest import mock
 
 import pytest
 import torch
@@ -211,11 +210,11 @@ def test_backward_passes_use_the_matching_fused_operation(run, case, backward):
 
 def call_without_gradients(world):
     x = random(world, TOKENS, WIDTH)
-    with mock.patch.object(OPS["all_reduce"], "operator") as operator:
+    with Operators() as operators:
         tw.all_reduce(x, world)
         with torch.no_grad():
             tw.all_reduce(x.requires_grad_(), world)
-    return operator.call_args_list
+    return operators.seen
 
 
 @pytest.mark.cpu

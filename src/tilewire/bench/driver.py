@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 import triton
 
-import tilewire
 from tilewire import interpreter
+from tilewire._version import __version__
 from tilewire.bench.catalog import WORKLOADS
 from tilewire.bench.data import Inputs
 from tilewire.bench.options import Options
@@ -194,7 +194,7 @@ def _environment(world: World) -> Figures:
         "ranks_per_card": hardware.ranks_per_card,
         "heap_size": regions.heap_size,
         "workspace_size": regions.workspace_size,
-        "tilewire_version": tilewire.__version__,
+        "tilewire_version": __version__,
         "torch_version": str(torch.__version__),
         "triton_version": triton.__version__,
         "cuda_version": torch.version.cuda,

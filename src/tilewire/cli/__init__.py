@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from tilewire import __version__
+from tilewire._version import __version__
 from tilewire.errors import TilewireError
 
 # Each is a module here with `configure(parser)` and `run(args) -> int`. Only the one asked for is imported.

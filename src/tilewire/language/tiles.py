@@ -58,15 +58,15 @@ def gemm_tiles(
     steps = tl.cdiv(k, BLOCK_K)
     tl.assume(steps > 0)  # a path round the loop would make ptxas serialise the tensor cores' instructions
     for step in range(steps):
-        left, rights, sums = _load_block(a, batch, row, k_start + step * BLOCK_K, A_T), (), ()
-        for i in tl.static_range(len(bs)):
-            rights += (_load_block(bs[i], batch, k_start + step * BLOCK_K, column + i * FIRST_N, B_T),)
-        for i in tl.static_range(len(bs)):
-            if SWAP:
-                sums += (tl.dot(rights[i].T, left.T, totals[i], input_precision=PRECISION),)
-            else:
-                sums += (tl.dot(left, rights[i], totals[i], input_precision=PRECISION),)
-        totals = sums
+        at = k_start + step * BLOCK_K
+        left, right = _load_block(a, batch, row, at, A_T), _load_block(bs[0], batch, at, column, B_T)
+        if len(bs) == 2:  # the wider product comes last, to keep the tensor cores busy while loads are issued
+            rest = tl.dot(left, _load_block(bs[1], batch, at, column + FIRST_N, B_T), totals[1], PRECISION)
+            totals = (tl.dot(left, right, totals[0], PRECISION), rest)
+        elif SWAP:
+            totals = (tl.dot(right.T, left.T, totals[0], PRECISION),)
+        else:
+            totals = (tl.dot(left, right, totals[0], PRECISION),)
     if SWAP:
         totals = (totals[0].T,)
     return totals

@@ -106,7 +106,7 @@ class Traffic:
     link: Callable[[int], Fraction]  # sent to other ranks, on average
     memory: Callable[[int], float]  # read and written in one rank's memory
     staging: Callable[[int], float]  # more of that, where peers cannot read the input where it lies
-    barriers: int
+    barriers: int  # and one more for staging
     copies: Callable[[int], int] | None = None  # for each chunk, if copy engines carry it
     pcie_efficiency: float = 1
     mostly_reads: bool = False

@@ -1,12 +1,12 @@
 """Starting ranks, the symmetric heap, launching, faults and the timer. Other packages import from here."""
 
+from tilewire.runtime.benchmarking import do_bench
 from tilewire.runtime.bootstrap.init import connect_to_launcher, init, under_launcher
 from tilewire.runtime.bootstrap.spawn import Ranks, spawn
 from tilewire.runtime.cluster import Cluster
 from tilewire.runtime.device.base import COLD_CAPTURE, Hardware, Speeds
 from tilewire.runtime.device.cpu import INTERPRETER
 from tilewire.runtime.device.network import NetworkGroup, Transfer
-from tilewire.runtime.do_bench import do_bench
 from tilewire.runtime.launch.graph import Graph
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
 from tilewire.runtime.launch.plan import LaunchPlan, PlanBuilder, plan_launch

@@ -52,7 +52,6 @@ class World(Factories):
     as chosen at the start; `has_atomics` says whether read-modify-write is atomic across ranks.
     """
 
-    @torch.inference_mode(False)  # or the heap could be written only in that mode
     def __init__(
         self,
         settings: Settings,
@@ -68,18 +67,20 @@ class World(Factories):
             sides = control.exchange("start-up", settings)
             control.require_equal("ranks start with different options", sides)
             regions = Regions.plan(settings, self.size)
-            self._device: Device = (
-                CpuDevice(settings, control, regions)
-                if settings.mode == "cpu"
-                else GpuDevice(settings, control, regions, partition)
-            )
+            with torch.inference_mode(False):  # or the heap could be written only in that mode
+                self._device: Device = (
+                    CpuDevice(settings, control, regions)
+                    if settings.mode == "cpu"
+                    else GpuDevice(settings, control, regions, partition)
+                )
             peer_table.prove_peer_access(self._device, control, regions)
         except BaseException as error:
             control.fail(_failure_of(self.rank, error))
             self._watchdog.stop()
             raise
         self.device, self.has_atomics = self._device.torch_device, self._device.has_atomics
-        self._table = peer_table.build_table(self._device, control)
+        with torch.inference_mode(False):
+            self._table = peer_table.build_table(self._device, control)
         self._device.attach(self._table)
         self._launcher = Launcher(settings, control, self._device, regions, self._table)
         self._heap = SymmetricHeap(self._device, control, regions, self._sync_and_gather)

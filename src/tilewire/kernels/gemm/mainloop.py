@@ -1,7 +1,7 @@
 """The one persistent GEMM loop. Two small functions give it its role:
 
-- `ROWS(call, schedule, a, unit, SPEC)` gives the descriptor to read `a` through, once that may be done, and
-  whether all is well. It may wait only if the loop is not flattened, as that loads a tile early.
+- `ROWS(call, schedule, a, unit, SPEC)` gives the descriptor and batch at which to read `a`, once that may be
+  done, and whether all is well. It may wait only if the loop is not flattened, as that loads a tile early.
 - `EPILOGUE(call, schedule, c, totals, unit, complete, timed)` takes the product where it belongs, and ends
   the span `timed` of the multiplication. `totals` is one block, or two side by side if the tile's width is no
   power of two. With split-K, they are `complete` in one of a tile's units only.
@@ -92,7 +92,7 @@ def _sum_splits(call, schedule, partials, totals, unit, SPEC):
 
 @triton.jit
 def _unit(call, schedule, a, bs, weights, c, unit, spans, SPEC, ROWS, EPILOGUE):
-    rows, ok = ROWS(call, schedule, a, unit, SPEC)
+    rows, batch, ok = ROWS(call, schedule, a, unit, SPEC)
     timed = begin_reserved(call.peers, spans, unit.index // schedule.programs)
     k_start, k, complete = 0, schedule.k, True
     if weights.partials is not None:
@@ -101,7 +101,7 @@ def _unit(call, schedule, a, bs, weights, c, unit, spans, SPEC, ROWS, EPILOGUE):
     A_T: tl.constexpr = SPEC.a_transposed
     B_T: tl.constexpr = SPEC.b_transposed
     PRECISION: tl.constexpr = SPEC.precision
-    products = gemm_tiles(rows, bs, unit.row, unit.column, k, A_T, B_T, PRECISION, unit.segment, k_start)
+    products = gemm_tiles(rows, bs, unit.row, unit.column, k, A_T, B_T, PRECISION, batch, k_start)
     if weights.partials is not None:
         products, complete = _sum_splits(call, schedule, weights.partials, products, unit, SPEC)
     totals = ()

@@ -110,6 +110,6 @@ def wait_rows(call, schedule, gather, unit):
     row_size = tl.cast(gather.row_size, tl.int64)
     rounds = tl.cdiv(row_size * (schedule.segments // schedule.shards) * schedule.m, gather.round_size)
     step = turn * rounds + tl.cdiv(row_size * rows, gather.round_size)
-    ok = wait_progress(call, step, producer_ids() < gather.programs)
+    ok = wait_progress(call, step, (producer_ids() < gather.programs) & (turn > 0))
     fence_descriptor_loads()
     return ok

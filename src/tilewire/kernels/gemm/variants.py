@@ -21,13 +21,19 @@ class Product(NamedTuple):
 
 @triton.jit
 def as_given(call, schedule, a, unit, SPEC):
-    return a, True
+    return a, unit.segment, True
 
 
 @triton.jit
 def _once_gathered(call, schedule, a, unit, SPEC):
-    rows, gather = a
-    return rows, wait_rows(call, schedule, gather, unit)
+    """Our own shard is read where it lies, so the first tiles wait for nothing."""
+    own, gathered, gather = a
+    ok = wait_rows(call, schedule, gather, unit)
+    if unit.segment % schedule.shards == call.me:
+        rows, batch = own, unit.segment // schedule.shards
+    else:
+        rows, batch = gathered, unit.segment
+    return rows, batch, ok
 
 
 @triton.jit
@@ -132,6 +138,7 @@ def tilewire_gemm_producer(
 
 @kernel
 def tilewire_gemm_consumer(
+    own,
     a,
     b,
     narrow_b,
@@ -149,7 +156,7 @@ def tilewire_gemm_consumer(
     multiply(
         begin(peers, launch_token),
         schedule,
-        (a, gather),
+        (own, a, gather),
         weights,
         product,
         SPEC,

@@ -91,7 +91,7 @@ def _pipelined(plan: Plan, x: Tensor, out: Tensor, dim: int) -> None:
 def by_copy_engine(line: Pipeline, x: Tensor, out: Tensor) -> None:
     """`x` [rows, inner_size] into `out` [rows, ranks, inner_size]."""
     plan, (rows, inner_size) = line.plan, x.shape
-    count = count_chunks(plan, x.numel() * x.element_size() * plan.size, plan.size)
+    count = count_chunks(plan, x.numel() * x.element_size(), plan.size)
     if rows == 1:
         blocks = [(slice(1), slice(*cut)) for cut in even_ranges(inner_size, count, 16)]
     else:
@@ -133,7 +133,7 @@ def _traffic(**how: Any) -> Traffic:
     )
 
 
-ONE_SHOT, PIPELINED = _traffic(barriers=3), _traffic(barriers=4, copies=lambda ranks: ranks)
+ONE_SHOT, PIPELINED = _traffic(barriers=2), _traffic(barriers=4, copies=lambda ranks: ranks)
 
 OP = register(
     Op(

@@ -126,8 +126,8 @@ def _pipelined(plan: Plan, x: Tensor, out: Tensor, op: str) -> None:
 
 
 def _copies_in_chunk(ranks: int) -> int:
-    """Two ranks swap whole chunks, and more send a share of each to every rank."""
-    return 1 if ranks == 2 else ranks
+    """Two ranks swap whole chunks, and more send a share of each to every rank, and then its sum."""
+    return 1 if ranks <= 2 else 2 * (ranks - 1)
 
 
 def by_copy_engine(line: Pipeline, x: Tensor, out: Tensor) -> None:
@@ -192,8 +192,8 @@ LOW_LATENCY = Traffic(
     pcie_efficiency=0.5,
     leaves_at_once=True,
 )
-ONE_SHOT = Traffic(to_everyone, lambda ranks: ranks + 1, lambda ranks: 2, barriers=3, pcie_efficiency=0.7)
-TWO_SHOT, PIPELINED = _in_two_steps(barriers=5), _in_two_steps(barriers=4, copies=_copies_in_chunk)
+ONE_SHOT = Traffic(to_everyone, lambda ranks: ranks + 1, lambda ranks: 2, barriers=2, pcie_efficiency=0.7)
+TWO_SHOT, PIPELINED = _in_two_steps(barriers=3), _in_two_steps(barriers=4, copies=_copies_in_chunk)
 
 OP = register(
     Op(

@@ -69,7 +69,7 @@ def across_nodes(levels: Hierarchy, x: Tensor, out: Tensor) -> Stages:
     out.copy_(parts.view(out.shape))
 
 
-_TRAFFIC = Traffic(scattered, memory=lambda ranks: 2, staging=lambda ranks: 2 - 2 / ranks, barriers=3)
+_TRAFFIC = Traffic(scattered, memory=lambda ranks: 2, staging=lambda ranks: 2 - 2 / ranks, barriers=2)
 
 OP = register(
     Op(

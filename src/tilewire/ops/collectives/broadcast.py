@@ -64,7 +64,7 @@ def across_nodes(levels: Hierarchy, x: Tensor, out: Tensor, src: int) -> Stages:
     all_gather.in_node(levels, share, out)
 
 
-_TRAFFIC = Traffic(scattered, memory=lambda ranks: 2, staging=lambda ranks: 2 / ranks, barriers=3)
+_TRAFFIC = Traffic(scattered, memory=lambda ranks: 2, staging=lambda ranks: 2 / ranks, barriers=2)
 
 OP = register(
     Op(

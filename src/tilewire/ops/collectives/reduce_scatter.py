@@ -137,7 +137,7 @@ def _traffic(**how: Any) -> Traffic:
     return Traffic(scattered, memory=lambda ranks: 1 + 1 / ranks, staging=lambda ranks: 2 - 2 / ranks, **how)
 
 
-ONE_SHOT = _traffic(barriers=3, pcie_efficiency=0.7)  # it does not keep both directions busy
+ONE_SHOT = _traffic(barriers=2, pcie_efficiency=0.7)  # it does not keep both directions busy
 PIPELINED = _traffic(barriers=4, copies=lambda ranks: max(1, ranks - 1))
 
 OP = register(

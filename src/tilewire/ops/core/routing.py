@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_dispatch_mode,
     _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _TorchDispatchModeKey,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling  # unlike `is_compiling`, false while another thread compiles
@@ -22,6 +24,7 @@ from tilewire.ops.op import Op
 from tilewire.runtime import require_world
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_TRACING_MODES = (_TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.FUNCTIONAL)
 
 
 def autocast(x: Any) -> Any:
@@ -70,12 +73,10 @@ def dispatch(
     values = flatten(op, inputs) if op.takes_lists else inputs
     if forward_ad._current_level >= 0:
         _refuse_tangents(op, values)
-    traced = (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-    )
+    traced = is_dynamo_compiling() or _is_tracing() or _are_functorch_transforms_active()
+    has_modes = not traced and _len_torch_dispatch_stack()
+    if has_modes:
+        traced = any(_get_dispatch_mode(key) is not None for key in _TRACING_MODES)
     requires_grad = False
     x: Any
     for x in values if outs is None else (*values, *outs):
@@ -91,7 +92,7 @@ def dispatch(
                 f"{op.name}: {option} does not support automatic differentiation, but an argument requires "
                 f"grad; leave {option} out, detach the arguments, or call it under torch.no_grad()"
             )
-        if not traced and not op.takes_lists:
+        if not (traced or has_modes or op.takes_lists):
             return op.eager_autograd(*inputs, (world, options, algorithm, config))
         traced = True
     if traced:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewire.kernels.all_gather import tilewire_all_gather_in_turn
-from tilewire.kernels.gemm.fused import tilewire_fused_gemm_pull
+from tilewire.kernels.fused_gemm import tilewire_fused_gemm_pull
 from tilewire.kernels.gemm.schedule import GatherProgress
 from tilewire.ops.collectives import all_gather
 from tilewire.ops.config import Config, KernelConfig
@@ -20,7 +20,7 @@ from tilewire.ops.matmul.gemm import Gemm, precision
 from tilewire.ops.matmul.local import multiply_in_cluster
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Op, Placement, Problem, Spec, cdiv
 from tilewire.ops.transport import chunks
-from tilewire.ops.transport.copy_engine import CURRENT, RECEIVE, SEND, Pipeline, capacity, count_chunks
+from tilewire.ops.transport.copy_engine import COLLECT, RECEIVE, SEND, Pipeline, capacity, count_chunks
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_batch_and_rank
 from tilewire.ops.transport.ranges import even_ranges, ranges, rectangles
 from tilewire.ops.tuning import cost_model
@@ -197,7 +197,10 @@ def _overlapped(plan: Plan, shard: Tensor, gathered: Tensor, gemms: list[tuple[G
     progress = GatherProgress(programs, shard.shape[2], programs * message.chunk)
     plan.call(
         Launch(tilewire_all_gather_in_turn, programs, args, constants, primary=True),
-        *(gemm.consumer(out, progress, dependent=index == 0) for index, (gemm, out) in enumerate(gemms)),
+        *(
+            gemm.consumer(shard, out, progress, dependent=index == 0)
+            for index, (gemm, out) in enumerate(gemms)
+        ),
     )
 
 
@@ -205,11 +208,11 @@ def _overlapped(plan: Plan, shard: Tensor, gathered: Tensor, gemms: list[tuple[G
 def _pipelined(plan: Plan, shard: Tensor, gathered: Tensor, gemms: list[tuple[Gemm, Tensor]]) -> None:
     (batches, m, k), line = shard.shape, Pipeline(plan, shard.dtype)
     rows, by_rank = shard.view(-1, k), gathered.view(batches, plan.size, m * k)
-    cuts = even_ranges(len(rows), count_chunks(plan, shard.nbytes * plan.size, plan.size))
+    cuts = even_ranges(len(rows), count_chunks(plan, shard.nbytes, plan.size))
     outbox = line.room(*rows.shape)
     sent = [line.send(SEND, [(outbox[start:stop], rows[start:stop])]) for start, stop in cuts]
-    line.copy(CURRENT, [(by_rank[:, plan.rank], shard.flatten(1))])
-    line.signal_progress(len(cuts))
+    if plan.problem.option("return_gathered"):
+        line.copy(COLLECT, [(by_rank[:, plan.rank], shard.flatten(1))])
     for turn, holder in enumerate(line.others, 1):
         source = plan.on_peer(outbox, holder).view(batches, m * k)
         for index, (start, stop) in enumerate(cuts):
@@ -221,7 +224,7 @@ def _pipelined(plan: Plan, shard: Tensor, gathered: Tensor, gemms: list[tuple[Ge
             )
             line.signal_progress(turn * len(cuts) + index + 1)
     progress = GatherProgress(1, k, cuts[0][1] * k)
-    line.finish(gathered, *(gemm.consumer(out, progress) for gemm, out in gemms))
+    line.finish(gathered, *(gemm.consumer(shard, out, progress) for gemm, out in gemms))
 
 
 def _pull_piece(plan: Plan, shard: Tensor, layers: list[_Layer], rows: slice, kept: Tensor | None) -> None:

@@ -143,9 +143,10 @@ class Gemm:
         args = (self.a, *self.arguments(c))
         return Launch(tilewire_gemm_producer, self.schedule.programs, args, self._beside_collective())
 
-    def consumer(self, c: Tensor, gather: GatherProgress, *, dependent: bool = False) -> Launch:
-        """It waits for the rows of `a`."""
-        args = (self.a, *self.arguments(c), gather)
+    def consumer(self, own: Tensor, c: Tensor, gather: GatherProgress, *, dependent: bool = False) -> Launch:
+        """It waits for the rows of `a`, except for those of our `own` shard."""
+        described, _ = operand(self._plan, own[..., : self.schedule.k], self.a.block_shape[1:])
+        args = (described, self.a, *self.arguments(c), gather)
         return Launch(
             tilewire_gemm_consumer,
             self.schedule.programs,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewire.kernels.gemm.fused import tilewire_fused_gemm_scatter, tilewire_fused_gemm_specialized
+from tilewire.kernels.fused_gemm import tilewire_fused_gemm_scatter, tilewire_fused_gemm_specialized
 from tilewire.ops.collectives import all_gather
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.core import AUTO, Plan, Shaped, dispatch, operators, own_slice, register, shared

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewire.kernels.gemm.fused import tilewire_fused_gemm_atomic, tilewire_fused_gemm_low_latency
+from tilewire.kernels.fused_gemm import tilewire_fused_gemm_atomic, tilewire_fused_gemm_low_latency
 from tilewire.ops.collectives import all_reduce
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.core import Plan, Shaped, dispatch, register, shared
@@ -102,13 +102,9 @@ def _low_latency(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Ten
 def _low_latency_cost(
     problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine
 ) -> float:
-    """The packets leave while the GEMM runs, and are added up after it, with no launch between."""
-    transfer = (
-        cost_model.transfer_time(problem, algorithm.traffic, config.gemm_sms, machine) - cost_model.LAUNCH
-    )
-    return cost_model.gemm_time(problem, algorithm, config, machine) + transfer * (
-        1 if machine.link == "host" else 0.5
-    )
+    """It saves a launch. Adding up the packets takes longest, and that comes after the GEMM."""
+    transfer = cost_model.transfer_time(problem, algorithm.traffic, config.gemm_sms, machine)
+    return cost_model.gemm_time(problem, algorithm, config, machine) + transfer - cost_model.LAUNCH
 
 
 def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:

@@ -44,7 +44,9 @@ def _chunk_bytes(machine: Machine, programs: int, after_gemm: bool) -> int:
     if machine.hardware.arch == "cpu":
         return _INTERPRETED_CHUNK_BYTES
     usual = CHUNK_BYTES[machine.link]
-    if after_gemm and machine.link == "device":  # no GEMM hides the last round, however many share it
+    if after_gemm and machine.link == "host":  # few programs run there, so none hides another's fence
+        return 2 * usual
+    if after_gemm:  # no GEMM hides the last round, however many share it
         return min(max(_ROUND_BYTES_BESIDE_GEMM // programs, usual // 2), 2 * usual)
     return usual
 

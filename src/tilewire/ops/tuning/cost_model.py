@@ -4,19 +4,18 @@ import math
 from fractions import Fraction
 
 from tilewire.ops.config import Config, KernelConfig
-from tilewire.ops.op import Algorithm, Machine, Problem, Traffic, cdiv
+from tilewire.ops.op import Algorithm, Machine, Problem, Traffic, cdiv, to_everyone
 from tilewire.ops.transport.chunks import CHUNK_BYTES
 from tilewire.ops.transport.copy_engine import copy_pause, count_chunks
 from tilewire.ops.tuning.heuristics import gemm_shape, resolve_config
-from tilewire.ops.tuning.tiles import gemm_seconds, tile_of
+from tilewire.ops.tuning.tiles import gemm_seconds, least_seconds, tile_of
 
 LAUNCH = 2e-6
-_VENDOR_SLOWDOWN = {"whole card": 0.98, "partition": 1.15}  # against our GEMM
+_VENDOR_ON_WHOLE_CARD, _VENDOR_IN_PARTITION = 0.98, 1.15  # its time over ours; it plans for a whole card
 _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been tuned for
 _RATE_BESIDE_GEMM = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
-_STALLED_BY_HOST_LINK = 0.5  # the part of a GEMM's time that is lost to programs that cross PCIe on its SMs
-_HOST_SLOWDOWN_BESIDE_GEMM = 1.1
+_STALL_BY_PCIE = 0.3  # the part of a kernel's transfer over PCIe for which it stalls a GEMM on its SMs
 _HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
 _COPY_ROW_BYTES = 256  # starting a row costs a copy engine as much as these
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
@@ -42,10 +41,18 @@ def link_bytes(problem: Problem, traffic: Traffic, ranks: int) -> Fraction:
     return problem.communication.input_bytes * traffic.link(ranks)
 
 
-def memory_time(problem: Problem, traffic: Traffic, machine: Machine) -> float:
+def _is_staged(problem: Problem, traffic: Traffic, machine: Machine) -> bool:
     """A GEMM can write its product where peers read it, unless that is across PCIe."""
-    staged = problem.gemm is None or problem.op.communicates_first or machine.link == "host" or traffic.copies
-    passes = traffic.memory(machine.size) + (traffic.staging(machine.size) if staged else 0)
+    follows_gemm = problem.gemm is not None and not problem.op.communicates_first
+    return traffic.staging(machine.size) > 0 and (
+        not follows_gemm or machine.link == "host" or bool(traffic.copies)
+    )
+
+
+def memory_time(problem: Problem, traffic: Traffic, machine: Machine) -> float:
+    passes = traffic.memory(machine.size) + traffic.staging(machine.size) * _is_staged(
+        problem, traffic, machine
+    )
     return passes * problem.communication.input_bytes / machine.speeds.memory
 
 
@@ -56,7 +63,7 @@ def barrier_time(machine: Machine, programs: int) -> float:
 
 def _chunks(problem: Problem, traffic: Traffic, machine: Machine) -> int:
     assert traffic.copies is not None
-    return count_chunks(machine, problem.message_bytes, traffic.copies(machine.size))
+    return count_chunks(machine, problem.communication.input_bytes, traffic.copies(machine.size))
 
 
 def _one_way(traffic: Traffic, machine: Machine) -> bool:
@@ -71,7 +78,8 @@ def overhead(problem: Problem, traffic: Traffic, programs: int, machine: Machine
         return traffic.barriers * machine.speeds.latency + copies * copy_pause(machine)
     waits_between_rounds = machine.link == "host" and not _one_way(traffic, machine)
     rounds = problem.message_bytes // (programs * CHUNK_BYTES["host"]) if waits_between_rounds else 0
-    return (traffic.barriers + rounds / _ROUNDS_PER_BARRIER) * barrier_time(machine, programs)
+    barriers = traffic.barriers + _is_staged(problem, traffic, machine)
+    return (barriers + rounds / _ROUNDS_PER_BARRIER) * barrier_time(machine, programs)
 
 
 def _row_bytes(problem: Problem) -> int:
@@ -103,12 +111,14 @@ def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, mach
     )
     shape, sms = gemm_shape(problem, algorithm, machine), min(config.gemm_sms, hardware.sms)
     seconds = LAUNCH + gemm_seconds(problem, shape, tile, config.split_k, sms, machine)
-    if algorithm.vendor_gemm:
-        return (
-            seconds
-            * _VENDOR_SLOWDOWN["partition" if machine.mode == "split" and machine.size > 1 else "whole card"]
+    if not algorithm.vendor_gemm:
+        return seconds * (
+            1 if hardware.arch == "sm_90" and problem.dtype.itemsize == 2 else _UNTUNED_SLOWDOWN
         )
-    return seconds * (1 if hardware.arch == "sm_90" and problem.dtype.itemsize == 2 else _UNTUNED_SLOWDOWN)
+    if machine.mode == "split" and machine.size > 1:
+        return seconds * _VENDOR_IN_PARTITION
+    # It has a tile for every shape, so it leaves no SM idle for long.
+    return min(seconds * _VENDOR_ON_WHOLE_CARD, 2 * LAUNCH + least_seconds(problem, shape, sms, machine))
 
 
 def collective(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
@@ -147,17 +157,20 @@ def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, ma
     """A pipeline of two stages: the slower, and the exposed part of the other."""
     traffic, gemm_waits = algorithm.traffic, problem.op.communicates_first
     gemm = gemm_time(problem, algorithm, config, machine)
-    transfer = alone = transfer_time(problem, traffic, config.comm_sms, machine)
+    transfer = transfer_time(problem, traffic, config.comm_sms, machine)
+    exposed = _exposed(problem, traffic, config, machine)
+    left_over = 0 if gemm_waits else exposed  # a GEMM that waits starts on its own shard
+    lost = memory_time(problem, traffic, machine) * (1 if gemm_waits else _INTERFERENCE)
     if machine.link == "host" and not traffic.copies:
-        transfer = transfer * _HOST_SLOWDOWN_BESIDE_GEMM + gemm * (1 if gemm_waits else _STALLED_BY_HOST_LINK)
-    gemm += memory_time(problem, traffic, machine) * (1 if gemm_waits else _INTERFERENCE)
-    exposed = left_over = _exposed(problem, traffic, config, machine)
-    if machine.link == "device" and not traffic.copies and problem.message_bytes:
+        lost += _STALL_BY_PCIE * transfer
+        if gemm_waits:  # a whole shard is staged before any peer reads it
+            transfer += problem.input_bytes / (machine.speeds.link * machine.speeds.link_one_way)
+    elif not traffic.copies and problem.message_bytes:
         # Programs that the GEMM has held back regain their speed when it ends.
-        reads_everything = traffic.link(machine.size) == machine.size - 1 and traffic.barriers < 5
-        read = problem.communication.input_bytes * (machine.size if reads_everything else 1)
-        left_over = max(exposed, 1 - (1 - exposed) * gemm * config.comm_sms * _RATE_BESIDE_GEMM / read)
-    return max(gemm + left_over * alone, transfer + exposed * gemm)
+        reads = machine.size if traffic.link is to_everyone else 1
+        held_back = reads * problem.communication.input_bytes / (config.comm_sms * _RATE_BESIDE_GEMM)
+        left_over = max(exposed, 1 - (1 - exposed) * gemm / held_back)
+    return max(gemm + (1 - exposed) * lost + left_over * transfer, transfer + exposed * gemm)
 
 
 def estimate(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> float:

@@ -52,6 +52,8 @@ def _group(shape: GemmShape, tile: Tile, programs: int, over_slow_link: bool) ->
     operands = partial(_wave_operands, shape, tile, programs)
     if over_slow_link:  # which can start once a group is done, and had better not wait for a second wave
         in_one_wave = min(square, max(1, programs // max(1, cdiv(shape.n, tile.n))))
+        if programs <= _SMS_FOR_A_SLOW_LINK:  # so few cannot keep the memory busy, however little they share
+            return in_one_wave
         affordable = _WORTH_A_NEW_GROUP * operands(in_one_wave) < operands(square // 2)
         return in_one_wave if affordable else square // 2
     crowded = operands(square) > _MOST_OPERANDS_PER_PROGRAM * programs
@@ -79,6 +81,8 @@ def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: M
     if one_kernel or interpreted or (placement is Placement.SHARED_SMS and hardware.supports_pdl):
         if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
             movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
+        if slow_link and gemm_waits:  # and those that only read queue the most
+            movers = min(movers, max(2, sms // 4))
         most = sms if placement is Placement.ONE_WAVE or (gemm_waits and copies) else MAX_PROGRAMS
         return min(config.gemm_sms or sms, most), min(config.comm_sms or movers, MAX_PROGRAMS)
     comm = min(config.comm_sms or (1 if copies else max(1, sms // 8)), sms // 2)
@@ -106,7 +110,7 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
         split_k=splits,
         group_m=config.group_m or _group(shape, tile, gemm_sms, over_slow_link),
         num_stages=config.num_stages or _stages_that_fit(tile, problem.dtype.itemsize, machine),
-        num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 128 else 4),
+        num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 192 else 4),
         gemm_sms=gemm_sms,
         comm_sms=comm_sms,
     )

@@ -10,7 +10,7 @@ import torch
 
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shared_memory import SharedMemory
-from tilewire.runtime.steps import Action, Launch, resolve
+from tilewire.runtime.steps import Action, Launch, View
 
 COLD_CAPTURE = (
     "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
@@ -102,8 +102,13 @@ class Device(ABC):
         return self.bind_torch(torch.Tensor.copy_, (dst, src))
 
     def bind_torch(self, function: Callable[..., object], args: Sequence[Any]) -> Action:
+        fixed, views = [*args], [(index, arg.of) for index, arg in enumerate(args) if type(arg) is View]
+
         def compute(tensors: Sequence[torch.Tensor], streams: object) -> None:
-            function(*[resolve(arg, tensors) for arg in args])
+            resolved = fixed.copy()
+            for index, of in views:
+                resolved[index] = of(tensors)
+            function(*resolved)
 
         return compute
 

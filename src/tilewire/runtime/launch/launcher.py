@@ -37,6 +37,7 @@ class Launcher:
         self.warmed_up = BoundedCache[Any, None]()  # the families of calls whose kernels are all compiled
         self.choices = BoundedCache[Any, Any]()  # how each call runs
         self.plans = BoundedCache[Any, Any]()  # and what it queues, by the layout of its tensors
+        self.heap_parts = BoundedCache[Any, Any]()  # views that plans share
         self.last_choice: Any = None
 
         self._streams: dict[int, tuple[Stream, Any]] = {}
@@ -59,6 +60,7 @@ class Launcher:
         """Let go of the heap, which then lives only as long as the user's tensors on it."""
         self.closed = True
         self.plans.clear()
+        self.heap_parts.clear()
 
     def retain(self, tensor: torch.Tensor) -> None:
         """Let the graph that is being captured keep a symmetric tensor's memory from being used again."""

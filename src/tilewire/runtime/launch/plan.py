@@ -50,8 +50,9 @@ class _Buffer(NamedTuple):
     """What a placeholder's storage stands for: a slot of the call, or else a rank's heap."""
 
     root: Tensor
+    start: int  # of `root` in its storage, in bytes
     slot: int | None
-    heap_offset: int | None = None  # of `root`, in bytes
+    heap_offset: int | None = None  # of `root`
     rank: int = 0
 
 
@@ -117,12 +118,11 @@ class PlanBuilder:
 
     def workspace(self, dtype: torch.dtype) -> Tensor:
         """The whole workspace, as a vector. Every call finds it free on every rank, and must leave it so."""
-        regions = self._launcher.regions
-        return self._heap(self.rank)[regions.workspace : regions.tensors].view(dtype)
+        return self._region(self._launcher.regions.workspace, self.workspace_bytes, dtype)
 
     def packet_buffers(self) -> Tensor:
         regions = self._launcher.regions
-        return self._heap(self.rank)[regions.packets : regions.workspace].view(torch.int64)
+        return self._region(regions.packets, regions.workspace - regions.packets, torch.int64)
 
     def on_peer(self, symmetric: Tensor, peer: int) -> Tensor:
         """The same part of `peer`'s heap, for a copy engine."""
@@ -207,7 +207,7 @@ class PlanBuilder:
             self._plan.actions.append(bind(*map(self._bound, args)))
 
     def _add_slot(self, root: Tensor, heap_offset: int | None) -> Tensor:
-        self._buffers[_storage(root)] = _Buffer(root, len(self._slots), heap_offset)
+        self._buffers[_storage(root)] = _Buffer(root, _start(root), len(self._slots), heap_offset)
         self._slots.append(root)
         return root
 
@@ -216,14 +216,21 @@ class PlanBuilder:
             root = self._heaps[rank] = torch.empty(
                 self._launcher.regions.end, dtype=torch.uint8, device="meta"
             )
-            self._buffers[_storage(root)] = _Buffer(root, None, 0, rank)
+            self._buffers[_storage(root)] = _Buffer(root, 0, None, 0, rank)
         return self._heaps[rank]
+
+    def _region(self, start: int, nbytes: int, dtype: torch.dtype) -> Tensor:
+        return (
+            self._heap(self.rank)
+            .view(dtype)
+            .as_strided((nbytes // dtype.itemsize,), (1,), start // dtype.itemsize)
+        )
 
     def _heap_offset(self, placeholder: Tensor) -> int | None:
         buffer = self._buffers[_storage(placeholder)]
         if buffer.heap_offset is None:
             return None
-        return buffer.heap_offset + _start(placeholder) - _start(buffer.root)
+        return buffer.heap_offset + _start(placeholder) - buffer.start
 
     def _bound(self, arg: Any) -> Any:
         """`arg`, with a `View` for a part of the call's tensors, and a real tensor for a part of a heap."""
@@ -235,18 +242,16 @@ class PlanBuilder:
         if buffer is None:
             assert arg.device == self._device.torch_device, "a placeholder was copied behind the plan's back"
             return arg
-        root, shape, strides = buffer.root, tuple(arg.shape), arg.stride()
-        is_whole = (shape, strides, arg.dtype, _start(arg)) == (
-            root.shape,
-            root.stride(),
-            root.dtype,
-            _start(root),
-        )
-        view = View(buffer.slot or 0, _start(arg) - _start(root), shape, strides, arg.dtype, is_whole)
+        root, offset, form = buffer.root, _start(arg) - buffer.start, (arg.shape, arg.stride(), arg.dtype)
         if buffer.slot is not None:
-            return view
-        with torch.inference_mode(False):  # later calls may write it in any mode
-            return view.of([self._device.heaps[buffer.rank]])
+            is_whole = arg is root or (not offset and form == (root.shape, root.stride(), root.dtype))
+            return View(buffer.slot, offset, *form, is_whole)
+        part: Tensor | None = self._launcher.heap_parts.get(key := (buffer.rank, offset, form))
+        if part is None:
+            with torch.inference_mode(False):  # later calls may write it in any mode
+                part = View(0, offset, *form, is_whole=False).of([self._device.heaps[buffer.rank]])
+            self._launcher.heap_parts[key] = part
+        return part
 
 
 def plan_launch(launcher: Launcher, launch: Launch, signature: int = 0) -> LaunchPlan:

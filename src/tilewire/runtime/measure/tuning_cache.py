@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import triton
 
-from tilewire import __version__
 from tilewire._files import replace_text
+from tilewire._version import __version__
 from tilewire.runtime.launch.launcher import Launcher
 
 _HEADER = {"format": "tuning-cache", "version": 1}
