@@ -103,7 +103,7 @@ def provoke(world, mismatched_call):
     """The call's result and the fault's message. Then clear the fault, as starting a world takes long."""
     control = world._control
     world.barrier()
-    control.raise_if_failed = lambda: None  # a host that has run ahead has not seen the alarm yet
+    control.raise_if_failed = lambda: None  # a host that has run ahead has not seen the abort flag yet
     result = mismatched_call()
     world._device.synchronize()
     control.exchange("a fault", None)

@@ -218,8 +218,8 @@ def _from_its_owner(call, schedule, a, unit, SPEC):
     rows = shard + unit.segment // schedule.shards * schedule.m * row_size
     BLOCK_M: tl.constexpr = SPEC.block_m
     BLOCK_K: tl.constexpr = SPEC.block_k
-    shape, strides = [schedule.m, schedule.k], [row_size, 1]
-    return tl.make_tensor_descriptor(rows, shape, strides, [BLOCK_M, BLOCK_K]), 0, True
+    descriptor = tl.make_tensor_descriptor(rows, [schedule.m, schedule.k], [row_size, 1], [BLOCK_M, BLOCK_K])
+    return descriptor, 0, True
 
 
 @kernel
