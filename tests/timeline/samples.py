@@ -108,6 +108,16 @@ def write_nsys(path, rows=SCENE_NS, script=""):
     return path
 
 
+def database(script, **rows):
+    """The bytes of an SQLite file that has these rows in the tables that the script makes."""
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript(script)
+        for table, values in rows.items():
+            connection.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(values[0]))})", values)
+        connection.commit()
+        return connection.serialize()
+
+
 def report_of(*contents, **options):
     return analyze([io.BytesIO(c.encode() if isinstance(c, str) else c) for c in contents], **options)
 

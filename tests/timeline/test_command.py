@@ -170,8 +170,9 @@ def test_bad_sources(tmp_path):
         analyze(io.StringIO(KINETO))
     with pytest.raises(TypeError, match="a path or a binary file, not dict"):
         analyze({"traceEvents": []})
-    (tmp_path / "my run.nsys-rep").write_bytes(bytes(range(256)))
-    with pytest.raises(TraceError, match=r"no file in .*`nsys export --type sqlite '.*my run.nsys-rep'"):
+    (tmp_path / "a.txt").write_text("hello")
+    (tmp_path / "b.json").write_text(KINETO[:30])
+    with pytest.raises(TraceError, match=r"^\S+b.json: the file breaks off.*no file in"):
         analyze(tmp_path)
 
 

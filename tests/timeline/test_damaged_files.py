@@ -3,9 +3,7 @@
 import gzip
 import io
 import json
-import sqlite3
 import tracemalloc
-from contextlib import closing
 
 import pytest
 
@@ -15,6 +13,7 @@ from tests.timeline.samples import (
     ROCPROF_JSON,
     assert_scene,
     chrome,
+    database,
     device_of,
     kernel,
     named,
@@ -155,12 +154,6 @@ def test_host_events_are_not_kept(tmp_path):
     assert peak_bytes(80_000) < 1.25 * peak_bytes(20_000)
 
 
-def database(table):
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.execute(f"CREATE TABLE {table} (id)")
-        return connection.serialize()
-
-
 REFUSALS = {
     "empty": (lambda: b" \n", "the file is empty"),
     "prose": (lambda: b"Dear diary,\nno kernels today.\n", "unknown format"),
@@ -181,10 +174,14 @@ REFUSALS = {
     "cut in its events": (lambda: '{"traceEvents": [{"ph": "X", "na', "breaks off before any GPU kernels"),
     "cut gzip": (lambda: gzip.compress(KINETO.encode())[:5], "breaks off before any GPU kernels"),
     "summary table": (lambda: "Total Time (ns),Duration,Name\n1,1,k\n", "no start column"),
-    "nsys report": (lambda: b"NVIDIA Tegra Profiler Report 2025\0", "nsys export --type sqlite"),
-    "nsys without kernels": (lambda: database("StringIds"), "no GPU kernels"),
-    "rocpd": (lambda: database("rocpd_string"), "rocpd convert"),
-    "other SQLite": (lambda: database("users"), "not an Nsight Systems export"),
+    "nsys without kernels": (lambda: database("CREATE TABLE StringIds (id)"), "no GPU kernels"),
+    "no time that can be read": (
+        lambda: "name,start_ns,end_ns\nk,12:00,12:01\n",
+        r"^<stream>: kernels with no usable",
+    ),
+    "no row that fits": (lambda: "name,start_ns,end_ns\nk;1;2\n", r"^<stream>: rows that do not fit"),
+    "no kernel that ends": (lambda: chrome(kernel("k", 5, -1)), r"^<stream>: kernels that end before"),
+    "other SQLite": (lambda: database("CREATE TABLE users (id)"), "not an Nsight Systems export"),
     "bad SQLite": (lambda: b"SQLite format 3\0" + b"x" * 999, "truncated or damaged"),
     "spreadsheet": (lambda: b"PK\3\4....", "save it as CSV"),
     "gzipped twice": (lambda: gzip.compress(gzip.compress(b"x")), "gzipped twice"),

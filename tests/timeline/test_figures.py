@@ -3,14 +3,17 @@
 import pytest
 
 from tests.timeline.samples import (
+    EVENTS,
     KINETO,
     NCCL,
     SCENE_FIGURES,
+    assert_scene,
     chrome,
     device_of,
     figures,
     kernel,
     launch,
+    named,
     names,
     report_of,
     span,
@@ -99,6 +102,17 @@ KINDS = {
         "c10d::symmetric_memory::barrier_kernel(unsigned int**, int, int, int, unsigned long)",
         "void vllm::cross_device_reduce_1stage<__nv_bfloat16, 8>(vllm::RankData*)",
         "tilewire_all_reduce_two_shot",
+        "void flashinfer::trtllm_mnnvl_allreduce::twoshotAllreduceKernel<(unsigned char)4, __half>(int)",
+        "void flashinfer::trtllm_allreduce_fusion::allreduce_fusion_kernel_oneshot_lamport<int>(int)",
+        "void aiter::reduce_scatter_cross_device_store<std::bfloat16_t, 2>(int)",
+        "void aiter::allReduceQuantFp8<std::bfloat16_t, 2>(int)",
+        "_ZN5aiter26cross_device_reduce_2stageIDF16bLi8EEEvPNS_8RankDataE.kd",
+        "EpDispatchInterNodeV1Kernel",
+        "void mori::moe::EpCombineIntraNodeKernel<hip_bfloat16>(int)",
+        "void tensorrt_llm::kernels::moe_comm::moeA2ADispatchKernel<int>(int)",
+        "void tensorrt_llm::twoShotAllReduceKernel<__half, 8>(int)",
+        "void userbuffers_fp16_sum_inplace_gpu_rw_ag<2>(int)",
+        "kuserbuffers_pushsendrecv(int*, int*)",
     ],
     "compute": [
         "void at::native::reduce_kernel<512, 1>(at::native::ReduceOp<float>)",
@@ -106,19 +120,37 @@ KINDS = {
         "triton_poi_fused_all_reduce_add_0",
         "void scale<float>(float*, ncclDataType_t)",
         "funcclone_kernel",
+        "small_reduce_kernel",
+        "void cub::DeviceReduceKernel<DispatchReduce<AllReduceOp>>(int)",
+        "void at::native::_scatter_gather_elementwise_kernel<128, 4>(int)",
         "__amd_rocclr_copyBuffer.kd",
         "memcpy32_post",
         "tilewire_gemm",
         "tilewire_gemm_producer",
         "tilewire_local_rms_norm",
     ],
-    "fused": ["tilewire_fused_matmul_all_reduce"],
+    "fused": ["tilewire_fused_matmul_all_reduce", "gemm_reduce_scatter_kernel"],
 }
 
 
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in KINDS for name in KINDS[kind]])
 def test_kind(kind, name):
     assert device_of(chrome(kernel(name, 1, 1)))["by_kernel"][0]["kind"] == kind
+
+
+@pytest.mark.parametrize("name", ["FillBuffer", "Memset (Device)", "dma_request", "event_record", "Marker"])
+def test_fills_transfers_and_events_are_not_kernels(name):
+    assert_scene(report_of(chrome(*EVENTS, kernel(name, 0, 900))))
+
+
+def test_the_traces_own_evidence_marks_communication_whatever_its_name():
+    kineto = chrome(kernel("mystery", 1, 1, **{"Collective name": "allreduce"}))
+    xla = chrome(
+        named(1, "/device:GPU:0"),
+        named(1, "Stream #7", 7),
+        span("k", 1, 1, pid=1, tid=7, hlo_op="all-gather.3"),
+    )
+    assert [device_of(trace)["comm_kernels"] for trace in (kineto, xla)] == [1, 1]
 
 
 def test_the_caller_can_add_kinds_and_fused_kernels_point_to_tile_traces():

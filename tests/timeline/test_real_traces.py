@@ -23,6 +23,15 @@ def test_figures_are_exact(name):
         assert sum(row["pairs"] for row in device["name_pairs"]) == device["overlapping_pairs"]
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels", "busy_ns"),
+    [("raptor.rpd.gz", 8948, 407_137_122), ("from_rpd.json", 29, 26_386_000)],
+)
+def test_further_formats(name, kernels, busy_ns):
+    devices = analyze(TRACES.with_name("more-traces") / name, why=True)["devices"]
+    assert [sum(device[key] for device in devices) for key in ("kernels", "busy_ns")] == [kernels, busy_ns]
+
+
 def test_a_trace_of_the_cpu_alone_is_refused():
     with pytest.raises(TraceError, match="no GPU kernels"):
         analyze(TRACES / "kineto_cpu_only.json.gz")

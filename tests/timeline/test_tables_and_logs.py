@@ -6,7 +6,7 @@ import pytest
 
 from tests.timeline.samples import CSV, LOG, NCCL, assert_scene, device_of, names, report_of
 from tilewire.text import Notes, find_table, read_lines
-from tilewire.timeline import TraceError
+from tilewire.timeline import TraceError, analyze
 
 
 def table(header, *rows):
@@ -46,13 +46,8 @@ def test_tables(case):
         (CSV + '"k,400,1,7\nk,500,1,7\n', "do not fit the header, left out: line 5, line 6"),
         (CSV + "Total,550,220.5,\n", "totals, left out: line 5"),
         (CSV.replace("us", "µs").encode("cp1252"), "Windows-1252"),
-        (CSV.replace(" (us)", ""), "read as microseconds"),
-        (
-            table("name;start_ms;dur_ms", "{};1,100;1e-1", "{};1,150;11e-2", "{};1,300;105e-4"),
-            "a decimal comma",
-        ),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_tables_with_a_warning(content, warning):
     assert_scene(report_of(content), warning)
@@ -61,6 +56,64 @@ def test_tables_with_a_warning(content, warning):
 def test_the_caller_can_give_the_unit():
     report = report_of("name,start,end\nk,1,3\n", unit="ms")
     assert (report["devices"][0]["span_ns"], report["warnings"]) == (2_000_000, [])
+
+
+UNITLESS_LOG = "Thread 1, iteration 0, k executed in 2{}. Kernel start: 1, end: 3\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "spans_ns"),
+    [
+        ("name,start,end\nk,1,3\n", "unit", {"s": 2 * 10**9, "ns": 2}),
+        ("name,start,duration (ms)\nk,1,1\nk,3,1\n", "unit", {"s": 2_001_000_000, "ms": 3_000_000}),
+        ("name,start_ms,duration\nk,1,2\n", "unit", {"us": 2000}),
+        ("name,start,dur\nk,1 us,1 us\nk,1,2\n", "unit", {"us": 2000}),
+        (UNITLESS_LOG.format(""), "unit", {"ms": 2_000_000}),
+        ('name,start_us,dur_us\nk,0,"1,234"\n', "decimal", {".": 1_234_000, ",": 1234}),
+        ("name;start_us;dur_us\nk;0;1,234\n", "decimal", {".": 1_234_000, ",": 1234}),
+        ("name;start_us;dur_us\nk;0;1.234\n", "decimal", {".": 1234, ",": 1_234_000}),
+        (
+            "Thread 1, iteration 0, k executed in 1,234 us. Kernel start: 0 us, end: 1,234\n",
+            "decimal",
+            {".": 1_234_000, ",": 1234},
+        ),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_reads_two_ways_is_refused_until_an_option_decides(content, option, spans_ns):
+    with pytest.raises(TraceError, match=rf"^<stream>: line \d: .* give --{option} "):
+        report_of(content)
+    assert {value: device_of(content, **{option: value})["span_ns"] for value in spans_ns} == spans_ns
+
+
+@pytest.mark.parametrize(
+    ("content", "total_ns"),
+    [
+        ("name,start,end (ms)\nk,1,3\n", 2_000_000),
+        ("name,start,end,duration_ms\nk,1,3,2000\n", 2 * 10**9),
+        ("name,start_s,end_s,duration\nk,1,3,2000\n", 2 * 10**9),
+        ("name,start,end\nk,1712195495505583001,1712195495505583008\n", 7),
+        (UNITLESS_LOG.format(" ms"), 2_000_000),
+        ("name\tstart_us\tdur_us\nk\t0\t1.234\n", 1234),
+        ("name;start_us;end_us;dur_us\nk;900;1,200;300\n", 300_000),
+        ("name;start_us;dur_us\n" + "k;0;1,234\n" * 1500 + "k;0;0,5\n", 1500 * 1234 + 500),
+        ("name;start_us;dur_us\n" + "k;0;1\n" * 1500 + "k;0;0,5\n", 1_500_500),
+        ("name;start_us;dur_us\nk;0;1,234\nk;1,234,567;1\n", 1_235_000),
+    ],
+    ids=range(10),
+)
+def test_units_and_decimal_marks_are_decided_from_the_file(content, total_ns):
+    report = report_of(content)
+    (row,) = report["devices"][0]["by_kernel"]
+    assert row["total_ns"] == total_ns
+    assert not any("left out" in warning for warning in report["warnings"])
+
+
+def test_a_rank_that_needs_an_option_is_not_skipped(tmp_path):
+    (tmp_path / "0.csv").write_text(CSV)
+    (tmp_path / "1.csv").write_text(CSV.replace(" (us)", ""))
+    with pytest.raises(TraceError, match=r"1.csv: .* give --unit"):
+        analyze(tmp_path)
 
 
 def test_timestamps_that_a_spreadsheet_rounded():

@@ -28,7 +28,7 @@ _EXAMPLES = r"""examples:
 # These go to `analyze` under the same names.
 _FORWARDED = (
     *("pairs", "why", "top", "name", "device", "stream", "step", "start", "end"),
-    *("comm", "fused", "pattern", "unit"),
+    *("comm", "fused", "pattern", "unit", "decimal"),
 )
 
 
@@ -63,6 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fused", action="append", metavar="REGEX", help="count these kernels as fused too")
     add("--pattern", metavar="REGEX", help="read logs by the named groups name, start, and end or duration")
     add("--unit", help="ns, us, ms or s: for times in a CSV or log that states no unit")
+    add("--decimal", metavar="MARK", help=". or ,: for a CSV or log whose numbers can be read in two ways")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -25,7 +25,9 @@ def print_report(report: dict[str, Any], *, top: int | None, every_device: bool)
     entries, slowest = report["devices"], report["slowest_rank"]
     is_abridged = len(entries) > _DEVICES_IN_FULL and not every_device
     for entry in entries:
-        if not is_abridged or all(entry[key] == slowest[key] for key in ("file", "rank", "device")):
+        if not is_abridged or all(
+            entry[key] == slowest[key] for key in ("file", "rank", "device", "process")
+        ):
             _print_device(console, entry, top)
     if slowest:
         _print_table(console, wording.overview(entries))

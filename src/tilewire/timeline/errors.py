@@ -9,3 +9,11 @@ class TraceError(TilewireError, ValueError):
 
 class NoKernels(TraceError):
     """Nothing was found. If the file is cut short, that is the likelier cause."""
+
+
+class UnknownFormat(TraceError):
+    """The file is no trace at all."""
+
+
+class NeedsOption(TraceError):
+    """The file is a trace that can be read in two ways. The message names the option that decides."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,7 +94,7 @@ def list_pairs(starts: Ints, ends: Ints) -> Iterator[tuple[Ints, Ints]]:
         yield order[first], order[first + 1 + pair - (through[first] - partners[first])]
 
 
-def group_by(keys: Ints) -> dict[int, Ints]:
+def group_by(keys: NDArray[np.integer[Any]]) -> dict[int, Ints]:
     """For each distinct key, in ascending order, the ascending indices at which it stands."""
     order = np.argsort(keys, kind="stable")
     distinct, firsts = np.unique(keys[order], return_index=True)

@@ -3,13 +3,14 @@
 import re
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewire.timeline.intervals import Cover
 
+Json = dict[str, Any]
 Label = int | str | None
 """The name of a device, stream or thread: a number where the file gives one."""
 
@@ -19,34 +20,64 @@ PERFETTO_EXPORT = "overlap-export"
 
 
 class Kind(IntEnum):
-    """What a span does. The first three are kernels."""
+    """What a span does. The first four are kernels."""
 
     COMPUTE = 0
     COMM = 1
     FUSED = 2
-    COPY = 3
-    WAIT = 4
-    OTHER = 5  # fills, barriers and the like, which no figure counts
+    GRAPH = 3  # a whole replay, recorded without the kernels in it
+    COPY = 4
+    WAIT = 5
+    OTHER = 6  # fills, barriers and the like, which no figure counts
 
     @property
     def word(self) -> str:
         return self.name.lower()
 
 
-SPAN_FIELDS = (
-    "start",
-    "end",
-    "duration",  # as the file printed it, which can be finer than end - start
-    "kind",
-    "name",  # index into Device.names
-    "stream",  # index into Device.labels
-    "thread",  # likewise
-    "iteration",  # the profiler step or logged iteration, or MISSING
-    "launch",  # when the host began the call that launched it, or MISSING
-    "wait",  # how long a collective ran before the last rank joined it
-    "straggler",  # where wait > 0, that rank's index among all devices
+COMPUTING = (Kind.COMPUTE, Kind.FUSED, Kind.GRAPH)
+"""The kinds that can hide communication."""
+
+
+class Group(NamedTuple):
+    """A process group or communicator. Every member's trace gives the same."""
+
+    name: str
+    description: str | None = None
+    size: int | None = None
+    ranks: tuple[int, ...] | None = None
+
+
+class Collective(NamedTuple):
+    """What a communication kernel does, where the trace says."""
+
+    operation: str
+    group: Group | None = None
+    peer: int | None = None
+    """The other rank of a send or a receive."""
+
+
+SPAN = np.dtype(
+    [
+        ("start", np.int64),
+        ("end", np.int64),
+        ("duration", np.int64),  # as the file printed it, which can be finer than end - start
+        ("iteration", np.int64),  # the profiler step or logged iteration, or MISSING
+        ("launch", np.int64),  # when the host began the call that launched it, or MISSING
+        ("bytes", np.int64),  # a collective's size as nccl-tests counts it, or MISSING
+        ("sequence", np.int64),  # a collective's number in its group, or MISSING
+        ("wait", np.int64),  # how long a collective ran before the last rank joined it
+        ("inherited", np.int64),  # how much of that wait is due to the last rank's own waiting
+        ("straggler", np.int32),  # where wait > 0, the last rank's index among all devices
+        ("culprit", np.int32),  # where inherited > 0, the rank at which that waiting began
+        ("kind", np.int32),
+        ("name", np.int32),  # index into Device.names
+        ("stream", np.int32),  # index into Device.labels
+        ("thread", np.int32),  # likewise
+        ("collective", np.int32),  # index into Device.collectives
+    ],
+    align=True,
 )
-SPAN = np.dtype([(field, np.int64) for field in SPAN_FIELDS])
 Spans = NDArray[np.void]
 
 
@@ -58,6 +89,8 @@ class Device:
     format: str
     rank: int | None
     id: Label
+    process: Label
+    """Set only where several processes in the file have a device with this id."""
     model: str | None
     spans: Spans
     """Sorted by start."""
@@ -65,18 +98,22 @@ class Device:
     """Calls in which the host waited for the device. Only `start`, `end` and `name` are set."""
     names: list[str]
     labels: list[Label]
+    collectives: list[Collective | None]
     origin: int
     """When the file's first kernel starts, on any device and before any filter."""
     epoch: int
     """The Unix time of the file's time 0, where it says; else 0."""
+    shares_clock: bool
+    """Whether one profiler timed all the devices in the file."""
 
     @property
     def kernels(self) -> Spans:
-        return self.spans[self.spans["kind"] <= Kind.FUSED]
+        return self.spans[is_kernel(self.spans)]
 
     @property
-    def title(self) -> str:
-        return title(self.rank, self.id)
+    def place(self) -> Json:
+        """The keys by which a report names a device."""
+        return {"file": self.file, "rank": self.rank, "device": self.id, "process": self.process}
 
     def of_kind(self, *kinds: Kind) -> Spans:
         return self.spans[np.isin(self.spans["kind"], kinds)]
@@ -85,12 +122,23 @@ class Device:
         return cover(self.of_kind(*kinds))
 
 
+def is_kernel(spans: Spans) -> NDArray[np.bool_]:
+    kernel: NDArray[np.bool_] = spans["kind"] <= Kind.GRAPH
+    return kernel
+
+
 def cover(spans: Spans, at_least: int = 1) -> Cover:
     return Cover.of(spans["start"], spans["end"], at_least)
 
 
-def title(rank: int | None, device: Label) -> str:
-    return f"device {device}" if rank is None else f"rank {rank}, device {device}"
+def title(place: Json) -> str:
+    return ", ".join(f"{key} {place[key]}" for key in ("rank", "process", "device") if place[key] is not None)
+
+
+def titles(places: list[Json]) -> list[str]:
+    """With their files, if nothing else tells the devices apart."""
+    plain = list(map(title, places))
+    return plain if len(set(plain)) == len(plain) else [f"{title(p)} in {p['file']}" for p in places]
 
 
 def as_label(value: Any) -> Label:
@@ -98,7 +146,7 @@ def as_label(value: Any) -> Label:
     if value is None or type(value) is int:
         return value
     text = str(value).strip()
-    number = re.fullmatch(r"(?i)(?:(?:stream|agent|thread) #?)?(-?[0-9]{1,20})(?:[.,]0*)?", text)
+    number = re.fullmatch(r"(?i)(?:(?:stream|agent|thread)[ -]#?)?(-?[0-9]{1,20})(?:[.,]0*)?", text)
     return int(number[1]) if number else text or None
 
 

@@ -16,14 +16,21 @@ Regex = str | re.Pattern[str]
 
 
 def read_options(
-    pattern: Regex | None, unit: str | None, comm: OneOrMany[Regex], fused: OneOrMany[Regex]
+    pattern: Regex | None,
+    unit: str | None,
+    decimal: str | None,
+    comm: OneOrMany[Regex],
+    fused: OneOrMany[Regex],
 ) -> ReadOptions:
     power = None if unit is None else parse_unit(unit)
     if unit is not None and power is None:
         raise ValueError(f"unit {unit!r} is not one of ns, us, ms and s")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal {decimal!r} is neither '.' nor ','")
     return ReadOptions(
         None if pattern is None else _log_pattern(pattern),
         power,
+        decimal,
         _regexes("comm", comm),
         _regexes("fused", fused),
     )

@@ -7,16 +7,27 @@ from typing import Any
 
 from tilewire.timeline import options
 from tilewire.timeline.analysis import figures, ranks
-from tilewire.timeline.analysis.figures import Breakdown, Json
+from tilewire.timeline.analysis.figures import Breakdown
 from tilewire.timeline.analysis.pairs import MAX_LISTED_PAIRS, name_pairs, overlapping_pairs
 from tilewire.timeline.analysis.stretches import Stretches
 from tilewire.timeline.errors import TraceError
-from tilewire.timeline.model import Device
+from tilewire.timeline.model import Device, Json
 from tilewire.timeline.options import OneOrMany, Regex
 from tilewire.timeline.output import export, page
 from tilewire.timeline.readers.sources import Progress, Source, load
 
 SCHEMA = 1
+
+_UNSEEN_OVERLAP = {
+    "fused_ns": (
+        "fused kernels count as compute, and a profiler cannot see the overlap inside them; "
+        "for tilewire's, record it with `tilewire bench --trace_tiles` or `world.trace`"
+    ),
+    "graph_ns": (
+        "CUDA graph replays were recorded whole, so they count as compute and the overlap inside them is "
+        "unknown; record their kernels with `nsys profile --cuda-graph-trace=node`"
+    ),
+}
 
 
 class Report(dict[str, Any]):
@@ -63,6 +74,7 @@ def analyze(
     fused: OneOrMany[Regex] = None,
     pattern: Regex | None = None,
     unit: str | None = None,
+    decimal: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Measure how the kernels in profiler files overlap. Times are integer nanoseconds.
@@ -82,6 +94,7 @@ def analyze(
         fused: Count kernels whose name has a match as fused.
         pattern: Read logs with this expression. It needs the groups `name`, `start`, and `end` or `duration`.
         unit: The unit of times in a CSV or log that states none.
+        decimal: The decimal mark, "." or ",", of a CSV or log whose numbers can be read in two ways.
         progress: Called with (files read, files in all).
 
     Raises:
@@ -89,7 +102,7 @@ def analyze(
     """
     if not isinstance(top, int) or top < 0:
         raise ValueError(f"top {top!r} is not a count")
-    reading = options.read_options(pattern, unit, comm, fused)
+    reading = options.read_options(pattern, unit, decimal, comm, fused)
     selection = options.selection(name, device, stream, step, start, end)
 
     devices, warnings = load(source, reading, progress)
@@ -120,12 +133,9 @@ def _entry(device: Device, stretches: Stretches, warnings: list[str]) -> Json:
     entry["name_pairs"] = name_pairs(device, time, warnings)
     entry["exposed_stretches"] = stretches.exposed(time.exposed_comm)
     entry["idle_stretches"] = stretches.idle(time.idle)
-    hint = (
-        f"{device.file}: fused kernels count as compute, and a profiler cannot see the overlap inside them; "
-        "for tilewire's, record it with `tilewire bench --trace_tiles` or `world.trace`"
-    )
-    if entry["fused_ns"] and hint not in warnings:
-        warnings.append(hint)
+    for key, advice in _UNSEEN_OVERLAP.items():
+        if entry[key] and (warning := f"{device.file}: {advice}") not in warnings:
+            warnings.append(warning)
     return entry
 
 

@@ -35,11 +35,15 @@ def split_unit(text: str) -> tuple[str, int | None]:
     return text[: found.start()], parse_unit(found[0])
 
 
-def parse_time(text: str, unit: int, mark: str = ".") -> Decimal | None:
+def parse_time(text: str, unit: int) -> Decimal | None:
     """A time in nanoseconds, with the digits that were printed. A unit in `text` overrides `unit`."""
     digits, own_unit = split_unit(text)
-    number = parse_number(digits, mark)
-    return None if number is None else number.scaleb(unit if own_unit is None else own_unit, _EXACT)
+    number = parse_number(digits)
+    return None if number is None else in_nanoseconds(number, unit if own_unit is None else own_unit)
+
+
+def in_nanoseconds(number: Decimal, unit: int) -> Decimal:
+    return number.scaleb(unit, _EXACT)
 
 
 def whole_ns(time: Decimal | None) -> int | None:
@@ -52,6 +56,11 @@ def format_time(ns: int) -> str:
         if abs(ns) >= 10**power:
             return f"{ns / 10**power:.3f} {unit}"
     return f"{ns} ns"
+
+
+def format_microseconds(ns: int) -> str:
+    """Exactly, as a Chrome trace has its times."""
+    return f"{'-' if ns < 0 else ''}{abs(ns) // 1000}.{abs(ns) % 1000:03}"
 
 
 class Resolution:

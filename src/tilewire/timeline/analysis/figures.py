@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from tilewire.timeline.intervals import Cover, count_pairs, group_by, max_concurrency
-from tilewire.timeline.model import Device, Kind, cover
-
-Json = dict[str, Any]
+from tilewire.timeline.model import COMPUTING, Device, Json, Kind, cover
 
 _PERCENTILES = (50, 90, 99)
 
@@ -32,7 +29,7 @@ class Breakdown:
     def of(device: Device) -> "Breakdown":
         kernels = device.kernels
         span = Cover.of(kernels["start"][:1], np.sort(kernels["end"])[-1:])
-        busy, compute, comm = cover(kernels), device.cover(Kind.COMPUTE, Kind.FUSED), device.cover(Kind.COMM)
+        busy, compute, comm = cover(kernels), device.cover(*COMPUTING), device.cover(Kind.COMM)
         return Breakdown(
             span, busy, compute, comm, comm & compute, comm - compute, span - busy, cover(kernels, at_least=2)
         )
@@ -45,10 +42,8 @@ def percent(part: int, whole: int) -> float | None:
 def totals(device: Device, time: Breakdown) -> Json:
     kernels, copies = device.kernels, device.cover(Kind.COPY)
     return {
-        "file": device.file,
+        **device.place,
         "format": device.format,
-        "rank": device.rank,
-        "device": device.id,
         "device_name": device.model,
         "kernels": len(kernels),
         "comm_kernels": len(device.of_kind(Kind.COMM)),
@@ -61,6 +56,7 @@ def totals(device: Device, time: Breakdown) -> Json:
         "overlap_ns": time.overlap.length,
         "exposed_comm_ns": time.exposed_comm.length,
         "fused_ns": device.cover(Kind.FUSED).length,
+        "graph_ns": device.cover(Kind.GRAPH).length,
         "overlap_pct": percent(time.overlap.length, time.comm.length),
         "copy_ns": copies.length,
         "exposed_copy_ns": (copies - time.busy).length,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tilewire.timeline.analysis.figures import Breakdown, Json, percent
+from tilewire.timeline.analysis.figures import Breakdown, percent
 from tilewire.timeline.intervals import Cover, Ints, count_before, count_pairs, group_by, list_pairs
-from tilewire.timeline.model import MISSING, Device, Spans, cover
+from tilewire.timeline.model import MISSING, Device, Json, Spans, cover, title
 
 MAX_LISTED_PAIRS = 1_000_000
 MAX_NAMES = 500  # pairs of names grow as the square of this
@@ -54,7 +54,7 @@ def name_pairs(device: Device, time: Breakdown, warnings: list[str]) -> list[Jso
     groups = {device.names[name]: kernels[rows] for name, rows in group_by(kernels["name"]).items()}
     if len(groups) > MAX_NAMES:
         warnings.append(
-            f"{device.file}: {len(groups)} kernel names overlap on {device.title}; "
+            f"{device.file}: {len(groups)} kernel names overlap on {title(device.place)}; "
             f"name_pairs covers the {MAX_NAMES} that run longest"
         )
     names = sorted(sorted(groups, key=lambda name: -groups[name]["duration"].sum(dtype=float))[:MAX_NAMES])

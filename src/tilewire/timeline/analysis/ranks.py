@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from tilewire.timeline.analysis.figures import Json
 from tilewire.timeline.intervals import Ints, group_by
-from tilewire.timeline.model import TILE_TRACE, Device, Kind
+from tilewire.timeline.model import TILE_TRACE, Device, Json, Kind
 
 
 def mark_waits(devices: list[Device]) -> None:
@@ -41,7 +40,7 @@ def mark_waits(devices: list[Device]) -> None:
 
 def _are_one_job(devices: list[Device]) -> bool:
     """Two entries for the same rank and device are two runs. A tile trace records its waits itself."""
-    places = {(device.rank, device.id) for device in devices}
+    places = {(device.rank, device.id, device.process) for device in devices}
     return len(places) == len(devices) > 1 and all(device.format != TILE_TRACE for device in devices)
 
 
@@ -62,10 +61,4 @@ def slowest_rank(devices: list[Device], chosen: list[Device], entries: list[Json
     else:
         index = max(range(len(chosen)), key=lambda i: entries[i]["compute_ns"])
         slowest, basis, amount = chosen[index], "most_compute", entries[index]["compute_ns"]
-    return {
-        "file": slowest.file,
-        "rank": slowest.rank,
-        "device": slowest.id,
-        "basis": basis,
-        "time_ns": amount,
-    }
+    return slowest.place | {"basis": basis, "time_ns": amount}

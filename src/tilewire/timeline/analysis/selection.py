@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewire.text import printable
 from tilewire.timeline.errors import TraceError
-from tilewire.timeline.model import MISSING, Device, Kind, Label, Spans, natural_order
+from tilewire.timeline.model import MISSING, Device, Label, Spans, is_kernel, natural_order
 from tilewire.timeline.times import TIME_LIMIT_NS, format_time
 
 _VALUES_LISTED = 12
@@ -45,7 +45,7 @@ class Selection:
             spans = _clipped(spans, start, end)
         if spans is device.spans:
             return device
-        return dataclasses.replace(device, spans=spans) if (spans["kind"] <= Kind.FUSED).any() else None
+        return dataclasses.replace(device, spans=spans) if is_kernel(spans).any() else None
 
     def nothing_left(self, devices: list[Device]) -> TraceError:
         """An error that says what there was to choose from."""

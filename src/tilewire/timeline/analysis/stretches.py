@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewire.timeline.analysis.figures import Json
 from tilewire.timeline.intervals import Cover
-from tilewire.timeline.model import MISSING, Device, Kind, Spans, cover
+from tilewire.timeline.model import COMPUTING, MISSING, Device, Json, Kind, Spans, cover, title
 from tilewire.timeline.times import format_time
 
 Cause = tuple[str, str]
@@ -74,7 +73,7 @@ class Stretches:
         self._evidence = _Evidence(
             unfiltered,
             peers,
-            compute=_Periods(unfiltered.of_kind(Kind.COMPUTE, Kind.FUSED)),
+            compute=_Periods(unfiltered.of_kind(*COMPUTING)),
             syncs=_Periods(unfiltered.syncs),
             copies=_Periods(unfiltered.of_kind(Kind.COPY)),
             joining=_Periods(late),
@@ -140,7 +139,7 @@ def _why_idle(evidence: _Evidence, start: int, end: int, following: np.void) -> 
 def _slower_rank(evidence: _Evidence, start: int, end: int) -> Cause | None:
     if not (waited := evidence.joining.filling(start, end)):
         return None
-    whom = evidence.peers[evidence.joining.longest_in(start, end)["straggler"]].title
+    whom = title(evidence.peers[evidence.joining.longest_in(start, end)["straggler"]].place)
     return "slower_rank", f"it waited {format_time(waited)} for a slower rank: {whom}"
 
 

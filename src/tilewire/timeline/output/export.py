@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator
 
 from tilewire.text import inert
-from tilewire.timeline.analysis.figures import Json
-from tilewire.timeline.model import MISSING, PERFETTO_EXPORT, Device, Kind
+from tilewire.timeline.model import MISSING, PERFETTO_EXPORT, Device, Json, Kind, title
 from tilewire.timeline.output.layout import marks, rows, zero_times
+from tilewire.timeline.times import format_microseconds
 
 _PLACE = ("file", "rank", "device")
 _KERNEL_COLUMNS = (
@@ -21,12 +21,12 @@ _PAIR_COLUMNS = (*(f"{side}_{key}" for side in "ab" for key in _SIDE), "overlap_
 
 def csv_text(entries: list[Json]) -> str:
     has_pairs = "pairs" in entries[0]
-    columns = (*_PLACE, *(_PAIR_COLUMNS if has_pairs else _KERNEL_COLUMNS))
+    columns = (*_PLACE, *(_PAIR_COLUMNS if has_pairs else _KERNEL_COLUMNS), "process")
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
     for entry in entries:
-        place = {key: entry[key] for key in _PLACE}
+        place = {key: entry[key] for key in (*_PLACE, "process")}
         for row in map(_flat_pair, entry["pairs"]) if has_pairs else entry["by_kernel"]:
             cells = place | row
             writer.writerow(inert(cells[column]) for column in columns)
@@ -53,21 +53,18 @@ def _device_events(device: Device, pid: int, zero: int) -> Iterator[str]:
 
     def span(tid: int, name: str, category: str, start: int, end: int, args: Json) -> str:
         fields = json.dumps({"ph": "X", "name": name, "cat": category, "pid": pid, "tid": tid, "args": args})
-        return f'{fields[:-1]}, "ts": {_microseconds(start - zero)}, "dur": {_microseconds(end - start)}}}'
+        ts, dur = format_microseconds(start - zero), format_microseconds(end - start)
+        return f'{fields[:-1]}, "ts": {ts}, "dur": {dur}}}'
 
-    yield metadata("process_name", 0, f"{device.title} ({device.file})")
+    yield metadata("process_name", 0, f"{title(device.place)} ({device.file})")
     marked = marks(device)
-    for tid, (_, title, cover) in enumerate(marked, start=1):
-        yield metadata("thread_name", tid, title)
+    for tid, (_, label, cover) in enumerate(marked, start=1):
+        yield metadata("thread_name", tid, label)
         for start, end in zip(cover.starts.tolist(), cover.ends.tolist(), strict=True):
-            yield span(tid, title, "mark", start, end, {})
+            yield span(tid, label, "mark", start, end, {})
     # Perfetto drops a slice that crosses another on its track, so such kernels get tracks of their own.
-    for tid, (title, spans) in enumerate(rows(device), start=len(marked) + 1):
-        yield metadata("thread_name", tid, title)
+    for tid, (label, spans) in enumerate(rows(device), start=len(marked) + 1):
+        yield metadata("thread_name", tid, label)
         for name, kind, start, end, step in spans[["name", "kind", "start", "end", "iteration"]].tolist():
             args = {} if step == MISSING else {"iteration": step}
             yield span(tid, device.names[name], Kind(kind).word, start, end, args)
-
-
-def _microseconds(ns: int) -> str:
-    return f"{'-' if ns < 0 else ''}{abs(ns) // 1000}.{abs(ns) % 1000:03}"

@@ -3,9 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from tilewire.timeline.analysis.figures import Json
 from tilewire.timeline.kernel_names import ANONYMOUS_NAMESPACE
-from tilewire.timeline.model import title
+from tilewire.timeline.model import Json, title
 from tilewire.timeline.times import format_time
 
 
@@ -21,7 +20,7 @@ class Table:
 
 def heading(entry: Json) -> str:
     model = f" ({entry['device_name']})" if entry["device_name"] else ""
-    return f"{title(entry['rank'], entry['device'])}{model} in {entry['file']}"
+    return f"{title(entry)}{model} in {entry['file']}"
 
 
 def verdict(entry: Json) -> str:
@@ -30,6 +29,9 @@ def verdict(entry: Json) -> str:
     if count:
         subject = "1 pair of kernels overlaps" if count == 1 else f"{count:,} pairs of kernels overlap"
         pairs = f"{subject}, up to {entry['max_concurrency']:,} at a time."
+    if entry["graph_ns"]:
+        share = _share(100 * entry["graph_ns"] / entry["span_ns"])
+        pairs = f"Overlap is unknown inside graph replays, {share} of the span. Outside them: {pairs}"
     if entry["overlap_pct"] is None:
         return pairs
     return (
@@ -44,7 +46,7 @@ def slowest(rank: Json) -> str:
         "kept_others_waiting": f"the others waited {time} for it in collectives",
         "most_compute": f"it computes longest, for {time}",
     }[rank["basis"]]
-    return f"Slowest: {title(rank['rank'], rank['device'])} in {rank['file']}; {reason}."
+    return f"Slowest: {title(rank)} in {rank['file']}; {reason}."
 
 
 def overview(entries: list[Json]) -> Table:
@@ -53,7 +55,7 @@ def overview(entries: list[Json]) -> Table:
         [
             *(format_time(entry[f"{key}_ns"]) for key in times),
             _share(entry["overlap_pct"]),
-            title(entry["rank"], entry["device"]),
+            title(entry),
         ]
         for entry in entries
     ]
@@ -67,6 +69,7 @@ def breakdown(entry: Json) -> Table:
         "idle_ns": "idle",
         "compute_ns": "compute",
         "fused_ns": "  fused with communication",
+        "graph_ns": "  in graph replays",
         "comm_ns": "communication",
         "overlap_ns": "  hidden by compute",
         "exposed_comm_ns": "  exposed",

@@ -3,16 +3,21 @@
 import re
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from tilewire.timeline.model import MISSING, TILE_TRACE, Kind, Label, as_int, as_label
-from tilewire.timeline.readers.builder import Builder, Identity, Interner
+from tilewire.timeline.kernel_names import operation_of
+from tilewire.timeline.model import MISSING, TILE_TRACE, Collective, Kind, Label, as_int, as_label
+from tilewire.timeline.readers.builder import Builder, Identity, Interner, Transfer
 from tilewire.timeline.times import TIME_LIMIT_NS
 
 _TILE_KINDS = {"compute": Kind.COMPUTE, "comm": Kind.COMM, "wait": Kind.WAIT}
 _XLA_DEVICE = re.compile(r"/device:GPU:(\d{1,9})")
 _XLA_STREAM = re.compile(r"Stream #(\d{1,18})")
+_XLA_COLLECTIVE = re.compile(
+    r"(all-reduce|all-gather|reduce-scatter|(?:ragged-)?all-to-all|collective-(?:permute|broadcast))"
+    r"(?:-start|-done)?(?:\.\d+)*"
+)
 _UNITRACE_RANK = re.compile(r"RANK (\d{1,9}) ")
 _UNITRACE_MODEL = re.compile(r">\[([^\]]+)\]")
 _UNITRACE_DEVICE = re.compile(r" #(\d{1,9})(\.\d+)?$")
@@ -34,7 +39,7 @@ class Tracks:
         self._builder = builder
         self._processes: dict[Label, str] = {}
         self._threads: dict[tuple[Label, Label], str] = {}
-        self._names = Interner[str]()
+        self._names = Interner[tuple[str, str | None]]()  # with the collective that it ran for
         self._spans: dict[_Track, array[int]] = {}  # name, start, end, correlation
 
     def set_name(self, what: object, pid: Label, tid: Label, name: object) -> None:
@@ -43,8 +48,11 @@ class Tracks:
         elif what == "thread_name" and name is not None:
             self._threads[pid, tid] = str(name)
 
+    def process_name(self, pid: Label) -> str:
+        return self._processes.get(pid, "")
+
     def is_xla_host(self, pid: Label) -> bool:
-        return "/host:" in self._processes.get(pid, "")
+        return "/host:" in self.process_name(pid)
 
     def add(
         self,
@@ -55,11 +63,14 @@ class Tracks:
         start: int | None,
         end: int | None,
         correlation: int | None,
+        hlo_op: object,
     ) -> None:
+        collective = _XLA_COLLECTIVE.fullmatch(hlo_op) if isinstance(hlo_op, str) else None
+        number = self._names[name, operation_of(collective[1]) if collective else None]
         if start is None or end is None or max(abs(start), abs(end)) >= TIME_LIMIT_NS:
             start = end = MISSING
         spans = self._spans.setdefault(_Track(pid, tid, str(category or "").strip().lower()), array("q"))
-        spans.extend((self._names[name], start, end, MISSING if correlation is None else correlation))
+        spans.extend((number, start, end, MISSING if correlation is None else correlation))
 
     def add_tile_spans(self, header: dict[str, Any]) -> None:
         """A process is a rank, a thread is one program of one kernel, and the category is the kind."""
@@ -102,7 +113,7 @@ class Tracks:
             if numbered := _UNITRACE_DEVICE.search(process):  # "#1.0" is tile 0 of card 1
                 device = numbered[1] + numbered[2] if numbered[2] else int(numbered[1])
             self._builder.identities[track.pid] = Identity(
-                device, int(rank[1]) if rank else None, model[1] if model else None
+                device, int(rank[1]) if rank else None, model[1] if model else None, track.pid
             )
             if thread := _UNITRACE_THREAD.match(self._threads.get(track[:2], "")):
                 self._hand_over(track, track.pid, thread[2], int(thread[1]))
@@ -116,8 +127,9 @@ class Tracks:
             device = _XLA_DEVICE.search(self._processes.get(track.pid, ""))
             stream = _XLA_STREAM.match(self._threads.get(track[:2], ""))
             if device and stream:
-                self._builder.identities[track.pid] = Identity(int(device[1]))
+                self._builder.identities[track.pid] = Identity(int(device[1]), process=track.pid)
                 self._hand_over(track, track.pid, int(stream[1]))
+        self._builder.shares_clock = sum(map(self.is_xla_host, self._processes)) <= 1
 
     def _add_plain(self, rank: int | None, may_guess: bool) -> None:
         builder = self._builder
@@ -150,12 +162,17 @@ class Tracks:
     def _hand_over(
         self, track: _Track, device: Hashable, stream: Label, thread: Label = None, kind: Kind | None = None
     ) -> None:
-        for name, start, end, correlation in self._take(track):
-            self._builder.add(
-                device, name, start, end, kind=kind, stream=stream, thread=thread, correlation=correlation
-            )
-
-    def _take(self, track: _Track) -> Iterator[tuple[str, int | None, int, int]]:
         names, fields = self._names.keys_by_number, iter(self._spans.pop(track))
-        for name, start, end, correlation in zip(fields, fields, fields, fields, strict=True):
-            yield names[name], None if start == MISSING else start, end, correlation
+        for number, start, end, correlation in zip(fields, fields, fields, fields, strict=True):
+            name, operation = names[number]
+            self._builder.add(
+                device,
+                name,
+                None if start == MISSING else start,
+                end,
+                kind=kind,
+                stream=stream,
+                thread=thread,
+                correlation=correlation,
+                transfer=Transfer(Collective(operation)) if operation else None,
+            )

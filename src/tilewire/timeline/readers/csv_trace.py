@@ -1,14 +1,15 @@
 """Any CSV with a name, a start, and an end or a duration: nsys, nvprof and rocprof write such files."""
 
-import itertools
 import re
 import unicodedata
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from tilewire.text import Row, Table
-from tilewire.timeline.model import Label, as_int, as_label
+from tilewire.text import Table
+from tilewire.timeline.model import as_int, as_label
 from tilewire.timeline.readers.builder import Builder, Identity
-from tilewire.timeline.times import MICROSECONDS, Resolution, parse_time, parse_unit, split_unit, whole_ns
+from tilewire.timeline.readers.text_times import ROLES, TextTimes, Times
+from tilewire.timeline.times import Resolution, parse_unit, whole_ns
 
 # Headings without case, punctuation or unit. Where a table has several for one role, the first here wins.
 _HEADINGS = {
@@ -21,12 +22,11 @@ _HEADINGS = {
     "thread": ("thread", "threadid", "tid"),
     "iteration": ("iteration", "iter", "step"),
     "rank": ("rank",),
+    "process": ("pid", "processid"),
 }
-_TIMES = ("start", "end", "duration")
 _REQUIRED = (("name",), ("start",), ("end", "duration"))
 # Tables with these look like traces, but list host calls (nsys) or a kernel once per counter (rocprofv3).
 _NOT_A_TRACE = {"tpri", "countername"}
-_SAMPLED_ROWS = 1000
 _NUMBERED_DEVICE = re.compile(r"(.+) \((\d{1,9})\)")  # "Tesla V100-SXM2-16GB (0)"
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum")
 
@@ -55,6 +55,8 @@ def _find_columns(header: list[str]) -> _Columns:
     for role, known in _HEADINGS.items():
         if word := next((word for word in known if word in words), None):
             index = columns.index[role] = words.index(word)
+            if role not in ROLES:
+                continue
             if (unit := headings[index][1]) is not None:
                 columns.unit[role] = unit
             elif word in ("starttimestamp", "endtimestamp") and "kernelname" in words:  # rocprofv3
@@ -76,60 +78,45 @@ def _parse_heading(cell: str) -> tuple[str, int | None]:
 def read_csv(table: Table, builder: Builder) -> None:
     builder.format = "csv"
     columns = _find_columns(table.header)
-    times = {role: columns.index[role] for role in _TIMES if role in columns.index}
-    sample = list(itertools.islice(table.rows, _SAMPLED_ROWS))
-    if sample and (units := _units_row(sample[0], times)):
-        columns.unit |= units
-        del sample[0]
-    cells = [split_unit(row[index]) for _, row in sample for index in times.values() if index < len(row)]
-    mark = table.decimal_mark((digits for digits, _ in cells), builder.notes)
-    cells_have_units = any(unit is not None for _, unit in cells)
-    units = _complete_units(columns.unit, builder, cells_have_units=cells_have_units)
-
     resolution = Resolution()
-    for line, row in itertools.chain(sample, table.rows):
-        fitted = _fit(row, table, columns.index)
-        if fitted is None:
-            swallowed = "".join(row).count("\n")  # by a quote that was left open
-            for number in range(line, line + swallowed + 1):
-                builder.notes.count("rows that do not fit the header, left out", number)
-            continue
-        if _TOTAL.fullmatch(row[0]) or _TOTAL.fullmatch(fitted["name"]):
-            builder.notes.count("rows of totals, left out", line)
-            continue
-        start, end, duration = (parse_time(fitted.get(role, ""), units[role], mark) for role in _TIMES)
-        if "E+" in fitted["start"].upper():  # a spreadsheet has rounded it
-            resolution.observe(start)
+
+    def add(times: Times, line: int, cells: dict[str, str]) -> None:
+        if "E+" in cells["start"].upper():  # a spreadsheet has rounded it
+            resolution.observe(times.get("start"))
         builder.add(
-            _device(builder, fitted.get("device", ""), as_int(fitted.get("rank"))),
-            fitted["name"],
-            whole_ns(start),
-            whole_ns(end),
-            duration=whole_ns(duration),
-            stream=as_label(fitted.get("stream")),
-            thread=as_label(fitted.get("thread")),
-            iteration=as_int(fitted.get("iteration")),
+            _device(builder, cells),
+            cells["name"],
+            whole_ns(times.get("start")),
+            whole_ns(times.get("end")),
+            duration=whole_ns(times.get("duration")),
+            stream=as_label(cells.get("stream")),
+            thread=as_label(cells.get("thread")),
+            iteration=as_int(cells.get("iteration")),
             line=line,
         )
+
+    # Spreadsheets separate with semicolons where the comma is the decimal mark.
+    reader = TextTimes(builder.options, add, points_may_group=table.separator == ";")
+    for position, (line, row) in enumerate(table.rows):
+        if position == 0 and (units := _units_row(row, columns.index)):
+            columns.unit |= units
+        elif (cells := _fit(row, table, columns.index)) is None:
+            swallowed = "".join(row).count("\n")  # by a quote that was left open
+            for number in range(line, line + swallowed + 1):
+                builder.lose("rows that do not fit the header, left out", number)
+        elif _TOTAL.fullmatch(row[0]) or _TOTAL.fullmatch(cells["name"]):
+            builder.notes.count("rows of totals, left out", line)
+        else:
+            reader.add({role: cells[role] for role in ROLES if cells.get(role)}, columns.unit, line, cells)
+    reader.finish()
     if warning := resolution.warning():
         builder.notes.add(warning)
 
 
-def _units_row(row: Row, times: dict[str, int]) -> dict[str, int]:
+def _units_row(row: list[str], index: dict[str, int]) -> dict[str, int]:
     """The units in a row like nvprof's second, or nothing if this row is data."""
-    cells = row[1]
-    units = {role: parse_unit(cells[i].strip("()[]")) for role, i in times.items() if i < len(cells)}
-    return {role: unit for role, unit in units.items() if unit is not None}
-
-
-def _complete_units(stated: dict[str, int], builder: Builder, *, cells_have_units: bool) -> dict[str, int]:
-    """A column with no unit takes the caller's, or else its neighbours'."""
-    known = [stated[role] for role in _TIMES if role in stated]
-    if builder.options.unit is None and (known or cells_have_units):
-        default = known[0] if known else MICROSECONDS
-    else:
-        default = builder.default_unit()
-    return {role: stated.get(role, default) for role in _TIMES}
+    units = {role: parse_unit(row[i].strip("()[]")) for role, i in index.items() if i < len(row)}
+    return {role: unit for role, unit in units.items() if role in ROLES and unit is not None}
 
 
 def _fit(row: list[str], table: Table, index: dict[str, int]) -> dict[str, str] | None:
@@ -139,15 +126,16 @@ def _fit(row: list[str], table: Table, index: dict[str, int]) -> dict[str, str] 
         # An unquoted C++ name, split at its own commas.
         after = name + surplus + 1
         row = [*row[:name], f"{table.separator} ".join(row[name:after]), *row[after:]]
-    needed = max(index[role] for role in ("name", *_TIMES) if role in index)
+    needed = max(index[role] for role in ("name", *ROLES) if role in index)
     if len(row) <= needed or any(row[len(table.header) :]):
         return None
     return {role: row[i] for role, i in index.items() if i < len(row)}
 
 
-def _device(builder: Builder, cell: str, rank: int | None) -> tuple[int | None, Label]:
-    numbered = _NUMBERED_DEVICE.fullmatch(cell)
-    device = (int(numbered[2]) if numbered else as_label(cell)) or 0
-    if numbered or (rank, device) not in builder.identities:
-        builder.identities[rank, device] = Identity(device, rank, numbered[1] if numbered else None)
-    return rank, device
+def _device(builder: Builder, cells: dict[str, str]) -> Hashable:
+    key = cell, rank, process = cells.get("device", ""), cells.get("rank"), cells.get("process")
+    if key not in builder.identities:
+        numbered = _NUMBERED_DEVICE.fullmatch(cell)
+        device, model = (int(numbered[2]), numbered[1]) if numbered else (as_label(cell) or 0, None)
+        builder.identities[key] = Identity(device, as_int(rank), model, as_label(process))
+    return key

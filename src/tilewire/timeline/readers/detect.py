@@ -1,9 +1,9 @@
 """Chooses a file's reader by its content."""
 
 import codecs
+import contextlib
 import itertools
 import re
-import shlex
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from tilewire.text import Table, TextError, decode, find_table, printable, split_lines
-from tilewire.timeline.errors import NoKernels, TraceError
+from tilewire.timeline.errors import NeedsOption, NoKernels, TraceError, UnknownFormat
 from tilewire.timeline.model import TILE_TRACE, Device
+from tilewire.timeline.readers import nsys_report
 from tilewire.timeline.readers.builder import Builder, ReadOptions
 from tilewire.timeline.readers.chunks import peek, read_chunks
 from tilewire.timeline.readers.csv_trace import is_trace_header, missing_columns, read_csv
@@ -65,21 +66,33 @@ def read_trace(source: Path | IO[bytes], name: str, options: ReadOptions) -> Tra
         if not (devices := builder.finish()):
             raise NoKernels(_NO_TILES if builder.format == TILE_TRACE else _NO_KERNELS)
     except (TraceError, TextError) as error:
-        is_cut = isinstance(error, NoKernels) and builder.notes.cut_short
-        cause = "the file breaks off before any GPU kernels" if is_cut else error
-        found = "; ".join(builder.notes.messages())
-        raise TraceError(printable(f"{name}: {cause}" + (f" ({found})" if found else ""))) from None
+        raise _explained(error, builder) from None
     return Trace(devices, [f"{name}: {message}" for message in builder.notes.messages()])
+
+
+def _explained(error: TraceError | TextError, builder: Builder) -> TraceError:
+    """The error with its file's name. Damage that left nothing to read is the cause, and comes first."""
+    found = "; ".join(builder.notes.messages())
+    kind = type(error) if isinstance(error, TraceError) else TraceError
+    message = f"{error} ({found})" if found and kind is not NeedsOption else str(error)
+    if kind is NoKernels and builder.notes.cut_short:
+        kind, message = TraceError, f"the file breaks off before any GPU kernels ({found})"
+    elif kind is NoKernels and builder.lost_records:
+        kind, message = TraceError, f"{found}; that leaves no kernel to analyse"
+    return kind(printable(f"{builder.file}: {message}"))
 
 
 def _read(file: IO[bytes], path: Path | None, builder: Builder) -> None:
     magic, chunks = peek(read_chunks(file), len(_SQLITE_MAGIC))
     head, chunks = peek(unpacked(chunks, builder.notes), 512)
-    if head.startswith(_SQLITE_MAGIC):
-        _read_sqlite(chunks, path if magic == _SQLITE_MAGIC else None, builder)
+    is_report = head.startswith(_NSYS_REPORT_MAGIC) or builder.file.endswith(nsys_report.SUFFIXES)
+    if head.startswith(_SQLITE_MAGIC) or is_report:
+        with _on_disk(chunks, None if magic.startswith(GZIP_MAGIC) else path) as (whole, scratch):
+            is_database = head.startswith(_SQLITE_MAGIC)
+            _read_database(
+                whole if is_database else nsys_report.export(whole, builder.file, scratch), builder
+            )
         return
-    if head.startswith(_NSYS_REPORT_MAGIC):
-        raise _needs_export(builder.file)
     for known, advice in _ADVICE_BY_MAGIC.items():
         if head.startswith(known):
             raise TraceError(advice)
@@ -88,16 +101,25 @@ def _read(file: IO[bytes], path: Path | None, builder: Builder) -> None:
     _read_text(chunks, builder)
 
 
-def _read_sqlite(chunks: Iterator[bytes], path: Path | None, builder: Builder) -> None:
-    from tilewire.timeline.readers.nsys import read_nsys
+@contextlib.contextmanager
+def _on_disk(chunks: Iterator[bytes], path: Path | None) -> Iterator[tuple[Path, Path]]:
+    """The content as a file, for readers that cannot take a stream, and a folder for them to write in."""
+    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder:
+        if path is None:
+            path = Path(folder, "copy")
+            with path.open("wb") as copy:
+                copy.writelines(chunks)
+        yield path, Path(folder)
 
-    if path:
-        read_nsys(path, builder)
-        return
-    with tempfile.NamedTemporaryFile(prefix="tilewire-", suffix=".sqlite") as copy:
-        copy.writelines(chunks)
-        copy.flush()
-        read_nsys(Path(copy.name), builder)
+
+def _read_database(path: Path, builder: Builder) -> None:
+    from tilewire.timeline.readers import database, nsys, rocpd, rpd
+
+    readers = {nsys.is_nsys: nsys.read_nsys, rocpd.is_rocpd: rocpd.read_rocpd, rpd.is_rpd: rpd.read_rpd}
+    with database.open_database(path, builder.notes) as opened:
+        if not (read := next((read for fits, read in readers.items() if fits(opened)), None)):
+            raise UnknownFormat("this SQLite file is not an Nsight Systems export, nor from rocprofv3 or rpd")
+        read(opened, builder)
 
 
 def _read_text(chunks: Iterator[bytes], builder: Builder) -> None:
@@ -163,18 +185,11 @@ def _read_json(chunks: Iterator[bytes], builder: Builder) -> None:
     read_json(chunks, builder)
 
 
-def _needs_export(name: str) -> TraceError:
-    command = f"nsys export --type sqlite {shlex.quote(name)}"
-    return TraceError(f"this is an Nsight Systems report; run `{command}` and give the .sqlite file")
-
-
 def _unknown(name: str, *, is_binary: bool = False) -> TraceError:
     """Protobuf has no magic number, so here the file's name may improve the advice."""
     suffix = Path(name).suffix.lower()
-    if suffix in (".nsys-rep", ".qdrep"):
-        return _needs_export(name)
     if is_binary and suffix == ".pb":
         return TraceError("this is protobuf; from JAX, give the trace.json.gz beside it")
     if is_binary and suffix in (".pftrace", ".perfetto-trace"):
         return TraceError("this is Perfetto's protobuf; have the profiler write JSON or CSV")
-    return TraceError(_UNKNOWN)
+    return UnknownFormat(_UNKNOWN)

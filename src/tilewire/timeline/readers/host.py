@@ -45,6 +45,16 @@ class Host:
         if number is not None and (span := _checked(start, end)):
             self._steps.append((*span, number))
 
+    @property
+    def has_launches(self) -> bool:
+        return bool(self._launches)
+
+    def absorb(self, other: "Host") -> None:
+        self._launches += other._launches
+        self._steps += other._steps
+        for name, times in other._syncs.items():
+            self._syncs.setdefault(name, array("q")).extend(times)
+
     def syncs(self, names: Mapping[str, int]) -> Spans:
         tables = [np.zeros(0, SPAN)]
         for name, times in self._syncs.items():

@@ -4,15 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from decimal import Decimal
 
 from tilewire.timeline.model import as_int, as_label
 from tilewire.timeline.readers.builder import Builder, Identity
-from tilewire.timeline.times import UNIT_PATTERN, Resolution, parse_time, parse_unit, split_unit, whole_ns
+from tilewire.timeline.readers.text_times import ROLES, TextTimes, Times
+from tilewire.timeline.times import UNIT_PATTERN, Resolution, parse_unit, whole_ns
 
-_TIMES = ("start", "end", "duration")
 PATTERN_GROUPS = (
-    *("name", *_TIMES, "thread", "stream", "iteration", "device", "rank"),
+    *("name", *ROLES, "thread", "stream", "iteration", "device", "rank"),
     *("unit", "start_unit", "end_unit", "duration_unit"),
 )
 
@@ -46,6 +45,8 @@ _ZERO_DIGITS = str.maketrans("123456789", "0" * 9)
 _MAX_UNFINISHED = 16
 _UNREADABLE = "lines that look like records but cannot be read, left out"
 
+_Fields = dict[str, str | None]
+
 
 @dataclass
 class _Unfinished:
@@ -66,6 +67,7 @@ class LogReader:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._resolution = Resolution()
+        self._times = TextTimes(builder.options, self._add_timed)
         self._unfinished: defaultdict[int | None, list[_Unfinished]] = defaultdict(list)  # by rank
 
     def read(self, lines: Iterable[str]) -> None:
@@ -76,6 +78,7 @@ class LogReader:
                     self._add(record.groupdict(), number, _rank_in(line[: record.start()].lstrip()))
             elif "thread" in (lower := line.lower()) or "start" in lower or any(self._unfinished.values()):
                 self._read_thread_line(re.sub(r"[^\S ]", " ", line.rstrip("\n")), number, line.endswith("\n"))
+        self._times.finish()
         for unfinished in self._unfinished.values():
             for message in unfinished:
                 self._unreadable(message.line)
@@ -135,11 +138,20 @@ class LogReader:
 
     def _unreadable(self, line: int) -> None:
         self._builder.format = "log"
-        self._builder.notes.count(_UNREADABLE, line)
+        self._builder.lose(_UNREADABLE, line)
 
-    def _add(self, fields: dict[str, str | None], line: int, rank: int | None) -> None:
-        builder = self._builder
-        if not (times := self._read_times(fields)):
+    def _add(self, fields: _Fields, line: int, rank: int | None) -> None:
+        texts = {role: text for role in ROLES if (text := fields.get(role))}
+        words = {role: word for role in texts if (word := fields.get(f"{role}_unit") or fields.get("unit"))}
+        units = {role: unit for role, word in words.items() if (unit := parse_unit(word)) is not None}
+        if "start" in texts and len(units) == len(words):
+            self._times.add(texts, units, line, (fields, rank))
+        else:
+            self._unreadable(line)
+
+    def _add_timed(self, times: Times, line: int, rest: tuple[_Fields, int | None]) -> None:
+        builder, (fields, rank) = self._builder, rest
+        if any(fields.get(role) and role not in times for role in ROLES):
             self._unreadable(line)
             return
         builder.format = "log"
@@ -160,42 +172,9 @@ class LogReader:
             line=line,
         )
 
-    def _read_times(self, fields: dict[str, str | None]) -> dict[str, Decimal] | None:
-        texts = {role: text for role in _TIMES if (text := fields.get(role))}
-        if "start" not in texts or not (units := self._units(fields, texts)):
-            return None
-        readings = []
-        for mark in ".," if any("," in text for text in texts.values()) else ".":
-            times = {role: parse_time(text, units[role], mark) for role, text in texts.items()}
-            if None not in times.values():
-                readings.append({role: time for role, time in times.items() if time is not None})
-        if len(readings) == 2 and _mismatch(readings[0]) == _mismatch(readings[1]):
-            self._builder.notes.add("numbers such as 1,234 were read with a comma between thousands")
-        return min(readings, key=_mismatch, default=None)
-
-    def _units(self, fields: dict[str, str | None], texts: dict[str, str]) -> dict[str, int] | None:
-        """Each time's unit: its own, the record's, or else that of the nearest time that has one."""
-        stated = {}
-        for role, text in texts.items():
-            word = fields.get(f"{role}_unit") or fields.get("unit")
-            if (unit := parse_unit(word) if word else split_unit(text)[1]) is not None:
-                stated[role] = unit
-            elif word:
-                return None
-        default = next(iter(stated.values())) if stated else self._builder.default_unit()
-        return {role: stated.get(role, default) for role in texts}
-
 
 def _squeeze(text: str) -> str:
     return re.sub("  +", " ", text)
-
-
-def _mismatch(times: dict[str, Decimal]) -> Decimal:
-    """How far the duration is from end - start, relative to both. It tells 1,234 from 1.234."""
-    if len(times) < len(_TIMES):
-        return Decimal(0)
-    elapsed, duration = times["end"] - times["start"], times["duration"]
-    return abs(elapsed - duration) / (abs(elapsed) + abs(duration) or 1)
 
 
 def _rank_in(prefix: str) -> int | None:

@@ -66,7 +66,7 @@ class _Record(msgspec.Struct):
 
 
 def read_rocprof_processes(stream: JsonStream, builder: Builder) -> None:
-    builder.format = "rocprofv3"
+    builder.format, builder.shares_clock = "rocprofv3", True
     for number, _ in enumerate(stream.elements()):
         process = _Process()
         try:

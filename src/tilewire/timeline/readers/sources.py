@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tilewire.text import printable
-from tilewire.timeline.errors import TraceError
+from tilewire.timeline.errors import NeedsOption, NoKernels, TraceError, UnknownFormat
 from tilewire.timeline.model import Device, natural_order
 from tilewire.timeline.readers.builder import ReadOptions
 from tilewire.timeline.readers.detect import Trace, read_trace
@@ -38,7 +38,7 @@ def load(
     inputs = _find_inputs(source)
     devices: list[Device] = []
     warnings: list[str] = []
-    refusals: dict[Path, TraceError] = {}
+    refusals: dict[Path, list[TraceError]] = {}
     fruitful: set[Path | None] = set()
     report_progress = progress or (lambda done, total: None)
     with _reading(inputs, options) as results:
@@ -48,15 +48,17 @@ def load(
                 devices += result.devices
                 warnings += result.warnings
                 fruitful.add(found.folder)
-            elif found.folder is None:
+            elif found.folder is None or isinstance(result, NeedsOption):
                 raise result
             else:
                 warnings.append(f"skipped {result}")
-                refusals.setdefault(found.folder, result)
+                refusals.setdefault(found.folder, []).append(result)
             report_progress(done, len(inputs))
-    for folder, refusal in refusals.items():
+    for folder, errors in refusals.items():
         if folder not in fruitful:
-            raise TraceError(f"no file in {printable(str(folder))} has GPU kernels; for one, {refusal}")
+            # A damaged trace says more than one without kernels, and that more than a stray file.
+            cause = min(errors, key=lambda e: (isinstance(e, UnknownFormat), isinstance(e, NoKernels)))
+            raise TraceError(f"{cause} (no file in {printable(str(folder))} can be analysed)")
     return devices, warnings
 
 

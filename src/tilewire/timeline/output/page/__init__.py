@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewire.timeline.analysis.figures import Json
 from tilewire.timeline.intervals import Ints, group_by
-from tilewire.timeline.model import MISSING, Device, Kind, Spans
+from tilewire.timeline.model import MISSING, Device, Json, Kind, Spans
 from tilewire.timeline.output import wording
 from tilewire.timeline.output.layout import marks, rows, zero_times
 
