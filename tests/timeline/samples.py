@@ -3,6 +3,7 @@
 import io
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -64,6 +65,49 @@ LOG = "".join(
     f"Thread {s}, iteration 0, {name} executed in {dur} us. Kernel start: {ts} us, end: {ts + dur}\n"
     for name, ts, dur, s in SCENE
 )
+
+
+class Job:
+    """Simulates ranks that compute and meet in collectives, and writes what Kineto would record."""
+
+    def __init__(self, size, *, stated=True, numbered=False):
+        self.events, self._now = [[] for _ in range(size)], [1000] * size
+        self._stated, self._numbered, self._counts = stated, numbered, Counter()
+
+    def compute(self, lengths):
+        for rank, length in enumerate(lengths):
+            self._run(rank, "gemm", self._now[rank] + length, 7, {})
+
+    def collective(self, ranks, length):
+        end = max(self._now[rank] for rank in ranks) + length
+        self._counts[ranks] += 1
+        number = {"Seq": self._counts[ranks]} if self._numbered else {}
+        for rank in ranks:
+            self._run(rank, NCCL, end, 20, self._arguments("allreduce", ranks) | number)
+
+    def send(self, source, target, length):
+        end, everyone = max(self._now[source], self._now[target]) + length, range(len(self.events))
+        self._run(source, NCCL, end, 20, self._arguments("send", everyone) | {"Dst Rank": target})
+        self._run(target, NCCL, end, 20, self._arguments("recv", everyone) | {"Src Rank": source})
+
+    def traces(self, clocks=None):
+        size = len(self.events)
+        return [
+            chrome(
+                *(event | {"ts": event["ts"] + clock} for event in events),
+                distributedInfo={"rank": rank, "world_size": size},
+            )
+            for rank, (events, clock) in enumerate(zip(self.events, clocks or [0] * size, strict=True))
+        ]
+
+    def _arguments(self, name, ranks):
+        group = {"Process Group Name": f"{ranks[0]}-{ranks[-1]}", "Process Group Ranks": str(list(ranks))}
+        size = {"In msg nelems": 1_000_000, "dtype": "BFloat16"}
+        return {"Collective name": name, **group, **size} if self._stated else {}
+
+    def _run(self, rank, name, end, stream, arguments):
+        self.events[rank].append(kernel(name, self._now[rank], end - self._now[rank], stream, **arguments))
+        self._now[rank] = end + 2
 
 
 def rocprof_process(**records):

@@ -67,10 +67,23 @@ def test_tables(overlap):
         "1 pair of kernels overlaps, up to 2 at a time. "
         "Compute hides 45.5% of communication; 60.000 us is exposed."
     )
+    assert lines[2] == "Perfect overlap could save at most 60.000 us, 28.5% of the span."
+    assert "1 110.000 us 60.000 us - - - all_reduce not stated" in lines
     assert "1 100.0 100.0 100.0 100.0 100.0 100.0 100.0 50.0 compute gemm" in lines
     assert "and 1 more (--top 0 shows all)" in lines
     assert f"60.000 us 100.000 us {NCCL} unknown" in lines
     assert lines[-2].startswith("50.000 us at 50.000 us gemm (thread 7, iteration 0), 50.0% of it with nccl")
+
+
+def test_a_baseline(overlap, tmp_path):
+    (tmp_path / "before").write_text(chrome(*EVENTS, kernel("slow", 400, 89.5)))
+    lines = [" ".join(line.split()) for line in overlap(KINETO, "--baseline", "before").out.splitlines()]
+    assert (
+        "389.500 us 210.500 us -46.0% 60.000 us 60.000 us same 129.500 us 40.000 us -69.1% whole run" in lines
+    )
+    assert "-89.500 us 89.500 us 0 ns 1 0 slow" in lines
+    assert lines[-1].startswith("Against the baseline, over the run: span went from 389.500 us to 210.500 us")
+    assert "write to another file" in overlap(KINETO, "--baseline", "before", "--csv", "before", status=1).err
 
 
 def test_no_pairs_is_said(overlap):
@@ -151,7 +164,9 @@ def test_a_folder_is_read_in_order_and_other_files_are_skipped(ranks):
     progress = []
     report = analyze([ranks, ranks / "rank-3.json"], progress=lambda *counts: progress.append(counts))
     assert [device["rank"] for device in report["devices"]] == list(range(12))
-    assert report["devices"][3] == analyze(ranks / "rank-3.json")["devices"][0]
+    among_others, (alone,) = report["devices"][3], analyze(ranks / "rank-3.json")["devices"]
+    assert [device["collectives"][0].pop("wait_ns") for device in (among_others, alone)] == [0, None]
+    assert among_others == alone
     assert [warning.split(":")[0] for warning in report["warnings"]] == [f"skipped {ranks / 'notes.txt'}"]
     assert progress == [(done, 13) for done in range(14)]
 

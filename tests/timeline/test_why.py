@@ -90,7 +90,13 @@ def test_waiting_for_a_slower_rank_whatever_its_clock(clock):
 def test_collectives_that_cannot_be_matched_blame_nobody(other):
     report = report_of(rank_trace(0, 100, compute=90), other, why=True)
     assert report["devices"][0]["exposed_stretches"][0]["cause"] == "unknown"
-    assert (report["slowest_rank"]["basis"], report["slowest_rank"]["time_ns"]) == ("most_compute", 270_000)
+    assert (report["slowest_rank"]["basis"], report["slowest_rank"]["rank"]) == ("unknown", None)
+    assert report["warnings"][0].startswith("cannot tell who waited for whom")
+
+
+def test_where_no_rank_waits_the_slowest_is_the_one_that_computes_longest():
+    slowest = report_of(rank_trace(0, 100), rank_trace(1, 100, compute=90))["slowest_rank"]
+    assert (slowest["rank"], slowest["basis"], slowest["time_ns"]) == (1, "most_compute", 270_000)
 
 
 def test_one_programs_wait_does_not_explain_anothers_transfer():

@@ -21,6 +21,7 @@ Formats are recognised by content, gzipped or not."""
 _EXAMPLES = r"""examples:
   tilewire overlap trace.json.gz
   tilewire overlap traces/ --why --html timeline.html
+  tilewire overlap after/ --baseline before/
   tilewire overlap report.sqlite --device 0 --start 20ms --end 45ms --json
   ./app | tilewire overlap - --pairs
   tilewire overlap run.log --unit us --pattern '(?P<name>\w+) ran (?P<start>[\d.]+)-(?P<end>[\d.]+)'"""
@@ -28,7 +29,7 @@ _EXAMPLES = r"""examples:
 # These go to `analyze` under the same names.
 _FORWARDED = (
     *("pairs", "why", "top", "name", "device", "stream", "step", "start", "end"),
-    *("comm", "fused", "pattern", "unit", "decimal"),
+    *("baseline", "comm", "fused", "pattern", "unit", "decimal"),
 )
 
 
@@ -40,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("reports").add_argument
+    add("--baseline", action="append", metavar="FILE", help="compare with this earlier trace or folder")
     add("--pairs", action="store_true", help="list every overlapping pair of kernels")
     add("--why", action="store_true", help="give each large exposed or idle stretch a cause")
     add("--top", type=int, default=10, metavar="N", help="rows in each table; 0 for all (default: 10)")

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tilewire.text import printable
-from tilewire.timeline.output import wording
+from tilewire.timeline.model import PLACE
+from tilewire.timeline.output import comparison, wording
 
 _DEVICES_IN_FULL = 8
 _PIPED_WIDTH = 200
@@ -23,24 +24,36 @@ def print_report(report: dict[str, Any], *, top: int | None, every_device: bool)
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
     entries, slowest = report["devices"], report["slowest_rank"]
-    is_abridged = len(entries) > _DEVICES_IN_FULL and not every_device
-    for entry in entries:
-        if not is_abridged or all(
-            entry[key] == slowest[key] for key in ("file", "rank", "device", "process")
-        ):
-            _print_device(console, entry, top)
+    if "comparison" in report and not every_device:
+        shown = []
+    elif len(entries) > _DEVICES_IN_FULL and not every_device:
+        shown = [entry for entry in entries if all(entry[key] == slowest[key] for key in PLACE)]
+    else:
+        shown = entries
+    for entry in shown:
+        _print_device(console, entry, top)
     if slowest:
         _print_table(console, wording.overview(entries))
+        _print_table(console, wording.collectives(entries, top))
         _print_line(console, wording.slowest(slowest), "bold")
-    if is_abridged:
-        _print_line(console, "Only the slowest rank is shown in full; --why or --top 0 shows all.", "dim")
+    elif not shown:
+        _print_line(console, f"{wording.verdict(entries[0])} {wording.saving(entries[0])}")
+    if len(shown) < len(entries):
+        _print_line(console, "--why or --top 0 shows every device in full.", "dim")
+    if "comparison" in report:
+        console.line()
+        for table in comparison.tables(report["comparison"], top):
+            _print_table(console, table)
+        _print_line(console, comparison.verdict(report["comparison"]), "bold")
 
 
 def _print_device(console: Console, entry: dict[str, Any], top: int | None) -> None:
     _print_line(console, wording.heading(entry), "bold cyan")
     _print_line(console, wording.verdict(entry))
+    _print_line(console, wording.saving(entry))
     console.line()
     _print_table(console, wording.breakdown(entry))
+    _print_table(console, wording.collectives([entry], top))
     _print_table(console, wording.kernels(entry, top))
     _print_table(console, wording.name_pairs(entry, top))
     _print_table(console, wording.stretches(entry, "exposed_stretches"))

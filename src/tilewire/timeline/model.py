@@ -1,6 +1,7 @@
 """What every reader produces and every report consumes: devices, each with a table of spans."""
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewire.timeline.intervals import Cover
+from tilewire.timeline.intervals import Cover, Ints, group_by
 
 Json = dict[str, Any]
 Label = int | str | None
 """The name of a device, stream or thread: a number where the file gives one."""
 
 MISSING = -(1 << 63)
+NOBODY = -1
+PLACE = ("file", "rank", "device", "process")
 TILE_TRACE = "tile-trace"
 PERFETTO_EXPORT = "overlap-export"
 
@@ -68,8 +71,8 @@ SPAN = np.dtype(
         ("sequence", np.int64),  # a collective's number in its group, or MISSING
         ("wait", np.int64),  # how long a collective ran before the last rank joined it
         ("inherited", np.int64),  # how much of that wait is due to the last rank's own waiting
-        ("straggler", np.int32),  # where wait > 0, the last rank's index among all devices
-        ("culprit", np.int32),  # where inherited > 0, the rank at which that waiting began
+        ("straggler", np.int32),  # the last rank's index among all devices, or NOBODY if not matched
+        ("culprit", np.int32),  # where inherited > 0, the rank at which that waiting began, or NOBODY
         ("kind", np.int32),
         ("name", np.int32),  # index into Device.names
         ("stream", np.int32),  # index into Device.labels
@@ -105,6 +108,7 @@ class Device:
     """The Unix time of the file's time 0, where it says; else 0."""
     shares_clock: bool
     """Whether one profiler timed all the devices in the file."""
+    world_size: int | None
 
     @property
     def kernels(self) -> Spans:
@@ -113,13 +117,21 @@ class Device:
     @property
     def place(self) -> Json:
         """The keys by which a report names a device."""
-        return {"file": self.file, "rank": self.rank, "device": self.id, "process": self.process}
+        return dict(zip(PLACE, (self.file, self.rank, self.id, self.process), strict=True))
 
     def of_kind(self, *kinds: Kind) -> Spans:
         return self.spans[np.isin(self.spans["kind"], kinds)]
 
     def cover(self, *kinds: Kind) -> Cover:
         return cover(self.of_kind(*kinds))
+
+    def comm_series(self) -> Iterator[tuple[Collective | None, str, Ints]]:
+        """The rows of the communication kernels, for each collective and name."""
+        comm = np.flatnonzero(self.spans["kind"] == Kind.COMM)
+        keys = self.spans["collective"][comm].astype(np.int64) * len(self.names) + self.spans["name"][comm]
+        for key, rows in group_by(keys).items():
+            collective, name = divmod(key, len(self.names))
+            yield self.collectives[collective], self.names[name], comm[rows]
 
 
 def is_kernel(spans: Spans) -> NDArray[np.bool_]:
@@ -154,6 +166,11 @@ def as_int(value: Any) -> int | None:
     """A count or id that fits in a span's field, however it is spelled."""
     label = value if type(value) is int else as_label(value)
     return label if isinstance(label, int) and abs(label) < -MISSING else None
+
+
+def listing(values: Iterable[Label], most: int = 12) -> str:
+    known = sorted(set(values) - {None}, key=natural_order)
+    return (", ".join(map(str, known[:most])) or "none") + (", ..." if len(known) > most else "")
 
 
 def natural_order(value: object) -> list[tuple[int, str]]:

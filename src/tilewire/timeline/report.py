@@ -7,11 +7,14 @@ from typing import Any
 
 from tilewire.timeline import options
 from tilewire.timeline.analysis import figures, ranks
+from tilewire.timeline.analysis.collectives import by_collective
+from tilewire.timeline.analysis.comparison import compare
 from tilewire.timeline.analysis.figures import Breakdown
+from tilewire.timeline.analysis.matching import match
 from tilewire.timeline.analysis.pairs import MAX_LISTED_PAIRS, name_pairs, overlapping_pairs
 from tilewire.timeline.analysis.stretches import Stretches
 from tilewire.timeline.errors import TraceError
-from tilewire.timeline.model import Device, Json
+from tilewire.timeline.model import Device, Json, titles
 from tilewire.timeline.options import OneOrMany, Regex
 from tilewire.timeline.output import export, page
 from tilewire.timeline.readers.sources import Progress, Source, load
@@ -33,7 +36,7 @@ _UNSEEN_OVERLAP = {
 class Report(dict[str, Any]):
     """What `analyze` returns: the dictionary that `tilewire overlap --json` prints, able to write files.
 
-    Its keys are `schema`, `warnings`, `devices` and `slowest_rank`.
+    Its keys are `schema`, `warnings`, `devices` and `slowest_rank`, and with a baseline, `comparison`.
     """
 
     _devices: list[Device]
@@ -61,6 +64,7 @@ class Report(dict[str, Any]):
 def analyze(
     source: Source | Iterable[Source],
     *,
+    baseline: Source | Iterable[Source] | None = None,
     pairs: bool = False,
     why: bool = False,
     top: int = 10,
@@ -81,6 +85,7 @@ def analyze(
 
     Args:
         source: A file, a folder of ranks, "-" for standard input, a binary file object, or a list of these.
+        baseline: An earlier run to compare with, in the same forms. Options and filters apply to both.
         pairs: List every overlapping pair of kernels.
         why: Give each listed stretch of exposed communication or idleness a cause.
         top: How many of the largest stretches to list; 0 lists all.
@@ -106,22 +111,29 @@ def analyze(
     selection = options.selection(name, device, stream, step, start, end)
 
     devices, warnings = load(source, reading, progress)
-    ranks.mark_waits(devices)
-    chosen, entries = [], []
-    for whole in devices:
-        if part := selection.apply(whole):
-            stretches = Stretches(part, top or None)
-            if why:
-                stretches.explain_with(whole, devices)
-            chosen.append(part)
-            entries.append(_entry(part, stretches, warnings))
-    if not chosen:
-        raise selection.nothing_left(devices)
+    matching = match(devices)
+    ranks.mark_waits(devices, matching)
+    warnings += [f"cannot tell who waited for whom: {doubt}" for doubt in matching.doubts]
+    peers = titles([device.place for device in devices])
+    selected = selection.choose(devices)
+    chosen = [part for _, part in selected]
+    entries = []
+    for whole, part in selected:
+        stretches = Stretches(part, top or None)
+        if why:
+            stretches.explain_with(whole, peers)
+        entries.append(_entry(part, stretches, warnings))
     if pairs:
         _add_pairs(chosen, entries)
 
-    slowest = ranks.slowest_rank(devices, chosen, entries)
+    slowest = ranks.slowest_rank(devices, chosen, matching)
     report = Report(schema=SCHEMA, warnings=warnings, devices=entries, slowest_rank=slowest)
+    if baseline is not None:
+        earlier, notes = load(baseline, reading, progress)
+        warnings += notes
+        before = [part for _, part in selection.choose(earlier, "kernel of the baseline")]
+        report["comparison"] = compare(before, chosen, top or None)
+        devices += earlier
     report._devices, report._inputs = chosen, {os.path.realpath(device.file) for device in devices}
     return report
 
@@ -130,6 +142,7 @@ def _entry(device: Device, stretches: Stretches, warnings: list[str]) -> Json:
     time = Breakdown.of(device)
     entry = figures.totals(device, time)
     entry["by_kernel"] = figures.by_kernel(device, time)
+    entry["collectives"] = by_collective(device, time)
     entry["name_pairs"] = name_pairs(device, time, warnings)
     entry["exposed_stretches"] = stretches.exposed(time.exposed_comm)
     entry["idle_stretches"] = stretches.idle(time.idle)

@@ -34,6 +34,11 @@ class Breakdown:
             span, busy, compute, comm, comm & compute, comm - compute, span - busy, cover(kernels, at_least=2)
         )
 
+    @property
+    def max_saving(self) -> int:
+        """Communication can hide only behind compute that hides none yet."""
+        return min(self.compute.length, self.comm.length) - self.overlap.length
+
 
 def percent(part: int, whole: int) -> float | None:
     return float(round(Fraction(100 * part, whole), 4)) if whole else None
@@ -58,6 +63,8 @@ def totals(device: Device, time: Breakdown) -> Json:
         "fused_ns": device.cover(Kind.FUSED).length,
         "graph_ns": device.cover(Kind.GRAPH).length,
         "overlap_pct": percent(time.overlap.length, time.comm.length),
+        "max_saving_ns": time.max_saving,
+        "max_saving_pct": percent(time.max_saving, time.span.length),
         "copy_ns": copies.length,
         "exposed_copy_ns": (copies - time.busy).length,
         "wait_ns": device.cover(Kind.WAIT).length,

@@ -9,10 +9,8 @@ import numpy as np
 
 from tilewire.text import printable
 from tilewire.timeline.errors import TraceError
-from tilewire.timeline.model import MISSING, Device, Label, Spans, is_kernel, natural_order
+from tilewire.timeline.model import MISSING, Device, Label, Spans, is_kernel, listing
 from tilewire.timeline.times import TIME_LIMIT_NS, format_time
-
-_VALUES_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,14 @@ class Selection:
     """Nanoseconds after the file's first kernel, as is `end`."""
     end: int | None
 
-    def apply(self, device: Device) -> Device | None:
+    def choose(self, devices: list[Device], what: str = "kernel") -> list[tuple[Device, Device]]:
+        """Each device that keeps a kernel, whole and filtered. It is an error if none does."""
+        chosen = [(device, part) for device in devices if (part := self._apply(device))]
+        if not chosen:
+            raise self._nothing_left(devices, what)
+        return chosen
+
+    def _apply(self, device: Device) -> Device | None:
         """The device with only the chosen spans, or None if the filters leave it no kernel."""
         if self.devices and device.id not in self.devices:
             return None
@@ -47,7 +52,7 @@ class Selection:
             return device
         return dataclasses.replace(device, spans=spans) if is_kernel(spans).any() else None
 
-    def nothing_left(self, devices: list[Device]) -> TraceError:
+    def _nothing_left(self, devices: list[Device], what: str) -> TraceError:
         """An error that says what there was to choose from."""
         kernels = [(device, device.kernels) for device in devices]
         facts = []
@@ -64,7 +69,7 @@ class Selection:
             facts.append(f"the last kernel ends at {format_time(last)}")
         if self.names:
             facts.append(f"names must match {' or '.join(repr(regex.pattern) for regex in self.names)}")
-        return TraceError(printable(f"no kernel passes the filters ({'; '.join(facts)})"))
+        return TraceError(printable(f"no {what} passes the filters ({'; '.join(facts)})"))
 
 
 def _clipped(spans: Spans, start: int, end: int) -> Spans:
@@ -76,10 +81,10 @@ def _clipped(spans: Spans, start: int, end: int) -> Spans:
         spans[edge] = spans[edge].clip(start, end)
     spans["duration"] = np.where(is_cut, spans["end"] - spans["start"], spans["duration"])
     spans["wait"] = joined.clip(spans["start"], spans["end"]) - spans["start"]
+    spans["inherited"] = np.minimum(spans["inherited"], spans["wait"])
+    spans["bytes"][is_cut] = MISSING  # nothing says how many of them moved inside the window
     return spans
 
 
 def _listing(what: str, values: Iterable[Label]) -> str:
-    known = sorted(set(values) - {None}, key=natural_order)
-    more = ", ..." if len(known) > _VALUES_LISTED else ""
-    return f"{what} present: {', '.join(map(str, known[:_VALUES_LISTED])) or 'none'}{more}"
+    return f"{what} present: {listing(values)}"

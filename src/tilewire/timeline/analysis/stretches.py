@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewire.timeline.intervals import Cover
-from tilewire.timeline.model import COMPUTING, MISSING, Device, Json, Kind, Spans, cover, title
+from tilewire.timeline.model import COMPUTING, MISSING, NOBODY, Device, Json, Kind, Spans, cover
 from tilewire.timeline.times import format_time
 
 Cause = tuple[str, str]
@@ -51,7 +51,7 @@ class _Evidence:
     """What a device did, before any filter: leaving a kernel out of the figures does not undo it."""
 
     device: Device
-    peers: list[Device]
+    peers: list[str]
     compute: _Periods
     syncs: _Periods
     copies: _Periods
@@ -66,8 +66,8 @@ class Stretches:
         self._device, self._top = device, top
         self._evidence: _Evidence | None = None
 
-    def explain_with(self, unfiltered: Device, peers: list[Device]) -> None:
-        """Give each stretch a cause. `peers` are all devices, in the order that `straggler` counts them."""
+    def explain_with(self, unfiltered: Device, peers: list[str]) -> None:
+        """Give each stretch a cause. `peers` name all devices, in the order that `straggler` counts them."""
         late = unfiltered.spans[unfiltered.spans["wait"] > 0]
         late["end"] = late["start"] + late["wait"]
         self._evidence = _Evidence(
@@ -139,8 +139,14 @@ def _why_idle(evidence: _Evidence, start: int, end: int, following: np.void) -> 
 def _slower_rank(evidence: _Evidence, start: int, end: int) -> Cause | None:
     if not (waited := evidence.joining.filling(start, end)):
         return None
-    whom = title(evidence.peers[evidence.joining.longest_in(start, end)["straggler"]].place)
-    return "slower_rank", f"it waited {format_time(waited)} for a slower rank: {whom}"
+    collective, time = evidence.joining.longest_in(start, end), format_time(waited)
+    last = evidence.peers[collective["straggler"]]
+    if 2 * collective["inherited"] <= collective["wait"]:
+        return "slower_rank", f"it waited {time} for a slower rank: {last}"
+    if collective["culprit"] == NOBODY:
+        return "slower_rank", f"it waited {time} for {last}, which may itself have been waiting"
+    culprit = evidence.peers[collective["culprit"]]
+    return "slower_rank", f"it waited {time} for a slower rank: {culprit}, which had held up {last}"
 
 
 def _shared_stream(evidence: _Evidence, kernel: np.void, neighbour: np.void | None) -> Cause | None:

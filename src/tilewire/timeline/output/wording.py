@@ -1,10 +1,11 @@
 """Figures as sentences and table cells, shared by the terminal and the page."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
 from tilewire.timeline.kernel_names import ANONYMOUS_NAMESPACE
-from tilewire.timeline.model import Json, title
+from tilewire.timeline.model import Json, title, titles
 from tilewire.timeline.times import format_time
 
 
@@ -16,6 +17,8 @@ class Table:
     text_columns: int
     """How many of the last columns hold text, not numbers."""
     omitted: int = 0
+    names: list[list[str]] | None = None
+    """For each row, the whole names of the kernels in it."""
 
 
 def heading(entry: Json) -> str:
@@ -40,26 +43,70 @@ def verdict(entry: Json) -> str:
     )
 
 
+def saving(entry: Json) -> str:
+    where = " outside graph replays" if entry["graph_ns"] else ""
+    if not entry["comm_ns"]:
+        return f"There is no communication{where} for overlap to hide."
+    time, share = format_time(entry["max_saving_ns"]), _share(entry["max_saving_pct"])
+    return f"Perfect overlap could save at most {time}{where}, {share} of the span."
+
+
 def slowest(rank: Json) -> str:
-    time = format_time(rank["time_ns"])
-    reason = {
-        "kept_others_waiting": f"the others waited {time} for it in collectives",
-        "most_compute": f"it computes longest, for {time}",
-    }[rank["basis"]]
-    return f"Slowest: {title(rank)} in {rank['file']}; {reason}."
+    if rank["basis"] == "unknown":
+        return f"The traces do not tell who waited for whom: {rank['reason']}."
+    reason = f"it computes longest, for {format_time(rank['time_ns'])}"
+    if rank["basis"] == "kept_others_waiting":
+        reason = f"it caused {format_time(rank['caused_ns'])} of the others' waiting in collectives"
+    doubt = f" The delay may have begun elsewhere: {rank['reason']}." if rank["reason"] else ""
+    return f"Slowest: {title(rank)} in {rank['file']}; {reason}.{doubt}"
+
+
+OVERVIEW = {
+    "span_ns": "span",
+    "compute_ns": "compute",
+    "comm_ns": "comm",
+    "exposed_comm_ns": "exposed",
+    "idle_ns": "idle",
+    "overlap_pct": "hidden",
+    "max_saving_pct": "could save",
+}
 
 
 def overview(entries: list[Json]) -> Table:
-    times = ("span", "compute", "comm", "exposed_comm", "idle")
     rows = [
-        [
-            *(format_time(entry[f"{key}_ns"]) for key in times),
-            _share(entry["overlap_pct"]),
-            title(entry),
-        ]
-        for entry in entries
+        [*(_share(entry[key]) if key.endswith("_pct") else format_time(entry[key]) for key in OVERVIEW), name]
+        for entry, name in zip(entries, titles(entries), strict=True)
     ]
-    return Table("Devices", ["span", "compute", "comm", "exposed", "idle", "hidden", "device"], rows, 1)
+    return Table("Devices", [*OVERVIEW.values(), "device"], rows, 1)
+
+
+def collectives(entries: list[Json], top: int | None) -> Table:
+    """Of several devices, each figure is the mean over those that have it."""
+    members = defaultdict(list)
+    for row in (row for entry in entries for row in entry["collectives"]):
+        members[row["operation"], _group(row)].append(row)
+
+    def mean(rows: list[Json], key: str) -> float | None:
+        known = [row[key] for row in rows if row[key] is not None]
+        return sum(known) / len(known) if known else None
+
+    def cell(value: float | None, key: str) -> str:
+        if value is None:
+            return "-"
+        return format_time(round(value)) if key.endswith("_ns") else f"{value:,.{int(key == 'bus_gbps')}f}"
+
+    columns = {"count": "count", "comm_ns": "time", "exposed_ns": "exposed", "wait_ns": "waiting"}
+    columns |= {"bytes": "bytes", "bus_gbps": "bus GB/s"}
+    shown = sorted(members, key=lambda kind: -(mean(members[kind], "exposed_ns") or 0))[:top]
+    rows = [[*(cell(mean(members[kind], key), key) for key in columns), *kind] for kind in shown]
+    caption = "Collectives" + ", mean of the devices" * (len(entries) > 1)
+    return Table(caption, [*columns.values(), "operation", "group"], rows, 2, len(members) - len(shown))
+
+
+def _group(row: Json) -> str:
+    size = row["group_size"] and f"{row['group_size']} ranks"
+    facts = ", ".join(filter(None, (row["group_description"], size)))
+    return "not stated" if row["group"] is None else row["group"] + (f" ({facts})" if facts else "")
 
 
 def breakdown(entry: Json) -> Table:
@@ -100,9 +147,8 @@ def kernels(entry: Json, top: int | None) -> Table:
         ]
         for row in shown
     ]
-    return Table(
-        "Kernels (us)", ["count", *times, "kind", "name"], rows, 2, len(entry["by_kernel"]) - len(shown)
-    )
+    omitted, names = len(entry["by_kernel"]) - len(shown), [[row["name"]] for row in shown]
+    return Table("Kernels (us)", ["count", *times, "kind", "name"], rows, 2, omitted, names)
 
 
 def name_pairs(entry: Json, top: int | None) -> Table:
@@ -112,7 +158,8 @@ def name_pairs(entry: Json, top: int | None) -> Table:
         for row in shown
     ]
     omitted = len(entry["name_pairs"]) - len(shown)
-    return Table("Names that overlap", ["together", "pairs", "kernel", "with"], rows, 2, omitted)
+    names = [[row["a"], row["b"]] for row in shown]
+    return Table("Names that overlap", ["together", "pairs", "kernel", "with"], rows, 2, omitted, names)
 
 
 def stretches(entry: Json, key: str) -> Table:
@@ -128,11 +175,12 @@ def stretches(entry: Json, key: str) -> Table:
         ]
         for row in entry[key]
     ]
+    names = [[row["kernel"]] for row in entry[key]]
     if not rows or "cause" not in entry[key][0]:
-        return Table(caption, ["length", "at", kernel], rows, 1)
+        return Table(caption, ["length", "at", kernel], rows, 1, names=names)
     for cells, row in zip(rows, entry[key], strict=True):
         cells.append("unknown" if row["cause"] == "unknown" else row["evidence"])
-    return Table(caption, ["length", "at", kernel, "why"], rows, 2)
+    return Table(caption, ["length", "at", kernel, "why"], rows, 2, names=names)
 
 
 def pair(found: Json, origin: int) -> str:

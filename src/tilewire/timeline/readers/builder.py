@@ -15,6 +15,7 @@ from tilewire.timeline.intervals import Ints, group_by
 from tilewire.timeline.kernel_names import kind_of
 from tilewire.timeline.model import (
     MISSING,
+    NOBODY,
     SPAN,
     TILE_TRACE,
     Collective,
@@ -91,6 +92,7 @@ class Builder:
         self.lost_records = False
         """Whether something that may have been a kernel could not be read."""
         self.shares_clock = False
+        self.world_size: int | None = None
         self.identities: dict[Hashable, Identity] = {}
         """By the key given to `add`. A key that is not here is the device's id."""
         self.hosts: defaultdict[int, Host] = defaultdict(Host)
@@ -178,7 +180,7 @@ class Builder:
                 self.file, self.format, who.rank, who.id,
                 who.process if namesakes[who.rank, who.id] > 1 else None, who.model,
                 self._spans(added, rows), np.concatenate([np.zeros(0, SPAN), *map(syncs.__getitem__, hosts)]),
-                name_list, label_list, collectives, origin, self.epoch, self.shares_clock,
+                name_list, label_list, collectives, origin, self.epoch, self.shares_clock, self.world_size,
             ))  # fmt: skip
         return sorted(devices, key=lambda d: [natural_order(part) for part in (d.rank, d.id, d.process)])
 
@@ -209,6 +211,7 @@ class Builder:
         for name in _KEPT_FIELDS:
             spans[name] = added[name][rows]
         spans["bytes"] = spans["sequence"] = MISSING
+        spans["straggler"] = spans["culprit"] = NOBODY
         if len(transfers := self._transfer_table()):
             found = transfers[np.searchsorted(transfers[:, 0], rows).clip(max=len(transfers) - 1)]
             has_one = found[:, 0] == rows

@@ -146,6 +146,7 @@ class Kineto:
                 builder.hosts[1 + number] = builder.hosts[0]
             builder.identities[source] = Identity(source.device, rank, models.get(source.device), process)
         builder.shares_clock = not is_merged
+        builder.world_size = as_int(field(header.get("distributedInfo"), "world_size"))
         self._complete_groups(_objects(field(header.get("distributedInfo"), "pg_config")))
 
     def _host_of(
