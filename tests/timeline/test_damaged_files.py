@@ -183,7 +183,7 @@ REFUSALS = {
     "no kernel that ends": (lambda: chrome(kernel("k", 5, -1)), r"^<stream>: kernels that end before"),
     "other SQLite": (lambda: database("CREATE TABLE users (id)"), "not an Nsight Systems export"),
     "bad SQLite": (lambda: b"SQLite format 3\0" + b"x" * 999, "truncated or damaged"),
-    "spreadsheet": (lambda: b"PK\3\4....", "save it as CSV"),
+    "cut zip": (lambda: b"PK\3\4....", "the zip archive is truncated"),
     "gzipped twice": (lambda: gzip.compress(gzip.compress(b"x")), "gzipped twice"),
     "deep arrays": (lambda: "[" * 1_000_000, "nested deeper than the limit of 100"),
     "deep objects": (lambda: '{"a":' * 100_000, "nested deeper"),

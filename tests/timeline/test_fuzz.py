@@ -11,11 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.timeline.samples import TILE_TRACE_V1, report_of, write_nsys
+from tests.timeline.test_archives import tar, zipped
+from tests.timeline.test_databases import ROCPD, RPD
 from tests.timeline.test_formats import FORMATS
+from tests.timeline.test_protobuf import PFTRACE, XPLANE
 from tilewire.timeline import TraceError
 from tilewire.timeline.readers.json_repair import repair
 
 ROUNDS = int(os.environ.get("TILEWIRE_FUZZ_ROUNDS", "60"))
+MEMBERS = {"a.json": FORMATS["kineto"].encode(), "b.csv": FORMATS["csv"].encode()}
+BINARY = {"rocpd": ROCPD, "rpd": RPD, "xplane": XPLANE, "pftrace": PFTRACE}
+BINARY |= {"tar": tar(MEMBERS, "w"), "zip": zipped(MEMBERS)}
 SPLINTERS = [
     *(bytes([byte]) for byte in b'"\\{}[],:;\n\r\0\xff.-e '),
     *(b"null", b"NaN", b"true", b"{}", b"[]", b"1e999", b"9" * 19, b"9" * 5000, b"4611686018427387", b"-1"),
@@ -34,14 +40,17 @@ def mutate(data, rng):
     return data
 
 
-@pytest.mark.parametrize("form", [*FORMATS, "tile trace", "gzip", "sqlite"])
+@pytest.mark.parametrize(
+    "form",
+    [*FORMATS, "tile trace", "gzip", "sqlite", *(pytest.param(f, marks=pytest.mark.slow) for f in BINARY)],
+)
 def test_a_mutated_file_gives_consistent_figures_or_a_clear_error(form, tmp_path):
     others = {
         "tile trace": TILE_TRACE_V1.read_bytes,
         "gzip": lambda: gzip.compress(FORMATS["kineto"].encode(), mtime=0),
         "sqlite": lambda: write_nsys(tmp_path / "a.sqlite").read_bytes(),
     }
-    original = others[form]() if form in others else FORMATS[form].encode()
+    original = others[form]() if form in others else BINARY.get(form) or FORMATS[form].encode()
     rng = random.Random(form)
     for _ in range(ROUNDS):
         try:

@@ -25,7 +25,11 @@ def test_figures_are_exact(name):
 
 @pytest.mark.parametrize(
     ("name", "kernels", "busy_ns"),
-    [("raptor.rpd.gz", 8948, 407_137_122), ("from_rpd.json", 29, 26_386_000)],
+    [
+        ("raptor.rpd.gz", 8948, 407_137_122),
+        ("from_rpd.json", 29, 26_386_000),
+        ("jax_attention.xplane.pb", 150, 12_133_127),
+    ],
 )
 def test_further_formats(name, kernels, busy_ns):
     devices = analyze(TRACES.with_name("more-traces") / name, why=True)["devices"]

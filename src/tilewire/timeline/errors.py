@@ -15,5 +15,9 @@ class UnknownFormat(TraceError):
     """The file is no trace at all."""
 
 
+class TooLarge(TraceError):
+    """The file unpacks to more than a limit allows. If it is in an archive, so does the archive."""
+
+
 class NeedsOption(TraceError):
     """The file is a trace that can be read in two ways. The message names the option that decides."""

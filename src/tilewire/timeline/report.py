@@ -56,7 +56,11 @@ class Report(dict[str, Any]):
 
     def _write(self, path: str | os.PathLike[str], text: str) -> None:
         target = Path(path)
-        if target.is_file() and any(Path(name).is_file() and target.samefile(name) for name in self._inputs):
+        # A member of an archive is named as if the archive were its folder.
+        inputs = (
+            file for name in map(Path, self._inputs) for file in (name, *name.parents) if file.is_file()
+        )
+        if target.is_file() and any(map(target.samefile, inputs)):
             raise ValueError(f"{target} is one of the traces that were read; write to another file")
         target.write_bytes(text.encode(errors="backslashreplace"))
 

@@ -1,24 +1,20 @@
 """Chooses a file's reader by its content."""
 
 import codecs
-import contextlib
 import itertools
 import re
-import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
-from tilewire.text import Table, TextError, decode, find_table, printable, split_lines
-from tilewire.timeline.errors import NeedsOption, NoKernels, TraceError, UnknownFormat
+from tilewire.text import Table, decode, find_table, split_lines
+from tilewire.timeline.errors import NoKernels, TraceError, UnknownFormat
 from tilewire.timeline.model import TILE_TRACE, Device
 from tilewire.timeline.readers import nsys_report
-from tilewire.timeline.readers.builder import Builder, ReadOptions
-from tilewire.timeline.readers.chunks import peek, read_chunks
+from tilewire.timeline.readers.builder import Builder
+from tilewire.timeline.readers.chunks import on_disk, peek
 from tilewire.timeline.readers.csv_trace import is_trace_header, missing_columns, read_csv
 from tilewire.timeline.readers.log import LOOKS_LIKE_RECORD, LogReader
-from tilewire.timeline.readers.unpack import GZIP_MAGIC, unpacked
+from tilewire.timeline.readers.unpack import GZIP_MAGIC
 
 _HEAD_BYTES = 1 << 18
 _SQLITE_MAGIC = b"SQLite format 3\0"
@@ -29,13 +25,18 @@ _JSON_START = re.compile(
 _JSON_TRACE_KEY = re.compile(rb'"(?:traceEvents|rocprofiler-sdk-tool|ph)"\s*+:')
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
-_UNPACK_FIRST = "this is {}, and only one layer of gzip is read: unpack it first"
+ZIP_MAGIC = (b"PK\3\4", b"PK\5\6")
+# The first plane's length, perhaps its id, and the start of its name.
+_XPLANE_START = re.compile(
+    rb"\n[\x80-\xff]*+[\0-\x7f](?:\x08[\x80-\xff]*+[\0-\x7f])?\x12[\1-\x7f](?:/|Task |Host )"
+)
+
+_UNPACK_FIRST = "this is {}, and only gzip, tar and zip are read: unpack it first"
 _ADVICE_BY_MAGIC = {
-    b"PK\3\4": "this is a zip archive or a spreadsheet: unpack it, or save it as CSV",
     b"\x28\xb5\x2f\xfd": _UNPACK_FIRST.format("zstd data"),
     b"\xfd7zXZ": _UNPACK_FIRST.format("xz data"),
     b"BZh9": _UNPACK_FIRST.format("bzip2 data"),
-    GZIP_MAGIC: _UNPACK_FIRST.format("gzipped twice"),
+    GZIP_MAGIC: "this is gzipped twice: unpack it first",
 }
 _NO_KERNELS = "no GPU kernels in this trace; was GPU activity recorded?"
 _NO_TILES = (
@@ -43,73 +44,48 @@ _NO_TILES = (
     "no spans record none; trace another algorithm, or record this one with a profiler"
 )
 _UNKNOWN = (
-    "unknown format: not a Chrome or rocprofv3 JSON trace, an Nsight Systems SQLite export, "
-    "a CSV with name, start and end or duration, or a thread log (for other logs, give --pattern)"
+    "unknown format: not a profiler's JSON, SQLite or protobuf trace, a CSV with name, start and end or "
+    "duration, or a thread log (for other logs, give --pattern)"
 )
 
 
-@dataclass
-class Trace:
-    devices: list[Device]
-    warnings: list[str]
+def is_archive(head: bytes) -> bool:
+    return head.startswith(ZIP_MAGIC) or head[257:263] in (b"ustar\0", b"ustar ")
 
 
-def read_trace(source: Path | IO[bytes], name: str, options: ReadOptions) -> Trace:
-    """Read one file. A `TraceError` says why it has no kernels to give."""
-    builder = Builder(name, options)
-    try:
-        if isinstance(source, Path):
-            with source.open("rb") as file:
-                _read(file, source if source.is_file() else None, builder)
-        else:
-            _read(source, None, builder)
-        if not (devices := builder.finish()):
-            raise NoKernels(_NO_TILES if builder.format == TILE_TRACE else _NO_KERNELS)
-    except (TraceError, TextError) as error:
-        raise _explained(error, builder) from None
-    return Trace(devices, [f"{name}: {message}" for message in builder.notes.messages()])
+def read_devices(chunks: Iterator[bytes], path: Path | None, builder: Builder) -> list[Device]:
+    """`path` is a file that holds these very bytes, if there is one."""
+    head, chunks = peek(chunks, _HEAD_BYTES)
+    if head.startswith(_SQLITE_MAGIC):
+        with on_disk(chunks, path) as (whole, _):
+            _read_database(whole, builder)
+    elif head.startswith(_NSYS_REPORT_MAGIC) or builder.file.endswith(nsys_report.SUFFIXES):
+        with on_disk(chunks, path) as (whole, scratch):
+            _read_database(nsys_report.export(whole, builder.file, scratch), builder)
+    elif is_archive(head):
+        raise TraceError("this is an archive inside an archive: unpack the outer one first")
+    elif advice := next(
+        (advice for magic, advice in _ADVICE_BY_MAGIC.items() if head.startswith(magic)), None
+    ):
+        raise TraceError(advice)
+    else:
+        (_protobuf_reader(head) or _read_text)(chunks, builder)
+    if not (devices := builder.finish()):
+        raise NoKernels(_NO_TILES if builder.format == TILE_TRACE else _NO_KERNELS)
+    return devices
 
 
-def _explained(error: TraceError | TextError, builder: Builder) -> TraceError:
-    """The error with its file's name. Damage that left nothing to read is the cause, and comes first."""
-    found = "; ".join(builder.notes.messages())
-    kind = type(error) if isinstance(error, TraceError) else TraceError
-    message = f"{error} ({found})" if found and kind is not NeedsOption else str(error)
-    if kind is NoKernels and builder.notes.cut_short:
-        kind, message = TraceError, f"the file breaks off before any GPU kernels ({found})"
-    elif kind is NoKernels and builder.lost_records:
-        kind, message = TraceError, f"{found}; that leaves no kernel to analyse"
-    return kind(printable(f"{builder.file}: {message}"))
+def _protobuf_reader(head: bytes) -> Callable[[Iterator[bytes], Builder], None] | None:
+    if _XPLANE_START.match(head):
+        from tilewire.timeline.readers.xplane import read_xplane
 
+        return read_xplane
+    if head.startswith(b"\n") and _CONTROL_BYTE.search(head, 0, 256):
+        from tilewire.timeline.readers import perfetto, perfetto_packets
 
-def _read(file: IO[bytes], path: Path | None, builder: Builder) -> None:
-    magic, chunks = peek(read_chunks(file), len(_SQLITE_MAGIC))
-    head, chunks = peek(unpacked(chunks, builder.notes), 512)
-    is_report = head.startswith(_NSYS_REPORT_MAGIC) or builder.file.endswith(nsys_report.SUFFIXES)
-    if head.startswith(_SQLITE_MAGIC) or is_report:
-        with _on_disk(chunks, None if magic.startswith(GZIP_MAGIC) else path) as (whole, scratch):
-            is_database = head.startswith(_SQLITE_MAGIC)
-            _read_database(
-                whole if is_database else nsys_report.export(whole, builder.file, scratch), builder
-            )
-        return
-    for known, advice in _ADVICE_BY_MAGIC.items():
-        if head.startswith(known):
-            raise TraceError(advice)
-    if head[257:262] == b"ustar":
-        raise TraceError(_UNPACK_FIRST.format("a tar archive"))
-    _read_text(chunks, builder)
-
-
-@contextlib.contextmanager
-def _on_disk(chunks: Iterator[bytes], path: Path | None) -> Iterator[tuple[Path, Path]]:
-    """The content as a file, for readers that cannot take a stream, and a folder for them to write in."""
-    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder:
-        if path is None:
-            path = Path(folder, "copy")
-            with path.open("wb") as copy:
-                copy.writelines(chunks)
-        yield path, Path(folder)
+        if perfetto_packets.is_perfetto(head):
+            return perfetto.read_perfetto
+    return None
 
 
 def _read_database(path: Path, builder: Builder) -> None:
@@ -130,10 +106,12 @@ def _read_text(chunks: Iterator[bytes], builder: Builder) -> None:
     if not head.removeprefix(codecs.BOM_UTF8).strip() and len(head) < _HEAD_BYTES:
         raise NoKernels("the file is empty")
     if (start := _json_start(head, builder)) is not None:
-        _read_json(itertools.chain([next(chunks)[start:]], chunks), builder)
+        from tilewire.timeline.readers.json_trace import read_json
+
+        read_json(itertools.chain([next(chunks)[start:]], chunks), builder)
         return
     if _is_binary(head):
-        raise _unknown(builder.file, is_binary=True)
+        raise UnknownFormat(_UNKNOWN)
 
     lines = split_lines(codecs.iterdecode(chunks, "utf-8", errors="replace"))
     is_csv = builder.options.pattern is None and _table_in(head, is_trace_header)
@@ -148,7 +126,7 @@ def _read_text(chunks: Iterator[bytes], builder: Builder) -> None:
     if table := _table_in(head, lambda cells: len(missing_columns(cells)) == 1):
         missing, found = missing_columns(table.header)[0], ", ".join(table.header)[:200]
         raise TraceError(f"this table has no {missing} column (it has: {found})")
-    raise _unknown(builder.file)
+    raise UnknownFormat(_UNKNOWN)
 
 
 def _table_in(head: bytes, is_header: Callable[[list[str]], bool]) -> Table | None:
@@ -175,21 +153,3 @@ def _json_start(head: bytes, builder: Builder) -> int | None:
     if builder.options.pattern or LOOKS_LIKE_RECORD.search(head.decode(errors="replace")):
         return None
     return None if _table_in(head, is_trace_header) else starts[0]
-
-
-def _read_json(chunks: Iterator[bytes], builder: Builder) -> None:
-    try:
-        from tilewire.timeline.readers.json_trace import read_json
-    except ModuleNotFoundError as error:
-        raise TraceError(f"reading JSON needs {error.name}: pip install {error.name}") from None
-    read_json(chunks, builder)
-
-
-def _unknown(name: str, *, is_binary: bool = False) -> TraceError:
-    """Protobuf has no magic number, so here the file's name may improve the advice."""
-    suffix = Path(name).suffix.lower()
-    if is_binary and suffix == ".pb":
-        return TraceError("this is protobuf; from JAX, give the trace.json.gz beside it")
-    if is_binary and suffix in (".pftrace", ".perfetto-trace"):
-        return TraceError("this is Perfetto's protobuf; have the profiler write JSON or CSV")
-    return UnknownFormat(_UNKNOWN)

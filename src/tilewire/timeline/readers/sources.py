@@ -1,6 +1,7 @@
 """Finds the files that a source names, and reads them in parallel."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from tilewire.text import printable
-from tilewire.timeline.errors import NeedsOption, NoKernels, TraceError, UnknownFormat
+from tilewire.timeline.errors import TraceError
 from tilewire.timeline.model import Device, natural_order
+from tilewire.timeline.readers import nsys_report
 from tilewire.timeline.readers.builder import ReadOptions
-from tilewire.timeline.readers.detect import Trace, read_trace
+from tilewire.timeline.readers.files import read_trace
+from tilewire.timeline.readers.found import Trace, combine, is_hidden
 
 Source = str | os.PathLike[str] | IO[bytes]
 Progress = Callable[[int, int], object]
@@ -36,30 +39,25 @@ def load(
 ) -> tuple[list[Device], list[str]]:
     """The devices of every file, in order, and the warnings."""
     inputs = _find_inputs(source)
-    devices: list[Device] = []
-    warnings: list[str] = []
-    refusals: dict[Path, list[TraceError]] = {}
-    fruitful: set[Path | None] = set()
     report_progress = progress or (lambda done, total: None)
-    with _reading(inputs, options) as results:
+
+    def each_result(
+        results: Iterator[Trace | TraceError],
+    ) -> Iterator[tuple[Path | None, Trace | TraceError]]:
         report_progress(0, len(inputs))
         for done, (found, result) in enumerate(zip(inputs, results, strict=True), start=1):
-            if isinstance(result, Trace):
-                devices += result.devices
-                warnings += result.warnings
-                fruitful.add(found.folder)
-            elif found.folder is None or isinstance(result, NeedsOption):
-                raise result
-            else:
-                warnings.append(f"skipped {result}")
-                refusals.setdefault(found.folder, []).append(result)
+            yield found.folder, result
             report_progress(done, len(inputs))
-    for folder, errors in refusals.items():
-        if folder not in fruitful:
-            # A damaged trace says more than one without kernels, and that more than a stray file.
-            cause = min(errors, key=lambda e: (isinstance(e, UnknownFormat), isinstance(e, NoKernels)))
-            raise TraceError(f"{cause} (no file in {printable(str(folder))} can be analysed)")
-    return devices, warnings
+
+    traces = []
+    with _reading(inputs, options) as results:
+        for folder, group in itertools.groupby(each_result(results), key=lambda pair: pair[0]):
+            own = (result for _, result in group)
+            for trace in own if folder is None else [combine(str(folder), own)]:
+                if isinstance(trace, TraceError):
+                    raise trace
+                traces.append(trace)
+    return [d for trace in traces for d in trace.devices], [w for trace in traces for w in trace.warnings]
 
 
 def _find_inputs(source: Source | Iterable[Source]) -> list[_Input]:
@@ -92,7 +90,8 @@ def _expand(source: object) -> list[_Input]:
     files = [
         file
         for file in sorted(path.rglob("*"), key=natural_order)
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        if file.is_file() and not is_hidden(file.relative_to(path))
+        if not (file.suffix in nsys_report.SUFFIXES and file.with_suffix(".sqlite").is_file())  # its export
     ]
     if not files:
         raise TraceError(printable(f"{path}: the folder has no files"))

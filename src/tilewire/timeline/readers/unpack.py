@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 
 from tilewire.text import Notes
-from tilewire.timeline.errors import TraceError
+from tilewire.timeline.errors import TooLarge
 from tilewire.timeline.readers.chunks import peek
 
 MAX_UNPACKED_BYTES = 64 << 30
@@ -38,15 +38,15 @@ def _gunzip(chunks: Iterator[bytes], notes: Notes) -> Iterator[bytes]:
                     notes.add_cut(f"the gzip data is damaged near byte {read} ({error}); the rest is lost")
                     return
                 written += len(data)
-                _check_size(read, written)
+                check_size(read, written)
                 yield data
                 packed = member.unused_data
     if not member.eof:
         notes.add_cut("the gzip data is truncated; what precedes the cut was read")
 
 
-def _check_size(read: int, written: int) -> None:
+def check_size(read: int, written: int) -> None:
     if written > MAX_UNPACKED_BYTES:
-        raise TraceError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+        raise TooLarge(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
     if written > max(RATIO_APPLIES_FROM_BYTES, MAX_RATIO * read):
-        raise TraceError(f"it unpacks to more than the limit of {MAX_RATIO} times its size")
+        raise TooLarge(f"it unpacks to more than the limit of {MAX_RATIO} times its size")
