@@ -1,10 +1,10 @@
 """What every reader produces and every report consumes: devices, each with a table of spans."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from tilewire.timeline.intervals import Cover, Ints, group_by
 Json = dict[str, Any]
 Label = int | str | None
 """The name of a device, stream or thread: a number where the file gives one."""
+
+T = TypeVar("T", bound=Hashable)
 
 MISSING = -(1 << 63)
 NOBODY = -1
@@ -132,6 +134,18 @@ class Device:
         for key, rows in group_by(keys).items():
             collective, name = divmod(key, len(self.names))
             yield self.collectives[collective], self.names[name], comm[rows]
+
+
+class Interner(dict[T, int], Generic[T]):
+    """Numbers its keys in order of first use."""
+
+    def __init__(self) -> None:
+        self.keys_by_number: list[T] = []
+
+    def __missing__(self, key: T) -> int:
+        self[key] = len(self)
+        self.keys_by_number.append(key)
+        return self[key]
 
 
 def is_kernel(spans: Spans) -> NDArray[np.bool_]:

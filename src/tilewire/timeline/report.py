@@ -1,7 +1,8 @@
 """`analyze` and its result."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tilewire.timeline.analysis.comparison import compare
 from tilewire.timeline.analysis.figures import Breakdown
 from tilewire.timeline.analysis.matching import match
 from tilewire.timeline.analysis.pairs import MAX_LISTED_PAIRS, name_pairs, overlapping_pairs
-from tilewire.timeline.analysis.stretches import Stretches
+from tilewire.timeline.analysis.stretches import Evidence, largest_stretches
 from tilewire.timeline.errors import TraceError
 from tilewire.timeline.model import Device, Json, titles
 from tilewire.timeline.options import OneOrMany, Regex
@@ -40,6 +41,7 @@ class Report(dict[str, Any]):
     """
 
     _devices: list[Device]
+    _with_causes: Callable[[], list[Json]]
     _inputs: set[str]
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
@@ -52,7 +54,7 @@ class Report(dict[str, Any]):
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page with the figures and a zoomable timeline."""
-        self._write(path, page.html_text(self, self._devices))
+        self._write(path, page.html_text(self | {"devices": self._with_causes()}, self._devices))
 
     def _write(self, path: str | os.PathLike[str], text: str) -> None:
         target = Path(path)
@@ -121,12 +123,10 @@ def analyze(
     peers = titles([device.place for device in devices])
     selected = selection.choose(devices)
     chosen = [part for _, part in selected]
-    entries = []
-    for whole, part in selected:
-        stretches = Stretches(part, top or None)
-        if why:
-            stretches.explain_with(whole, peers)
-        entries.append(_entry(part, stretches, warnings))
+    entries = [
+        _entry(part, top or None, Evidence.of(whole, peers) if why else None, warnings)
+        for whole, part in selected
+    ]
     if pairs:
         _add_pairs(chosen, entries)
 
@@ -139,21 +139,31 @@ def analyze(
         report["comparison"] = compare(before, chosen, top or None)
         devices += earlier
     report._devices, report._inputs = chosen, {os.path.realpath(device.file) for device in devices}
+    report._with_causes = functools.partial(_with_causes, entries, selected, top or None, peers)
     return report
 
 
-def _entry(device: Device, stretches: Stretches, warnings: list[str]) -> Json:
+def _entry(device: Device, top: int | None, evidence: Evidence | None, warnings: list[str]) -> Json:
     time = Breakdown.of(device)
     entry = figures.totals(device, time)
     entry["by_kernel"] = figures.by_kernel(device, time)
     entry["collectives"] = by_collective(device, time)
     entry["name_pairs"] = name_pairs(device, time, warnings)
-    entry["exposed_stretches"] = stretches.exposed(time.exposed_comm)
-    entry["idle_stretches"] = stretches.idle(time.idle)
+    entry |= largest_stretches(device, time, top, evidence)
     for key, advice in _UNSEEN_OVERLAP.items():
         if entry[key] and (warning := f"{device.file}: {advice}") not in warnings:
             warnings.append(warning)
     return entry
+
+
+def _with_causes(
+    entries: list[Json], selected: list[tuple[Device, Device]], top: int | None, peers: list[str]
+) -> list[Json]:
+    """The page shows causes whether or not they were asked for."""
+    return [
+        entry | largest_stretches(part, Breakdown.of(part), top, Evidence.of(whole, peers))
+        for entry, (whole, part) in zip(entries, selected, strict=True)
+    ]
 
 
 def _add_pairs(devices: list[Device], entries: list[Json]) -> None:

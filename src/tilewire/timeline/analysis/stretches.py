@@ -3,11 +3,12 @@
 A cause that is a period (a wait, a synchronisation, a late launch, a copy) must fill half of the stretch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewire.timeline.intervals import Cover
+from tilewire.timeline.analysis.figures import Breakdown
 from tilewire.timeline.model import COMPUTING, MISSING, NOBODY, Device, Json, Kind, Spans, cover
 from tilewire.timeline.times import format_time
 
@@ -21,7 +22,8 @@ class _Periods:
     """Spans, indexed so that asking about one stretch does not scan them all."""
 
     def __init__(self, spans: Spans) -> None:
-        self.spans = spans[np.argsort(spans["start"], kind="stable")]
+        is_sorted = (np.diff(spans["start"]) >= 0).all()  # then a second copy is spared
+        self.spans = spans if is_sorted else spans[np.argsort(spans["start"], kind="stable")]
         self._cover = cover(spans)
         self._starts = self.spans["start"].copy()
         self._reach = np.maximum.accumulate(self.spans["end"])
@@ -47,7 +49,7 @@ class _Periods:
 
 
 @dataclass(frozen=True)
-class _Evidence:
+class Evidence:
     """What a device did, before any filter: leaving a kernel out of the figures does not undo it."""
 
     device: Device
@@ -60,17 +62,12 @@ class _Evidence:
     waits: _Periods
     """A tile trace's. They explain only idleness: one program's wait does not slow another's transfer."""
 
-
-class Stretches:
-    def __init__(self, device: Device, top: int | None) -> None:
-        self._device, self._top = device, top
-        self._evidence: _Evidence | None = None
-
-    def explain_with(self, unfiltered: Device, peers: list[str]) -> None:
-        """Give each stretch a cause. `peers` name all devices, in the order that `straggler` counts them."""
+    @staticmethod
+    def of(unfiltered: Device, peers: list[str]) -> "Evidence":
+        """`peers` name all devices, in the order that `straggler` counts them."""
         late = unfiltered.spans[unfiltered.spans["wait"] > 0]
         late["end"] = late["start"] + late["wait"]
-        self._evidence = _Evidence(
+        return Evidence(
             unfiltered,
             peers,
             compute=_Periods(unfiltered.of_kind(*COMPUTING)),
@@ -80,39 +77,37 @@ class Stretches:
             waits=_Periods(unfiltered.of_kind(Kind.WAIT)),
         )
 
-    def exposed(self, exposed_comm: Cover) -> list[Json]:
-        """Each names the communication kernel that fills most of it."""
-        comm = _Periods(self._device.of_kind(Kind.COMM))
-        listed = []
-        for start, end in exposed_comm.longest(self._top):
-            kernel = comm.longest_in(start, end)
-            cause = _why_exposed(self._evidence, start, end, kernel) if self._evidence else None
-            listed.append(self._describe(start, end, kernel, cause))
-        return listed
 
-    def idle(self, idle: Cover) -> list[Json]:
-        """Each names the kernel that ends it."""
-        kernels = _Periods(self._device.kernels)
-        listed = []
-        for start, end in idle.longest(self._top):
-            _, kernel = kernels.around(end)
-            assert kernel is not None, "idleness lies inside the span, so a kernel ends it"
-            cause = _why_idle(self._evidence, start, end, kernel) if self._evidence else None
-            listed.append(self._describe(start, end, kernel, cause))
-        return listed
+_Explanation = Callable[[Evidence, int, int, np.void], Cause]
 
-    def _describe(self, start: int, end: int, kernel: np.void, cause: Cause | None) -> Json:
+
+def largest_stretches(device: Device, time: Breakdown, top: int | None, evidence: Evidence | None) -> Json:
+    """With `evidence`, each has a cause."""
+
+    def describe(start: int, end: int, kernel: np.void, why: _Explanation) -> Json:
         stretch = {
             "start_ns": start,
             "end_ns": end,
             "length_ns": end - start,
-            "kernel": self._device.names[kernel["name"]],
-            "stream": self._device.labels[kernel["stream"]],
+            "kernel": device.names[kernel["name"]],
+            "stream": device.labels[kernel["stream"]],
         }
-        return stretch | {"cause": cause[0], "evidence": cause[1]} if cause else stretch
+        if evidence:
+            stretch["cause"], stretch["evidence"] = why(evidence, start, end, kernel)
+        return stretch
+
+    # An exposed stretch names the kernel that fills most of it, and an idle one the kernel that ends it.
+    comm, kernels = _Periods(device.of_kind(Kind.COMM)), _Periods(device.kernels)
+    exposed = [describe(a, b, comm.longest_in(a, b), _why_exposed) for a, b in time.exposed_comm.longest(top)]
+    idle = []
+    for start, end in time.idle.longest(top):
+        _, kernel = kernels.around(end)
+        assert kernel is not None, "idleness lies inside the span, so a kernel ends it"
+        idle.append(describe(start, end, kernel, _why_idle))
+    return {"exposed_stretches": exposed, "idle_stretches": idle}
 
 
-def _why_exposed(evidence: _Evidence, start: int, end: int, kernel: np.void) -> Cause:
+def _why_exposed(evidence: Evidence, start: int, end: int, kernel: np.void) -> Cause:
     # Waiting comes first: it makes the kernel itself long, whatever then keeps compute from hiding it.
     previous, following = evidence.compute.around(end)
     return (
@@ -124,7 +119,7 @@ def _why_exposed(evidence: _Evidence, start: int, end: int, kernel: np.void) -> 
     )
 
 
-def _why_idle(evidence: _Evidence, start: int, end: int, following: np.void) -> Cause:
+def _why_idle(evidence: Evidence, start: int, end: int, following: np.void) -> Cause:
     if waited := evidence.waits.filling(start, end):
         return "slower_rank", f"it waited {format_time(waited)} for a slower rank's signal"
     if copying := evidence.copies.filling(start, end):
@@ -136,7 +131,7 @@ def _why_idle(evidence: _Evidence, start: int, end: int, following: np.void) -> 
     )
 
 
-def _slower_rank(evidence: _Evidence, start: int, end: int) -> Cause | None:
+def _slower_rank(evidence: Evidence, start: int, end: int) -> Cause | None:
     if not (waited := evidence.joining.filling(start, end)):
         return None
     collective, time = evidence.joining.longest_in(start, end), format_time(waited)
@@ -149,14 +144,14 @@ def _slower_rank(evidence: _Evidence, start: int, end: int) -> Cause | None:
     return "slower_rank", f"it waited {time} for a slower rank: {culprit}, which had held up {last}"
 
 
-def _shared_stream(evidence: _Evidence, kernel: np.void, neighbour: np.void | None) -> Cause | None:
+def _shared_stream(evidence: Evidence, kernel: np.void, neighbour: np.void | None) -> Cause | None:
     stream = evidence.device.labels[kernel["stream"]]
     if neighbour is None or stream is None or neighbour["stream"] != kernel["stream"]:
         return None
     return "shared_stream", f"it shares stream {stream} with compute"
 
 
-def _host_sync(evidence: _Evidence, start: int, end: int, following: np.void | None) -> Cause | None:
+def _host_sync(evidence: Evidence, start: int, end: int, following: np.void | None) -> Cause | None:
     if not (blocked := evidence.syncs.filling(start, end)):
         return None
     call = evidence.syncs.longest_in(start, end)

@@ -8,6 +8,8 @@ from tilewire.timeline.kernel_names import ANONYMOUS_NAMESPACE
 from tilewire.timeline.model import Json, title, titles
 from tilewire.timeline.times import format_time
 
+NAME_COLUMNS = ("name", "kernel", "next kernel", "with")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -18,7 +20,7 @@ class Table:
     """How many of the last columns hold text, not numbers."""
     omitted: int = 0
     names: list[list[str]] | None = None
-    """For each row, the whole names of the kernels in it."""
+    """For each row, the whole names of the kernels in its `NAME_COLUMNS`."""
 
 
 def heading(entry: Json) -> str:
@@ -61,23 +63,26 @@ def slowest(rank: Json) -> str:
     return f"Slowest: {title(rank)} in {rank['file']}; {reason}.{doubt}"
 
 
-OVERVIEW = {
-    "span_ns": "span",
-    "compute_ns": "compute",
-    "comm_ns": "comm",
-    "exposed_comm_ns": "exposed",
-    "idle_ns": "idle",
-    "overlap_pct": "hidden",
-    "max_saving_pct": "could save",
-}
+def overview_figures(entry: Json) -> dict[str, int | float | None]:
+    """By column. The integers are times, and the others are percentages."""
+    waits = [row["wait_ns"] for row in entry["collectives"] if row["wait_ns"] is not None]
+    return {
+        **{column: entry[f"{column}_ns"] for column in ("span", "compute", "comm")},
+        "exposed": entry["exposed_comm_ns"],
+        "waiting": sum(waits) if waits else entry["wait_ns"] or None,
+        "idle": entry["idle_ns"],
+        "hidden": entry["overlap_pct"],
+        "could save": entry["max_saving_pct"],
+    }
 
 
 def overview(entries: list[Json]) -> Table:
+    figures = list(map(overview_figures, entries))
     rows = [
-        [*(_share(entry[key]) if key.endswith("_pct") else format_time(entry[key]) for key in OVERVIEW), name]
-        for entry, name in zip(entries, titles(entries), strict=True)
+        [*(format_time(value) if isinstance(value, int) else _share(value) for value in own.values()), name]
+        for own, name in zip(figures, titles(entries), strict=True)
     ]
-    return Table("Devices", [*OVERVIEW.values(), "device"], rows, 1)
+    return Table("Devices", [*figures[0], "device"], rows, 1)
 
 
 def collectives(entries: list[Json], top: int | None) -> Table:

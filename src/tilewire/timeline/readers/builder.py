@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tilewire.timeline.model import (
     TILE_TRACE,
     Collective,
     Device,
+    Interner,
     Kind,
     Label,
     Spans,
@@ -37,8 +38,6 @@ _HOUR_NS = 3600 * 10**9
 # A span as `add` stores it. `launch` holds a correlation id until the host replaces it with a time.
 _KEPT_FIELDS = ("start", "end", "duration", "kind", "name", "stream", "thread", "iteration", "launch")
 _AS_ADDED = np.dtype([(field, np.int64) for field in (*_KEPT_FIELDS, "process", "device")])
-
-T = TypeVar("T", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -67,18 +66,6 @@ class Transfer(NamedTuple):
     collective: Collective
     bytes: int | None = None
     sequence: int | None = None
-
-
-class Interner(dict[T, int], Generic[T]):
-    """Numbers its keys in order of first use."""
-
-    def __init__(self) -> None:
-        self.keys_by_number: list[T] = []
-
-    def __missing__(self, key: T) -> int:
-        self[key] = len(self)
-        self.keys_by_number.append(key)
-        return self[key]
 
 
 class Builder:

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from tilewire.timeline.kernel_names import operation_of
-from tilewire.timeline.model import MISSING, TILE_TRACE, Collective, Kind, Label, as_int, as_label
-from tilewire.timeline.readers.builder import Builder, Identity, Interner, Transfer
+from tilewire.timeline.model import MISSING, TILE_TRACE, Collective, Interner, Kind, Label, as_int, as_label
+from tilewire.timeline.readers.builder import Builder, Identity, Transfer
 from tilewire.timeline.times import TIME_LIMIT_NS
 
 _TILE_KINDS = {"compute": Kind.COMPUTE, "comm": Kind.COMM, "wait": Kind.WAIT}

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tilewire.timeline.kernel_names import operation_of
-from tilewire.timeline.model import Collective, Group, Kind, Label, as_int, as_label
-from tilewire.timeline.readers.builder import Builder, Identity, Interner, Transfer
+from tilewire.timeline.model import Collective, Group, Interner, Kind, Label, as_int, as_label
+from tilewire.timeline.readers.builder import Builder, Identity, Transfer
 from tilewire.timeline.readers.host import Host
 
 # By the names of c10::ScalarType. The others have their width in their name.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tilewire.timeline.model import Kind, Label, as_int, as_label
-from tilewire.timeline.readers.builder import Builder, Identity, Interner
+from tilewire.timeline.model import Interner, Kind, Label, as_int, as_label
+from tilewire.timeline.readers.builder import Builder, Identity
 from tilewire.timeline.readers.chrome import ChromeTrace, Event
 from tilewire.timeline.readers.host import STEP_PREFIX, TELLING_CALL
 from tilewire.timeline.readers.perfetto_packets import Packets, Slice

@@ -4,8 +4,8 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
-from tilewire.timeline.model import Kind, as_int, as_label
-from tilewire.timeline.readers.builder import Builder, Identity, Interner
+from tilewire.timeline.model import Interner, Kind, as_int, as_label
+from tilewire.timeline.readers.builder import Builder, Identity
 from tilewire.timeline.readers.database import Database
 from tilewire.timeline.readers.host import STEP_PREFIX, TELLING_CALL
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tilewire.timeline.kernel_names import kind_of
-from tilewire.timeline.model import Kind, Label, as_int, as_label
-from tilewire.timeline.readers.builder import Builder, Identity, Interner
+from tilewire.timeline.model import Interner, Kind, Label, as_int, as_label
+from tilewire.timeline.readers.builder import Builder, Identity
 from tilewire.timeline.readers.database import Database
 from tilewire.timeline.readers.host import STEP_PREFIX, TELLING_CALL
 
