@@ -173,6 +173,7 @@ REFUSALS = {
     "cut in its header": (lambda: '{"schemaVersion": 1, "deviceProp', "breaks off before any GPU kernels"),
     "cut in its events": (lambda: '{"traceEvents": [{"ph": "X", "na', "breaks off before any GPU kernels"),
     "cut gzip": (lambda: gzip.compress(KINETO.encode())[:5], "breaks off before any GPU kernels"),
+    "header alone": (lambda: "name,start,end\n", "no rows under its header"),
     "summary table": (lambda: "Total Time (ns),Duration,Name\n1,1,k\n", "no start column"),
     "nsys without kernels": (lambda: database("CREATE TABLE StringIds (id)"), "no GPU kernels"),
     "no time that can be read": (

@@ -14,9 +14,10 @@ from tilewire.text import printable
 _DESCRIPTION = """\
 Show whether kernels overlapped, and where the time went.
 
-Reads PyTorch, JAX, unitrace, tilewire and other Chrome traces; Nsight Systems SQLite and CSV;
-rocprof CSV and JSON; any CSV with name, start and end or duration; and thread logs.
-Formats are recognised by content, gzipped or not."""
+Reads PyTorch, JAX, unitrace, tilewire and other Chrome traces; xplane.pb and .pftrace;
+Nsight Systems reports, SQLite and CSV; rocprof databases, JSON and CSV; .rpd; any CSV with
+name, start and end or duration; and thread logs. Formats are recognised by content, gzipped
+or not. A folder, a tar archive or a zip archive may hold the ranks of a job."""
 
 _EXAMPLES = r"""examples:
   tilewire overlap trace.json.gz
@@ -37,7 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments."""
     parser.description, parser.epilog = _DESCRIPTION, _EXAMPLES
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="a trace, a folder of ranks, or - for standard input"
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a trace, a folder or archive of ranks, or - for standard input",
     )
 
     add = parser.add_argument_group("reports").add_argument

@@ -11,14 +11,17 @@ def _number_syntax(mark: str, separators: str) -> re.Pattern[str]:
     return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d{{1,3}})?", re.ASCII)
 
 
+_MAX_LENGTH = 64
 _SYNTAX = {".": _number_syntax(".", ", '"), ",": _number_syntax(",", ". '")}
 _TO_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 
 
 def parse_number(text: str, mark: str = ".") -> Decimal | None:
     """The finite number in `text`, whose decimal mark is `mark` and whose thousands may be grouped."""
+    if text.isascii() and text.isdigit() and len(text) <= _MAX_LENGTH:
+        return Decimal(text)
     text = unicodedata.normalize("NFKC", text).strip()
-    if len(text) > 64 or not _SYNTAX[mark].fullmatch(text):
+    if len(text) > _MAX_LENGTH or not _SYNTAX[mark].fullmatch(text):
         return None
     return Decimal(text.translate(_TO_PYTHON[mark]))
 

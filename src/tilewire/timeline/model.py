@@ -114,7 +114,7 @@ class Device:
 
     @property
     def kernels(self) -> Spans:
-        return self.spans[is_kernel(self.spans)]
+        return self._where(is_kernel(self.spans))
 
     @property
     def place(self) -> Json:
@@ -122,7 +122,7 @@ class Device:
         return dict(zip(PLACE, (self.file, self.rank, self.id, self.process), strict=True))
 
     def of_kind(self, *kinds: Kind) -> Spans:
-        return self.spans[np.isin(self.spans["kind"], kinds)]
+        return self._where(np.isin(self.spans["kind"], kinds))
 
     def cover(self, *kinds: Kind) -> Cover:
         return cover(self.of_kind(*kinds))
@@ -134,6 +134,10 @@ class Device:
         for key, rows in group_by(keys).items():
             collective, name = divmod(key, len(self.names))
             yield self.collectives[collective], self.names[name], comm[rows]
+
+    def _where(self, wanted: NDArray[np.bool_]) -> Spans:
+        """Only to be read: it may be `spans` itself."""
+        return self.spans if wanted.all() else self.spans[wanted]
 
 
 class Interner(dict[T, int], Generic[T]):

@@ -90,7 +90,7 @@ def analyze(
     """Measure how the kernels in profiler files overlap. Times are integer nanoseconds.
 
     Args:
-        source: A file, a folder of ranks, "-" for standard input, a binary file object, or a list of these.
+        source: A file, a folder or archive of ranks, "-" for standard input, a binary file, or a list.
         baseline: An earlier run to compare with, in the same forms. Options and filters apply to both.
         pairs: List every overlapping pair of kernels.
         why: Give each listed stretch of exposed communication or idleness a cause.

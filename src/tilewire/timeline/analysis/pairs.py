@@ -50,8 +50,9 @@ def _sides(device: Device, kernels: Spans) -> list[Json]:
 def name_pairs(device: Device, time: Breakdown, warnings: list[str]) -> list[Json]:
     """For each two names that overlap: how many pairs do, and for how long both names are running."""
     kernels = device.kernels
-    kernels = kernels[time.concurrent.within(kernels["start"], kernels["end"]) > 0]
-    groups = {device.names[name]: kernels[rows] for name, rows in group_by(kernels["name"]).items()}
+    overlapping = np.flatnonzero(time.concurrent.within(kernels["start"], kernels["end"]) > 0)
+    by_name = group_by(kernels["name"][overlapping])
+    groups = {device.names[name]: kernels[overlapping[rows]] for name, rows in by_name.items()}
     if len(groups) > MAX_NAMES:
         warnings.append(
             f"{device.file}: {len(groups)} kernel names overlap on {title(device.place)}; "

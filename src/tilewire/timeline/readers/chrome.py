@@ -58,6 +58,7 @@ class Event(msgspec.Struct, gc=False):
 
 _ARGS = msgspec.json.Decoder(Args | None)
 _NO_ARGS = Args()
+_is_telling = functools.lru_cache(4096)(TELLING_CALL.search)
 _label = functools.lru_cache(4096)(as_label)
 
 
@@ -129,9 +130,13 @@ class ChromeTrace:
         self._kineto.add(pid, tid, _name(event), *self._times(event), _args(event), kind)
 
     def _runtime_call(self, event: Event) -> None:
-        if TELLING_CALL.search(name := _name(event)):
-            host = self._kineto.host(_label(event.pid))
-            host.call(name, *self._times(event), as_int(event.tid), as_int(_args(event).correlation))
+        if not _is_telling(name := _name(event)):
+            return
+        host, thread = self._kineto.host(_label(event.pid)), as_int(event.tid)
+        if "Launch" in name:  # most calls are, and when they end is of no use
+            host.launch(self._time(event.ts), thread, as_int(_args(event).correlation))
+        else:
+            host.call(name, *self._times(event), thread, None)
 
     def _host_span(self, event: Event) -> None:
         if event.pid != self._host_pid:  # most events come here, so this path is kept short

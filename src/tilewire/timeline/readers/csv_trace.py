@@ -1,11 +1,13 @@
 """Any CSV with a name, a start, and an end or a duration: nsys, nvprof and rocprof write such files."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tilewire.text import Table
+from tilewire.timeline.errors import NoKernels
 from tilewire.timeline.model import as_int, as_label
 from tilewire.timeline.readers.builder import Builder, Identity
 from tilewire.timeline.readers.text_times import ROLES, TextTimes, Times
@@ -97,7 +99,9 @@ def read_csv(table: Table, builder: Builder) -> None:
 
     # Spreadsheets separate with semicolons where the comma is the decimal mark.
     reader = TextTimes(builder.options, add, points_may_group=table.separator == ";")
-    for position, (line, row) in enumerate(table.rows):
+    if not (first := next(table.rows, None)):
+        raise NoKernels("the table has no rows under its header")
+    for position, (line, row) in enumerate(itertools.chain([first], table.rows)):
         if position == 0 and (units := _units_row(row, columns.index)):
             columns.unit |= units
         elif (cells := _fit(row, table, columns.index)) is None:

@@ -61,6 +61,9 @@ class _Source(NamedTuple):
     """The process of the last host event before it in the file."""
 
 
+_source = functools.lru_cache(4096)(_Source)  # quicker than making one for each kernel
+
+
 class Kineto:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -94,7 +97,7 @@ class Kineto:
         kind: Kind | None,
     ) -> None:
         device = (pid if args.device is None else as_label(args.device)) or 0
-        source = _Source(pid, device, as_int(args.rank), self._host)
+        source = _source(pid, device, None if args.rank is None else as_int(args.rank), self._host)
         self._kernels[source] += 1
         self._builder.add(
             source,
