@@ -64,6 +64,17 @@ def test_a_wait_that_compute_hides_delays_nobody():
     }
 
 
+def test_a_wait_beside_compute_still_delays_a_collective_that_outlasts_it():
+    job = Job(3)
+    job.compute((400, 100, 300))
+    job.events[1].append(kernel("long gemm", 1100, 200))
+    job.collective((1, 2), 300)
+    job.collective((0, 1), 10)
+    assert evidence(report_of(*job.traces(), why=True)["devices"][0]) == {
+        "it waited 202.000 us for a slower rank: rank 2, device 0, which had held up rank 1, device 0"
+    }
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_slow_rank_of_a_noisy_job_with_three_kinds_of_group_is_found(seed):
     rng = random.Random(seed)

@@ -43,12 +43,15 @@ def mark_waits(devices: list[Device], matching: Matching) -> None:
 
 
 def _stalls(device: Device, unmatched: list[Ints]) -> Ints:
-    """For each span, how long it waited with no compute running. An unmatched one may be all wait."""
-    starts = device.spans["start"]
-    ends = starts + device.spans["wait"]
+    """For each span, how long its wait held the device up. An unmatched collective may be all wait.
+
+    A wait moves the collective's end, so it costs time as far as the collective is exposed, in any part.
+    """
+    starts, ends = device.spans["start"], device.spans["end"]
+    exposed = ends - starts - device.cover(*COMPUTING).within(starts, ends)
+    stalls: Ints = np.minimum(device.spans["wait"], exposed)
     for rows in unmatched:
-        ends[rows] = device.spans["end"][rows]
-    stalls: Ints = ends - starts - device.cover(*COMPUTING).within(starts, ends)
+        stalls[rows] = exposed[rows]
     return stalls
 
 

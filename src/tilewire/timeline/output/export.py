@@ -43,7 +43,7 @@ def perfetto_text(devices: list[Device]) -> str:
         for pid, (device, zero) in enumerate(zip(devices, zero_times(devices), strict=True), start=1)
         for event in _device_events(device, pid, zero)
     )
-    header = json.dumps({"tilewire": {"format": PERFETTO_EXPORT}, "displayTimeUnit": "ns"})
+    header = json.dumps({"tilewire": {"format": PERFETTO_EXPORT, "version": 1}, "displayTimeUnit": "ns"})
     return header[:-1] + ', "traceEvents": [\n' + ",\n".join(events) + "\n]}\n"
 
 
