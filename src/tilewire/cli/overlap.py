@@ -14,13 +14,15 @@ from tilewire.text import printable
 _DESCRIPTION = """\
 Show whether kernels overlapped, and where the time went.
 
-Reads PyTorch, JAX, unitrace, tilewire and other Chrome traces; Nsight Systems SQLite and CSV;
-rocprof CSV and JSON; any CSV with name, start and end or duration; and thread logs.
-Formats are recognised by content, gzipped or not."""
+Reads PyTorch, JAX, unitrace, tilewire and other Chrome traces; xplane.pb and .pftrace;
+Nsight Systems reports, SQLite and CSV; rocprof databases, JSON and CSV; .rpd; any CSV with
+name, start and end or duration; and thread logs. Formats are recognised by content, gzipped
+or not. A folder, a tar archive or a zip archive may hold the ranks of a job."""
 
 _EXAMPLES = r"""examples:
   tilewire overlap trace.json.gz
   tilewire overlap traces/ --why --html timeline.html
+  tilewire overlap after/ --baseline before/
   tilewire overlap report.sqlite --device 0 --start 20ms --end 45ms --json
   ./app | tilewire overlap - --pairs
   tilewire overlap run.log --unit us --pattern '(?P<name>\w+) ran (?P<start>[\d.]+)-(?P<end>[\d.]+)'"""
@@ -28,7 +30,7 @@ _EXAMPLES = r"""examples:
 # These go to `analyze` under the same names.
 _FORWARDED = (
     *("pairs", "why", "top", "name", "device", "stream", "step", "start", "end"),
-    *("comm", "fused", "pattern", "unit"),
+    *("baseline", "comm", "fused", "pattern", "unit", "decimal"),
 )
 
 
@@ -36,10 +38,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments."""
     parser.description, parser.epilog = _DESCRIPTION, _EXAMPLES
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="a trace, a folder of ranks, or - for standard input"
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a trace, a folder or archive of ranks, or - for standard input",
     )
 
     add = parser.add_argument_group("reports").add_argument
+    add("--baseline", action="append", metavar="FILE", help="compare with this earlier trace or folder")
     add("--pairs", action="store_true", help="list every overlapping pair of kernels")
     add("--why", action="store_true", help="give each large exposed or idle stretch a cause")
     add("--top", type=int, default=10, metavar="N", help="rows in each table; 0 for all (default: 10)")
@@ -63,6 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fused", action="append", metavar="REGEX", help="count these kernels as fused too")
     add("--pattern", metavar="REGEX", help="read logs by the named groups name, start, and end or duration")
     add("--unit", help="ns, us, ms or s: for times in a CSV or log that states no unit")
+    add("--decimal", metavar="MARK", help=". or ,: for a CSV or log whose numbers can be read in two ways")
 
 
 def run(args: argparse.Namespace) -> int:
