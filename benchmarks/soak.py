@@ -21,6 +21,7 @@ from tilewire.ops.matmul import all_gather_matmul, matmul_all_gather, matmul_all
 from tilewire.ops.op import OPS
 
 CASES = [(operation, algorithm) for operation, op in OPS.items() for algorithm in op.algorithms]
+CASES.append(("dispatch", "one_shot"))
 BATCHES = 3
 EAGER_EVERY = 200
 READINGS = 10  # of memory
@@ -59,6 +60,14 @@ class Soak:
                 options["out"] = self.shared[: wanted.numel()].view_as(wanted)
             return getattr(tw, operation)(a[rank], b[rank], world, config=TILES, **options), wanted
         xs = self.fresh(rows, columns)
+        if operation == "dispatch":  # with a new routing at each replay
+            ids = (self.fresh(rows, 4, 4)[rank].sum(-1).long() + rank) % (2 * world.size + 1) - 1
+            sent, route = tw.dispatch(
+                xs[rank], ids, world, experts=2 * world.size, max_tokens=rows, **options
+            )
+            return tw.combine(sent, ids.float(), route, world), xs[rank] * ids.clamp(min=0).sum(
+                1, keepdim=True
+            )
         x = self.shared[: rows * columns].view(rows, columns).copy_(xs[rank]) if symmetric else xs[rank]
         if operation == "all_reduce_rms_norm":
             weight = xs[0][0].new_ones(columns)

@@ -54,9 +54,11 @@ def absent_world(arch, size=4, *, link="device", traced=False, warms_up=False):
     store = SimpleNamespace(remember_call=lambda *call: None)
     control = SimpleNamespace(rank=0, size=size, shm=store, raise_if_failed=lambda: None)
     peers = torch.empty(1, dtype=torch.uint64 if traced else torch.int64, device="meta")
-    return SimpleNamespace(
-        _launcher=Launcher(settings, control, device, regions, peers), loaded=device.loaded
+    world = object.__new__(tw.World)
+    vars(world).update(
+        size=size, _launcher=Launcher(settings, control, device, regions, peers), loaded=device.loaded
     )
+    return world
 
 
 def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **options):
@@ -68,6 +70,15 @@ def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **optio
     if "matmul" in operation:
         operands = (x, blank(2048, 4096).T)
     getattr(tw, operation)(*operands, world, algorithm=algorithm, **options)
+
+
+def call_moe(world, tokens=4096):
+    def blank(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    ids, weights = blank(tokens, 8, dtype=torch.int64), blank(tokens, 8, dtype=torch.float32)
+    experts = blank(8, 4096, 7168), blank(8, 7168, 2048)
+    tw.moe(blank(tokens, 7168), ids, weights, *experts, world, max_tokens=tokens)
 
 
 @contextmanager

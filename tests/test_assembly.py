@@ -11,7 +11,15 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
-from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
+from tests.compiling import (
+    EVERY_ALGORITHM,
+    TARGETS,
+    absent_world,
+    call,
+    call_moe,
+    compile_loaded,
+    compiling_for,
+)
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
 from tilewire.runtime import user_kernels
@@ -35,6 +43,7 @@ def shipped(arch):
     world = absent_world(arch, size=4)
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
+    call_moe(world)
     return compile_loaded(world)
 
 
@@ -66,7 +75,7 @@ def named(*parts):
 
 
 def talking_to_peers():
-    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused")
+    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "moe")
 
 
 def gemms_beside_a_collective():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.compiling import EVERY_ALGORITHM, absent_world, call
+from tests.compiling import EVERY_ALGORITHM, absent_world, call, call_moe
 from tests.support import ALGORITHMS
 from tilewire.ops.tuning.buckets import bucket, buckets
 
@@ -42,3 +42,12 @@ def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
     device.load = load
     tw.reduce_scatter(torch.empty(5, 16, device="meta"), world, dim=1, algorithm="pipelined")
     assert world.loaded
+
+
+def test_experts_compile_nothing_new_for_a_new_token_count():
+    world = absent_world("sm_90", warms_up=True)
+    call_moe(world, 1)
+    loaded = set(world.loaded)
+    for tokens in [3, 17, 64, 200, 4096]:
+        call_moe(world, tokens)
+    assert set(world.loaded) == loaded

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 import tilewire as tw
-from tests import test_matmuls, test_split_k
-from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
+from tests import test_matmuls, test_moe, test_split_k
+from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Experts, Workload
 from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops.matmul import matmul_all_reduce
@@ -41,6 +41,18 @@ def summing_in_place(world):
 
 def test_a_product_that_is_summed_where_it_lies(ranks):
     assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [4] * 3
+
+
+def experts(world):
+    workload = Experts(world)
+    for _ in range(2):
+        workload()
+    workload.take_over_the_workspace()
+    test_moe.layer(world, "skipped slots", "sequential")
+
+
+def test_experts_back_to_back(ranks):
+    ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(experts)
 
 
 def splitting_k(world, operation, algorithm):

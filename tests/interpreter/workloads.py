@@ -56,3 +56,22 @@ class Workload:
         launcher = self._world._launcher
         for peer in range(launcher.size if launcher.rank == 0 else 0):
             launcher.on_peer(launcher.workspace(torch.uint8), peer).zero_()
+
+
+class Experts(Workload):
+    """Routing, dispatch and combine, with more rounds than slots. Every rank sends to every other."""
+
+    def __init__(self, world, num_stages=None):
+        self._world, self._config = world, tw.Config(num_stages=num_stages)
+        self._x, self._ids = torch.empty(20, 256), torch.empty(20, 2, dtype=torch.int64)
+        self._many_ids = torch.arange(500).view(10, 50) % world.size
+
+    def __call__(self):
+        world, how = self._world, {"experts": self._world.size, "config": self._config}
+        tw.dispatch(torch.ones(10, 1), self._many_ids, world, max_tokens=10, **how)
+        self.take_over_the_workspace()
+        self._x.fill_(world.rank)
+        self._ids.copy_(torch.arange(40).view(20, 2) % world.size)
+        rows, route = tw.dispatch(self._x, self._ids, world, max_tokens=20, **how)
+        self._x.zero_()
+        tw.combine(rows, torch.ones(20, 2), route, world, out=self._x, config=self._config)

@@ -129,29 +129,33 @@ class Unfused:
         return gather_then_multiply if exchange.received is self.a else multiply_then_exchange
 
     def figures(self, total_ms: float, timings: Timings) -> Figures:
-        if "our_unfused" not in timings:
-            return {}
-        ms = {name: timing.ms for name, timing in timings.items()}
-        gemm, comm = min(ms.get("vendor_gemm", math.inf), ms["our_gemm"]), ms.get("comm_alone")
-        unfused, floor = min(ms[form] for form in UNFUSED_FORMS if form in ms), max(gemm, comm or 0)
-        saved = unfused - total_ms
-        figures = {
-            "vendor_gemm_ms": ms.get("vendor_gemm"),
-            "our_gemm_ms": ms["our_gemm"],
-            "gemm_alone_ms": gemm,
-            "comm_alone_ms": comm,
-            "comm_alone_algorithm": self.comm_algorithm,
-            "unfused_ms": unfused,
-            "floor_ms": floor,
-            "speedup": unfused / total_ms,
-            "overlap_efficiency": saved / (unfused - floor) if comm and unfused > floor else None,
-            "comm_hidden": saved / comm if comm else None,
-            "vendor_unfused_ms": ms.get("vendor_unfused"),
-            "vendor_speedup": ms["vendor_unfused"] / total_ms if "vendor_unfused" in ms else None,
-        }
-        if "nccl_unfused" in ms:
-            figures |= {"nccl_unfused_ms": ms["nccl_unfused"], "nccl_speedup": ms["nccl_unfused"] / total_ms}
-        return figures
+        return unfused_figures(total_ms, timings, self.comm_algorithm)
+
+
+def unfused_figures(total_ms: float, timings: Timings, comm_algorithm: str | None) -> Figures:
+    if "our_unfused" not in timings:
+        return {}
+    ms = {name: timing.ms for name, timing in timings.items()}
+    gemm, comm = min(ms.get("vendor_gemm", math.inf), ms["our_gemm"]), ms.get("comm_alone")
+    unfused, floor = min(ms[form] for form in UNFUSED_FORMS if form in ms), max(gemm, comm or 0)
+    saved = unfused - total_ms
+    figures = {
+        "vendor_gemm_ms": ms.get("vendor_gemm"),
+        "our_gemm_ms": ms["our_gemm"],
+        "gemm_alone_ms": gemm,
+        "comm_alone_ms": comm,
+        "comm_alone_algorithm": comm_algorithm,
+        "unfused_ms": unfused,
+        "floor_ms": floor,
+        "speedup": unfused / total_ms,
+        "overlap_efficiency": saved / (unfused - floor) if comm and unfused > floor else None,
+        "comm_hidden": saved / comm if comm else None,
+        "vendor_unfused_ms": ms.get("vendor_unfused"),
+        "vendor_speedup": ms["vendor_unfused"] / total_ms if "vendor_unfused" in ms else None,
+    }
+    if "nccl_unfused" in ms:
+        figures |= {"nccl_unfused_ms": ms["nccl_unfused"], "nccl_speedup": ms["nccl_unfused"] / total_ms}
+    return figures
 
 
 def gemm_config(world: World, a: torch.Tensor, b: torch.Tensor, config: ops.Config) -> KernelConfig:

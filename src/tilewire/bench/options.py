@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from tilewire.bench.values import Parse, byte_count, byte_range, datatype, names, one_of, truth, whole
+from tilewire.bench.values import (
+    Parse,
+    byte_count,
+    byte_range,
+    datatype,
+    exponent,
+    names,
+    one_of,
+    truth,
+    whole,
+)
 
 
 class Option(NamedTuple):
@@ -30,9 +40,15 @@ class Options:
 
     workload: str
 
-    m: int = _option(_PROBLEM, whole(), "rows of the whole product; tokens for all-reduce-rms-norm")
-    n: int = _option(_PROBLEM, whole(), "its columns; the hidden size for all-reduce-rms-norm")
-    k: int = _option(_PROBLEM, whole(), "its inner dimension")
+    m: int = _option(_PROBLEM, whole(), "rows of the whole product; tokens for the norm and for moe")
+    n: int = _option(_PROBLEM, whole(), "its columns; the hidden size for those")
+    k: int = _option(_PROBLEM, whole(), "its inner dimension; an expert's width for moe")
+    experts: int = _option(_PROBLEM, whole(), "experts on all ranks together (default: 64)")
+    top_k: int = _option(_PROBLEM, whole(), "experts for each token (default: 8)")
+    max_tokens: int = _option(
+        _PROBLEM, whole(), "lets moe skip its wait for the host (default: m with --graph)"
+    )
+    skew: float = _option(_PROBLEM, exponent, "the i-th expert's popularity is i ** -skew (default: 0)")
     size: int = _option(_PROBLEM, byte_range, "bytes, such as 16KiB, or a range that doubles: 1KiB:1GiB")
     datatype: str = _option(_PROBLEM, datatype, "fp16, bf16 (default) or fp32")
     algorithm: str = _option(_PROBLEM, names, "auto (default on a GPU), a name, a list a,b or all")

@@ -21,6 +21,12 @@ def whole(lowest: int = 1) -> Parse:
     return parse
 
 
+def exponent(text: str) -> float:
+    if not re.fullmatch(r"\d(\.\d*)?|\.\d+", text, re.ASCII):
+        raise ValueError("must be a number from 0 to below 10, such as 1.2")
+    return float(text)
+
+
 def one_of(*choices: object) -> Parse:
     by_text = {str(choice): choice for choice in choices}
 

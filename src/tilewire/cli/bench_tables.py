@@ -49,6 +49,7 @@ _FIGURES = {
         "communication hidden", "{:.2f}".format, "(unfused - total) / communication alone", on_cpu=False
     ),
     "tflops": _Figure("TFLOP/s", _rate, in_sweeps=True, on_cpu=False),
+    "copy_ms": _Figure("plain copy", _ms, "of the experts' rows"),
     "algbw_gb_s": _Figure("algorithm GB/s", _rate, "size / total", in_sweeps=True),
     "busbw_gb_s": _Figure("bus GB/s", _rate, "as nccl-tests defines it", in_sweeps=True),
     "bandwidth_gb_s": _Figure("GB/s", _rate, "of the slowest rank or pair", in_sweeps=True),

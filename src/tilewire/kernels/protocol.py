@@ -70,6 +70,12 @@ def begin(peers, launch_token):
 
 
 @triton.jit
+def on_its_own(peers):
+    """For a kernel that is no call of the world, and so takes no sequence number."""
+    return Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
+
+
+@triton.jit
 def retire(call):
     """Count this program out. The next handshake checks that all have been, as calls must not overlap."""
     share = 1 + tl.where(call.program == 0, 2**layout.SEQUENCE_BITS - call.programs, 0)

@@ -40,36 +40,43 @@ def _extent(block_shape: Sequence[int], dim: int, transposed: bool) -> int:
 
 
 @triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, SWAP: tl.constexpr):
+    return tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def _dot(left, right, total, PRECISION: tl.constexpr, SWAP: tl.constexpr):
+    return tl.dot(right.T, left.T, total, PRECISION) if SWAP else tl.dot(left, right, total, PRECISION)
+
+
+@triton.jit
 def gemm_tiles(
-    a, bs, row, column, k, A_T: tl.constexpr, B_T: tl.constexpr, PRECISION: tl.constexpr, batch, k_start
+    a, bs, row, columns, k, A_T: tl.constexpr, B_T: tl.constexpr, PRECISION: tl.constexpr, batch, k_start
 ):
-    """`gemm_tile` for one or two descriptors of `b`, whose tiles lie side by side and share the loads of `a`.
+    """`gemm_tile` for one or two descriptors of `b`, each at its own column, which share the loads of `a`.
 
     Triton's blocks are powers of two, so this is how a tile gets a width such as 160.
     """
     BLOCK_M: tl.constexpr = _extent(a.block_shape, 0, A_T)
     BLOCK_K: tl.constexpr = _extent(a.block_shape, 1, A_T)
-    FIRST_N: tl.constexpr = _extent(bs[0].block_shape, 1, B_T)
     # Hopper's tensor cores take 64 rows or more but as few as 8 columns, so a flat tile is made transposed.
-    SWAP: tl.constexpr = BLOCK_M < 64 and FIRST_N >= 64 and len(bs) == 1
-    totals = (tl.zeros((FIRST_N, BLOCK_M) if SWAP else (BLOCK_M, FIRST_N), tl.float32),)
-    if len(bs) == 2:
-        totals += (tl.zeros((BLOCK_M, _extent(bs[1].block_shape, 1, B_T)), tl.float32),)
+    SWAP: tl.constexpr = BLOCK_M < 64 and _extent(bs[len(bs) - 1].block_shape, 1, B_T) >= 64
+    totals = ()
+    for i in tl.static_range(len(bs)):
+        totals += (_zeros(BLOCK_M, _extent(bs[i].block_shape, 1, B_T), SWAP),)
     steps = tl.cdiv(k, BLOCK_K)
     tl.assume(steps > 0)  # a path round the loop would make ptxas serialise the tensor cores' instructions
     for step in range(steps):
         at = k_start + step * BLOCK_K
-        left, right = _load_block(a, batch, row, at, A_T), _load_block(bs[0], batch, at, column, B_T)
+        left, right = _load_block(a, batch, row, at, A_T), _load_block(bs[0], batch, at, columns[0], B_T)
+        rest = ()
         if len(bs) == 2:  # the wider product comes last, to keep the tensor cores busy while loads are issued
-            rest = tl.dot(left, _load_block(bs[1], batch, at, column + FIRST_N, B_T), totals[1], PRECISION)
-            totals = (tl.dot(left, right, totals[0], PRECISION), rest)
-        elif SWAP:
-            totals = (tl.dot(right.T, left.T, totals[0], PRECISION),)
-        else:
-            totals = (tl.dot(left, right, totals[0], PRECISION),)
-    if SWAP:
-        totals = (totals[0].T,)
-    return totals
+            rest = (_dot(left, _load_block(bs[1], batch, at, columns[1], B_T), totals[1], PRECISION, SWAP),)
+        totals = (_dot(left, right, totals[0], PRECISION, SWAP),) + rest  # noqa: RUF005 (Triton has no such unpacking)
+    results = ()
+    for i in tl.static_range(len(bs)):
+        results += (totals[i].T if SWAP else totals[i],)
+    return results
 
 
 @triton.jit
@@ -93,4 +100,4 @@ def gemm_tile(
     `precision` is `tl.dot`'s, for fp32. For split-K, the sum runs over the `k` elements from `k_start`, in
     whole blocks.
     """
-    return gemm_tiles(a, (b,), row, column, k, a_transposed, b_transposed, precision, batch, k_start)[0]
+    return gemm_tiles(a, (b,), row, (column,), k, a_transposed, b_transposed, precision, batch, k_start)[0]

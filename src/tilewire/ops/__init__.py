@@ -1,4 +1,4 @@
-"""Collectives and fused GEMMs. Each is declared in one file, as an `Op`."""
+"""Collectives, fused GEMMs and expert parallelism. Each is declared in one file, as an `Op`."""
 
 from tilewire.ops.autotune import tune
 from tilewire.ops.collectives.all_gather import all_gather
@@ -9,6 +9,7 @@ from tilewire.ops.collectives.broadcast import broadcast
 from tilewire.ops.collectives.reduce_scatter import reduce_scatter
 from tilewire.ops.config import Config
 from tilewire.ops.core.work import Work
+from tilewire.ops.experts.layer import Route, combine, dispatch, moe
 from tilewire.ops.matmul.all_gather_matmul import all_gather_matmul
 from tilewire.ops.matmul.descriptors import gemm_operand
 from tilewire.ops.matmul.matmul_all_gather import matmul_all_gather
@@ -17,6 +18,7 @@ from tilewire.ops.matmul.matmul_reduce_scatter import matmul_reduce_scatter
 
 __all__ = [
     "Config",
+    "Route",
     "Work",
     "all_gather",
     "all_gather_matmul",
@@ -24,10 +26,13 @@ __all__ = [
     "all_reduce_rms_norm",
     "all_to_all",
     "broadcast",
+    "combine",
+    "dispatch",
     "gemm_operand",
     "matmul_all_gather",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "moe",
     "reduce_scatter",
     "tune",
 ]

@@ -83,7 +83,8 @@ class Problem(NamedTuple):
     @property
     def message_bytes(self) -> int:
         """The larger of the communication's input and output."""
-        return max(self.communication.input_bytes, self.communication.outputs[0].nbytes)
+        communication = self.communication
+        return max(communication.input_bytes, 0 if self.op.ragged else communication.outputs[0].nbytes)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -125,6 +126,9 @@ def twice_scattered(ranks: int) -> Fraction:
     return 2 * scattered(ranks)
 
 
+LOCAL = Traffic(lambda ranks: Fraction(0), lambda ranks: 0, lambda ranks: 0, barriers=0)
+
+
 class Placement(Enum):
     """How an algorithm's programs share the SMs."""
 
@@ -160,7 +164,7 @@ class Op:
     """An operation. `schema` is its torch operator's: first the tensors, and then the options.
 
     Attributes:
-        function: what users call.
+        function: what users call, unless it is only a part of what they call.
         infer: `infer(ranks, *inputs, *options)` checks a call and gives its `Problem`. It reads only shapes
             and types, as it also serves fake tensors.
         reference: what a rank gets, in plain torch. An input that it annotates as a sequence is every rank's.
@@ -171,23 +175,25 @@ class Op:
         degenerate: the steps of a GEMM that has nothing to overlap, with one rank or no elements.
         in_place: for each output, the index of an input whose memory the kernels may overwrite with it.
         token_inputs: how many of the first inputs have a row for each token.
+        ragged: whether sizes may differ between ranks. `Problem.shapes` then has only those that may not.
         communicates_first: whether the GEMM waits for the communication, and not the other way round.
         extra_result: an option that only adds a result, and the algorithms that need more work to make it.
         settings: torch's global settings that a call with this first input depends on.
     """
 
     schema: str
-    function: Callable[..., Any]
     infer: Callable[..., Problem]
     algorithms: Mapping[str, Algorithm]
     reference: Callable[..., Any]
-    samples: Callable[[int], Sequence[dict[str, Any]]]
+    function: Callable[..., Any] | None = None
+    samples: Callable[[int], Sequence[dict[str, Any]]] = lambda ranks: ()
     backward: Callable[..., tuple[Any, ...]] | None = None
     multinode: Callable[..., Any] | None = None
     save: Callable[..., Sequence[Any]] = lambda *_: ()
     degenerate: Callable[..., None] | None = None
     in_place: tuple[int, ...] = ()
     token_inputs: int = 1
+    ragged: bool = False
     communicates_first: bool = False
     extra_result: tuple[str, tuple[str, ...]] | None = None
     autocast: bool = False
@@ -213,4 +219,4 @@ class Op:
         return outputs[0] if self.result_type is None else self.result_type(outputs)
 
 
-OPS: dict[str, Op] = {}
+OPS: dict[str, Op] = {}  # those that users call directly

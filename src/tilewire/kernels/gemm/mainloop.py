@@ -36,6 +36,7 @@ class GemmSpec:
     a_transposed: bool
     b_transposed: bool
     precision: str
+    gated: bool = False  # then the second block is the same columns of another matrix
 
 
 class Weights(NamedTuple):
@@ -101,15 +102,16 @@ def _unit(call, schedule, a, bs, weights, c, unit, spans, SPEC, ROWS, EPILOGUE):
     A_T: tl.constexpr = SPEC.a_transposed
     B_T: tl.constexpr = SPEC.b_transposed
     PRECISION: tl.constexpr = SPEC.precision
-    products = gemm_tiles(rows, bs, unit.row, unit.column, k, A_T, B_T, PRECISION, batch, k_start)
+    columns = (unit.column, unit.column if SPEC.gated else unit.column + bs[0].block_shape[0 if B_T else 1])
+    products = gemm_tiles(rows, bs, unit.row, columns, k, A_T, B_T, PRECISION, batch, k_start)
     if weights.partials is not None:
         products, complete = _sum_splits(call, schedule, weights.partials, products, unit, SPEC)
     totals = ()
     for i in tl.static_range(len(products)):
         total = tl.where(ok, products[i], float("nan"))
         if weights.bias is not None:
-            columns = unit.column + i * products[0].shape[1] + tl.arange(0, total.shape[1])
-            total += tl.load(weights.bias + columns, mask=columns < schedule.n).to(tl.float32)[None, :]
+            at = columns[i] + tl.arange(0, total.shape[1])
+            total += tl.load(weights.bias + at, mask=at < schedule.n).to(tl.float32)[None, :]
         totals += (total,)
     EPILOGUE(call, schedule, c, totals, unit, complete, timed)
 
@@ -118,7 +120,7 @@ def _unit(call, schedule, a, bs, weights, c, unit, spans, SPEC, ROWS, EPILOGUE):
 def multiply(call, schedule, a, weights, c, SPEC, ROWS, EPILOGUE, FLATTEN):
     spans = reserve_spans(call.peers, tl.cdiv(schedule.units - call.program, schedule.programs))
     enter_wave(call, 1, schedule.paced)
-    TWO_BLOCKS: tl.constexpr = SPEC.block_n & (SPEC.block_n - 1) != 0
+    TWO_BLOCKS: tl.constexpr = SPEC.gated or SPEC.block_n & (SPEC.block_n - 1) != 0
     # In a flattened loop, ptxas would serialise the instructions of two blocks.
     FLAT: tl.constexpr = FLATTEN and weights.partials is None and not TWO_BLOCKS
     bs = (weights.b, weights.narrow_b) if TWO_BLOCKS else (weights.b,)

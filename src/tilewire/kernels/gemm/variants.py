@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewire.kernels.gemm.mainloop import Weights, multiply
 from tilewire.kernels.gemm.schedule import wait_rows
-from tilewire.kernels.protocol import Call, begin, kernel, signal_progress
+from tilewire.kernels.protocol import begin, kernel, on_its_own, signal_progress
 from tilewire.language import span_end
 from tilewire.language.target import finish_descriptor_stores, launch_dependents, wait_for_primary
 
@@ -109,8 +109,7 @@ def tilewire_gemm(
     launch_token: tl.int64,
     SPEC: tl.constexpr,
 ):
-    """It is no call of the world and takes no sequence number, so it may run on some ranks only."""
-    call = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
+    call = on_its_own(peers)
     weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
     multiply(call, schedule, a, weights, product, SPEC, as_given, store, True)
 

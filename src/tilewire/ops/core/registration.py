@@ -75,5 +75,6 @@ def _eager_autograd(op: Op) -> Any:
 
 def register(op: Op) -> Op:
     op.operator, op.eager_autograd = _operator(op), _eager_autograd(op)
-    OPS[op.name] = op
+    if op.function:
+        OPS[op.name] = op
     return op

@@ -11,7 +11,7 @@ from tilewire.ops.core import Shaped
 from tilewire.ops.core.eager import run
 from tilewire.ops.matmul import common
 from tilewire.ops.matmul.gemm import precision
-from tilewire.ops.op import GemmShape, Op, Problem, Spec, Traffic, scattered
+from tilewire.ops.op import LOCAL, GemmShape, Op, Problem, Spec
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages
 from tilewire.runtime import World
 
@@ -55,15 +55,13 @@ def multiply_then(
     yield from collective(result)
 
 
-_NOTHING = Traffic(lambda ranks: scattered(1), lambda ranks: 0, lambda ranks: 0, barriers=0)
-
 # It is not registered, as it is no torch operator and no collective.
 OP = Op(
     "matmul(Tensor a, Tensor b, Tensor? bias) -> Tensor",
     function=local_matmul,
     infer=infer,
     reference=common.product,
-    algorithms=common.in_turn(common.multiply, _NOTHING),
+    algorithms=common.in_turn(common.multiply, LOCAL),
     degenerate=common.multiply,
     settings=precision,
     samples=lambda ranks: [{"a": (70, 40), "b": (40, 72)}],

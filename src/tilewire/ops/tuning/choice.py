@@ -49,8 +49,12 @@ def decide_for_bucket(
     key = (buckets.family(problem), buckets.bucket(count), algorithm, config)
     decision: Decision | None = launcher.decisions.get(key)
     if decision is None:
-        largest = problem.op.infer(
-            launcher.size, *buckets.inputs_for(problem, inputs, key[1]), **problem.arguments
+        largest = (
+            problem
+            if problem.token_dim is None
+            else problem.op.infer(
+                launcher.size, *buckets.inputs_for(problem, inputs, key[1]), **problem.arguments
+            )
         )
         decision = launcher.decisions[key] = decide(launcher, largest, algorithm, config or _OPEN)
     return decision

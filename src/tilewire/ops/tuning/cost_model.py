@@ -169,7 +169,7 @@ def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, ma
         # Programs that the GEMM has held back regain their speed when it ends.
         reads = machine.size if traffic.link is to_everyone else 1
         held_back = reads * problem.communication.input_bytes / (config.comm_sms * _RATE_BESIDE_GEMM)
-        left_over = max(exposed, 1 - (1 - exposed) * gemm / held_back)
+        left_over = max(left_over, 1 - (1 - exposed) * gemm / held_back)
     return max(gemm + (1 - exposed) * lost + left_over * transfer, transfer + exposed * gemm)
 
 

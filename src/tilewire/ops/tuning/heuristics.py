@@ -27,7 +27,7 @@ def gemm_shape(problem: Problem, algorithm: Algorithm, machine: Machine) -> Gemm
     return problem.gemm.as_one_matrix() if runs_alone(algorithm, machine) else problem.gemm
 
 
-def _stages_that_fit(tile: Tile, itemsize: int, machine: Machine) -> int:
+def stages_that_fit(tile: Tile, itemsize: int, machine: Machine) -> int:
     stage, epilogue = (tile.m + tile.n) * tile.k * itemsize, tile.m * tile.n // 2 * itemsize
     hardware = machine.hardware
     most = 6 if hardware.supports_pdl and itemsize == 2 else 4 if hardware.arch.startswith("sm_") else 2
@@ -99,7 +99,8 @@ def warn_of_limits(config: Config, settled: KernelConfig) -> None:
 def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> KernelConfig:
     gemm_sms, comm_sms = _programs(problem, algorithm, config, machine)
     if problem.gemm is None:
-        return KernelConfig(0, 0, 0, 0, 0, 0, 0, gemm_sms, comm_sms)
+        asked = {name: getattr(config, name) or 0 for name in KernelConfig._fields}
+        return KernelConfig(**asked | {"gemm_sms": gemm_sms, "comm_sms": comm_sms})
     shape, sms = gemm_shape(problem, algorithm, machine), min(gemm_sms, machine.hardware.sms)
     tile, splits = choose_tile(problem, algorithm, shape, config, sms, machine)
     over_slow_link = machine.link == "host" and not runs_alone(algorithm, machine)
@@ -109,7 +110,7 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
         block_k=tile.k,
         split_k=splits,
         group_m=config.group_m or _group(shape, tile, gemm_sms, over_slow_link),
-        num_stages=config.num_stages or _stages_that_fit(tile, problem.dtype.itemsize, machine),
+        num_stages=config.num_stages or stages_that_fit(tile, problem.dtype.itemsize, machine),
         num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 192 else 4),
         gemm_sms=gemm_sms,
         comm_sms=comm_sms,

@@ -120,6 +120,12 @@ class Control:
                 f"rank {rank} began an operation before the one before it had ended; replay a "
                 "torch.cuda.graph on the stream of the world's other calls, or capture it with world.capture"
             )
+        if fault == layout.NO_SUCH_EXPERT.value:
+            return TilewireError(
+                f"rank {rank} routed a token to expert {seen}; ids must be from 0 to {wanted - 1}, or -1"
+            )
+        if fault == layout.TOO_MANY_TOKENS.value:
+            return TilewireError(f"rank {rank} has {seen} tokens to dispatch, and max_tokens is {wanted}")
         if fault == layout.GRID_TOO_LARGE.value:
             return TilewireError(f"{who} called tw.barrier, which serves grids of up to {wanted} programs")
         ahead = self.shm.waiting_ahead(rank)

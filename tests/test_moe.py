@@ -1,0 +1,296 @@
+"""Expert parallelism, against plain torch on all ranks' tokens."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tilewire as tw
+from tests.support import assert_same_bits
+from tests.test_collectives import WORLDS
+from tilewire.ops.experts import exchange, route
+from tilewire.ops.experts.grouped_gemm import ACTIVATIONS
+
+pytestmark = pytest.mark.kernels
+
+ROUTINGS = ["even", "one expert", "one rank sends", "skipped slots", "nobody sends"]
+
+
+def batch(world, routing, tokens=9, top_k=3, own_experts=3, hidden=24, dtype=torch.bfloat16, seed=0):
+    """Every rank's x, ids and weights. The count of tokens differs by rank."""
+    generator, experts = torch.Generator().manual_seed(seed), own_experts * world.size
+    counts = [max(0, tokens - 2 * rank) for rank in range(world.size)]
+    counts = {"one rank sends": [0] * (world.size - 1) + [tokens], "nobody sends": [0] * world.size}.get(
+        routing, counts
+    )
+    lowest, highest = {"one expert": (experts - 1, experts), "skipped slots": (-1, 2)}.get(
+        routing, (0, experts)
+    )
+    x = [torch.randn(count, hidden, generator=generator).to(dtype) for count in counts]
+    ids = [torch.randint(lowest, highest, (count, top_k), generator=generator) for count in counts]
+    weights = [torch.rand(own.shape, generator=generator).masked_fill(own < 0, torch.nan) for own in ids]
+    return x, ids, weights
+
+
+def own(world, *everyones):
+    return [tensors[world.rank].to(world.device) for tensors in everyones]
+
+
+def there_and_back(world, routing, align=1, max_tokens=None, **shape):
+    x, ids, weights = batch(world, routing, **shape)
+    experts, capacity = shape.get("own_experts", 3) * world.size, max(1, *map(len, x))
+    routes = [route.reference(ids, rank, experts, capacity, align)[1:] for rank in range(world.size)]
+    places, offsets, counts = routes[world.rank]
+    own_x, own_ids, own_weights = own(world, x, ids, weights)
+
+    rows, routed = tw.dispatch(own_x, own_ids, world, experts=experts, align=align, max_tokens=max_tokens)
+    assert_same_bits(routed.offsets, offsets)
+    assert_same_bits(routed.counts, counts)
+    assert len(rows) == offsets[-1] or (max_tokens and len(rows) > offsets[-1])
+    assert_same_bits(rows, exchange.dispatch_reference(x, places, len(rows)), routing)
+
+    results = [
+        exchange.dispatch_reference(x, theirs, int(ends[-1])) * (rank + 2)
+        for rank, (theirs, ends, _) in enumerate(routes)
+    ]
+    wanted = exchange.combine_reference(
+        results, [theirs for theirs, _, _ in routes], weights[world.rank], world.rank
+    )
+    assert_same_bits(tw.combine(rows * (world.rank + 2), own_weights, routed, world), wanted, routing)
+
+
+def every_routing(world):
+    for routing in ROUTINGS:
+        there_and_back(world, routing)
+    there_and_back(world, "even", align=4, max_tokens=12, hidden=7, dtype=torch.float32)
+
+
+@pytest.mark.parametrize(("size", "link"), WORLDS)
+def test_no_token_is_dropped_and_rows_have_a_fixed_order(ranks, size, link):
+    ranks(size, link=link).run(every_routing)
+
+
+def in_many_rounds(world):
+    there_and_back(world, "one expert", tokens=70, hidden=520, top_k=2, dtype=torch.float32)
+
+
+def test_the_smallest_workspace_serves_the_most_skewed_routing(ranks):
+    ranks(2, heap_size=1024, workspace_size=1 << 16).run(in_many_rounds)
+
+
+def random_shapes(world, seed):
+    choices = random.Random(seed)
+    for turn in range(6):
+        sizes = {
+            name: choices.choice(lengths)
+            for name, lengths in [("tokens", [1, 5, 33]), ("hidden", [1, 40, 300])]
+        }
+        sizes |= {"top_k": choices.choice([1, 5]), "own_experts": choices.choice([2, 7])}
+        how = {"align": choices.choice([1, 3, 16]), "max_tokens": choices.choice([None, 33, 40])}
+        there_and_back(world, choices.choice(ROUTINGS), seed=turn, **how, **sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_random_shapes(ranks, seed):
+    ranks(3).run(random_shapes, seed)
+
+
+def unsharded(x, ids, weights, gate_up, down, activation):
+    gate, up = torch.einsum("th,tkih->tki", x, gate_up[ids]).chunk(2, -1)
+    results = torch.einsum("tki,tkhi->tkh", ACTIVATIONS[activation](gate) * up, down[ids])
+    return (results * torch.where(ids >= 0, weights, 0)[..., None]).sum(1)
+
+
+def layer_inputs(world, routing, dtype, hidden=24, width=40, **shape):
+    """Every rank's tokens, and all experts."""
+    x, ids, weights = batch(world, routing, dtype=dtype, hidden=hidden, **shape)
+    generator, experts = torch.Generator().manual_seed(1), 3 * world.size
+    gate_up, down = (
+        (torch.randn(experts, *size, generator=generator) / size[1] ** 0.5).to(dtype)
+        for size in [(2 * width, hidden), (hidden, width)]
+    )
+    return x, ids, weights, gate_up.chunk(world.size), down.chunk(world.size)
+
+
+def assert_near(got, wanted, case):
+    tolerance = 1e-4 if got.dtype == torch.float32 and case[-1] == torch.float32 else 3e-2
+    scale = wanted.abs().max().item() if wanted.numel() else 0
+    torch.testing.assert_close(
+        got.cpu().double(), wanted, rtol=0, atol=tolerance * scale, msg=lambda text: f"{case}: {text}"
+    )
+
+
+def layer(
+    world, routing, algorithm, activation="silu", dtype=torch.float32, max_tokens=None, call=tw.moe, **shape
+):
+    everyones = layer_inputs(world, routing, dtype, **shape)
+    ours = [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in own(world, *everyones)]
+    wide = [
+        [t.double().requires_grad_() if t.is_floating_point() else t for t in tensors]
+        for tensors in everyones
+    ]
+    whole = unsharded(*map(torch.cat, wide), activation)
+    whole.square().sum().backward()
+    wanted, case = (
+        whole.detach().split([len(x) for x in everyones[0]])[world.rank],
+        (routing, algorithm, dtype),
+    )
+
+    how = {"activation": activation, "algorithm": algorithm, "max_tokens": max_tokens}
+    with torch.no_grad():
+        assert_near(call(*ours, world, **how), wanted, case)
+    call(*ours, world, **how).square().sum().backward()
+    for tensor, tensors in zip(ours, wide, strict=True):
+        if tensor.requires_grad:
+            assert_near(tensor.grad, tensors[world.rank].grad, case)
+
+
+@pytest.mark.parametrize("algorithm", ["sequential", "unfused"])
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_the_layer_gives_the_unsharded_result_and_gradients(ranks, routing, algorithm):
+    ranks(2).run(layer, routing, algorithm)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation(ranks, activation):
+    ranks(2).run(layer, "even", "sequential", activation, torch.float32, 16)
+
+
+def odd_sizes(world, algorithm):
+    layer(world, "even", algorithm, hidden=7, width=5)
+
+
+@pytest.mark.parametrize("algorithm", ["sequential", "unfused"])
+def test_any_hidden_size_and_width(ranks, algorithm):
+    ranks(2).run(odd_sizes, algorithm)
+
+
+def every_tile(world, algorithm):
+    for tokens in [1, 40, 130]:
+        layer(
+            world,
+            "even",
+            algorithm,
+            dtype=torch.bfloat16,
+            max_tokens=tokens,
+            tokens=tokens,
+            hidden=136,
+            width=72,
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["sequential", "auto"])
+def test_every_tile(ranks, algorithm):
+    ranks(2).run(every_tile, algorithm)
+
+
+def compiled(world):
+    layer(
+        world,
+        "even",
+        "sequential",
+        dtype=torch.bfloat16,
+        max_tokens=9,
+        call=torch.compile(tw.moe, fullgraph=True, backend="aot_eager"),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_with_max_tokens_the_layer_compiles_whole(ranks):
+    ranks(2).run(compiled)
+
+
+def replayed(world):
+    x, ids, weights, *experts = own(world, *layer_inputs(world, "even", torch.bfloat16))
+
+    def step():
+        return tw.moe(x, ids, weights, *experts, world, max_tokens=9)
+
+    step()
+    graph = world.capture(step)
+    for routing in ("one expert", "skipped slots", "even"):
+        ids.copy_(batch(world, routing, seed=1)[1][world.rank])
+        graph.replay()
+        assert_same_bits(graph.result, step(), routing)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_new_routing(ranks):
+    ranks(2).run(replayed)
+
+
+def first_token(world, tokens):
+    x, ids, weights, gate_up, down = (
+        torch.cat(parts) for parts in layer_inputs(SimpleNamespace(size=2), "even", torch.bfloat16)
+    )
+    experts = [whole.chunk(world.size)[world.rank] for whole in (gate_up, down)]
+    inputs = [tensor.to(world.device) for tensor in (x[:tokens], ids[:tokens], weights[:tokens], *experts)]
+    return tw.moe(*inputs, world, config=tw.Config(batch_invariant=True))[0]
+
+
+def test_a_token_has_the_same_bits_on_any_number_of_ranks_and_in_any_batch(ranks):
+    first, *rest = (ranks(size).run(first_token, tokens)[0] for size, tokens in [(1, 1), (2, 16), (3, 5)])
+    for result in rest:
+        assert_same_bits(result, first)
+
+
+def with_a_fault(world, folder, expert, tokens, max_tokens):
+    ids = torch.zeros(tokens if world.rank else 1, 2, dtype=torch.int64, device=world.device)
+    ids[-1, -1] = expert * world.rank
+    try:
+        tw.dispatch(
+            torch.ones(len(ids), 8, device=world.device), ids, world, experts=4, max_tokens=max_tokens
+        )
+        world.barrier()
+    except tw.TilewireError as error:
+        (folder / str(world.rank)).write_text(str(error))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((4, 1, None), "rank 1 routed a token to expert 4; ids must be from 0 to 3"),
+        ((-(2**32), 2, 4), "rank 1 routed a token to expert -4294967296"),
+        ((0, 5, 4), "rank 1 has 5 tokens to dispatch, and max_tokens is 4"),
+    ],
+)
+def test_a_bad_id_or_too_many_tokens_is_an_error_on_every_rank(mode, tmp_path, arguments, message):
+    with pytest.raises(tw.TilewireError, match=message):
+        tw.spawn(with_a_fault, 2, args=(tmp_path, *arguments), mode=mode, heap_size=1 << 20)
+    assert all(message in (tmp_path / rank).read_text() for rank in "01")
+
+
+def refusals(world):
+    x, ids, weights, gate_up, down = own(world, *layer_inputs(world, "one expert", torch.float32))
+    rows, routed = tw.dispatch(x, ids, world, experts=6, align=4, max_tokens=9)
+    for kind, message, call in [
+        (
+            ValueError,
+            "5 experts do not divide among 2",
+            lambda: tw.dispatch(x, ids, world, experts=5, max_tokens=9),
+        ),
+        (TypeError, "ids is torch.float32", lambda: tw.dispatch(x, weights, world, experts=6, max_tokens=9)),
+        (ValueError, r"x must be \(T, H\) and ids", lambda: tw.dispatch(x[1:], ids, world, experts=6)),
+        (ValueError, "as dispatch gave them", lambda: tw.combine(rows[1:], weights, routed, world)),
+        (ValueError, "weights must be", lambda: tw.combine(rows, weights[1:], routed, world)),
+        (TypeError, "route must be the one", lambda: tw.combine(rows, weights, None, world)),
+        (ValueError, "gate_up must be", lambda: tw.moe(x, ids, weights, down, gate_up, world)),
+        (
+            ValueError,
+            "activation must be",
+            lambda: tw.moe(x, ids, weights, gate_up, down, world, activation="elu"),
+        ),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+    ids.fill_(-1)  # the route must not depend on it any more
+    return tw.combine(rows, torch.ones_like(weights), routed, world).cpu(), 3 * x.cpu()
+
+
+def test_bad_arguments_are_named_and_leave_the_world_usable(ranks):
+    for got, wanted in ranks(2).run(refusals):
+        torch.testing.assert_close(got, wanted)
