@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 import tilewire as tw
-from tests import test_matmuls
-from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
+from tests import test_matmuls, test_moe, test_split_k
+from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Experts, Workload
 from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops.matmul import matmul_all_reduce
@@ -43,6 +43,29 @@ def test_a_product_that_is_summed_where_it_lies(ranks):
     assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [4] * 3
 
 
+def experts(world):
+    workload = Experts(world)
+    for _ in range(2):
+        workload()
+    workload.take_over_the_workspace()
+    test_moe.layer(world, "skipped slots", "sequential")
+
+
+def test_experts_back_to_back(ranks):
+    ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(experts)
+
+
+def splitting_k(world, operation, algorithm):
+    for _ in range(2):
+        test_split_k.split(world, operation, algorithm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operation, algorithm", test_matmuls.FUSED)
+def test_partial_sums_of_a_split_k_are_no_race(ranks, operation, algorithm):
+    ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(splitting_k, operation, algorithm)
+
+
 def mixed(world, seed):
     choices = random.Random(seed)
     usable = [case for case in EVERY_ALGORITHM if world.has_atomics or case[1] != "atomic"]
@@ -53,6 +76,7 @@ def mixed(world, seed):
     return len(scheduler.observers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["device", "host"])
 def test_different_operations_back_to_back(ranks, link):
     check = tw.Check(remote_atomics=link == "device")

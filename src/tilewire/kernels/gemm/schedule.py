@@ -66,6 +66,14 @@ def with_vector_rows(schedule, VECTOR: tl.constexpr):
 
 
 @triton.jit
+def with_rows(schedule, m):
+    """For one segment whose length only the device knows, with whole tiles and no split of K."""
+    tiles_m = tl.cdiv(m, schedule.block_m)
+    units = tiles_m * schedule.tiles_n
+    return TileSchedule(m, *schedule[1:4], tiles_m, *schedule[5:14], units, units, *schedule[16:])
+
+
+@triton.jit
 def locate(schedule, index, tile, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     position, column = tile_coords(
         tile, schedule.segments * schedule.tiles_m, schedule.tiles_n, schedule.group_m
@@ -110,6 +118,6 @@ def wait_rows(call, schedule, gather, unit):
     row_size = tl.cast(gather.row_size, tl.int64)
     rounds = tl.cdiv(row_size * (schedule.segments // schedule.shards) * schedule.m, gather.round_size)
     step = turn * rounds + tl.cdiv(row_size * rows, gather.round_size)
-    ok = wait_progress(call, step, producer_ids() < gather.programs)
+    ok = wait_progress(call, step, (producer_ids() < gather.programs) & (turn > 0))
     fence_descriptor_loads()
     return ok

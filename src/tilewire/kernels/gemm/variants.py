@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewire.kernels.gemm.mainloop import Weights, multiply
 from tilewire.kernels.gemm.schedule import wait_rows
-from tilewire.kernels.protocol import Call, begin, kernel, signal_progress
+from tilewire.kernels.protocol import begin, kernel, on_its_own, signal_progress
 from tilewire.language import span_end
 from tilewire.language.target import finish_descriptor_stores, launch_dependents, wait_for_primary
 
@@ -21,13 +21,19 @@ class Product(NamedTuple):
 
 @triton.jit
 def as_given(call, schedule, a, unit, SPEC):
-    return a, True
+    return a, unit.segment, True
 
 
 @triton.jit
 def _once_gathered(call, schedule, a, unit, SPEC):
-    rows, gather = a
-    return rows, wait_rows(call, schedule, gather, unit)
+    """Our own shard is read where it lies, so the first tiles wait for nothing."""
+    own, gathered, gather = a
+    ok = wait_rows(call, schedule, gather, unit)
+    if unit.segment % schedule.shards == call.me:
+        rows, batch = own, unit.segment // schedule.shards
+    else:
+        rows, batch = gathered, unit.segment
+    return rows, batch, ok
 
 
 @triton.jit
@@ -103,8 +109,7 @@ def tilewire_gemm(
     launch_token: tl.int64,
     SPEC: tl.constexpr,
 ):
-    """It is no call of the world and takes no sequence number, so it may run on some ranks only."""
-    call = Call(peers, 0, 0, 0, 1, tl.program_id(0), tl.num_programs(0), True)
+    call = on_its_own(peers)
     weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
     multiply(call, schedule, a, weights, product, SPEC, as_given, store, True)
 
@@ -132,6 +137,7 @@ def tilewire_gemm_producer(
 
 @kernel
 def tilewire_gemm_consumer(
+    own,
     a,
     b,
     narrow_b,
@@ -149,7 +155,7 @@ def tilewire_gemm_consumer(
     multiply(
         begin(peers, launch_token),
         schedule,
-        (a, gather),
+        (own, a, gather),
         weights,
         product,
         SPEC,

@@ -27,7 +27,7 @@ def gemm_shape(problem: Problem, algorithm: Algorithm, machine: Machine) -> Gemm
     return problem.gemm.as_one_matrix() if runs_alone(algorithm, machine) else problem.gemm
 
 
-def _stages_that_fit(tile: Tile, itemsize: int, machine: Machine) -> int:
+def stages_that_fit(tile: Tile, itemsize: int, machine: Machine) -> int:
     stage, epilogue = (tile.m + tile.n) * tile.k * itemsize, tile.m * tile.n // 2 * itemsize
     hardware = machine.hardware
     most = 6 if hardware.supports_pdl and itemsize == 2 else 4 if hardware.arch.startswith("sm_") else 2
@@ -52,6 +52,8 @@ def _group(shape: GemmShape, tile: Tile, programs: int, over_slow_link: bool) ->
     operands = partial(_wave_operands, shape, tile, programs)
     if over_slow_link:  # which can start once a group is done, and had better not wait for a second wave
         in_one_wave = min(square, max(1, programs // max(1, cdiv(shape.n, tile.n))))
+        if programs <= _SMS_FOR_A_SLOW_LINK:  # so few cannot keep the memory busy, however little they share
+            return in_one_wave
         affordable = _WORTH_A_NEW_GROUP * operands(in_one_wave) < operands(square // 2)
         return in_one_wave if affordable else square // 2
     crowded = operands(square) > _MOST_OPERANDS_PER_PROGRAM * programs
@@ -79,6 +81,8 @@ def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: M
     if one_kernel or interpreted or (placement is Placement.SHARED_SMS and hardware.supports_pdl):
         if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
             movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
+        if slow_link and gemm_waits:  # and those that only read queue the most
+            movers = min(movers, max(2, sms // 4))
         most = sms if placement is Placement.ONE_WAVE or (gemm_waits and copies) else MAX_PROGRAMS
         return min(config.gemm_sms or sms, most), min(config.comm_sms or movers, MAX_PROGRAMS)
     comm = min(config.comm_sms or (1 if copies else max(1, sms // 8)), sms // 2)
@@ -95,7 +99,8 @@ def warn_of_limits(config: Config, settled: KernelConfig) -> None:
 def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> KernelConfig:
     gemm_sms, comm_sms = _programs(problem, algorithm, config, machine)
     if problem.gemm is None:
-        return KernelConfig(0, 0, 0, 0, 0, 0, 0, gemm_sms, comm_sms)
+        asked = {name: getattr(config, name) or 0 for name in KernelConfig._fields}
+        return KernelConfig(**asked | {"gemm_sms": gemm_sms, "comm_sms": comm_sms})
     shape, sms = gemm_shape(problem, algorithm, machine), min(gemm_sms, machine.hardware.sms)
     tile, splits = choose_tile(problem, algorithm, shape, config, sms, machine)
     over_slow_link = machine.link == "host" and not runs_alone(algorithm, machine)
@@ -105,8 +110,8 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
         block_k=tile.k,
         split_k=splits,
         group_m=config.group_m or _group(shape, tile, gemm_sms, over_slow_link),
-        num_stages=config.num_stages or _stages_that_fit(tile, problem.dtype.itemsize, machine),
-        num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 128 else 4),
+        num_stages=config.num_stages or stages_that_fit(tile, problem.dtype.itemsize, machine),
+        num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 192 else 4),
         gemm_sms=gemm_sms,
         comm_sms=comm_sms,
     )
