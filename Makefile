@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: setup demo test lint check
+.PHONY: setup demo test lint check sweep
 
 setup: $(VENV)/.installed
 
@@ -30,6 +30,10 @@ check: $(VENV)/oldest-triton
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
 	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not other_targets'
+
+# Every architecture of transformers that has a plan, sharded and compared with the whole model.
+sweep: setup
+	$(BIN)/python benchmarks/architectures.py
 
 $(VENV)/oldest-triton: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0

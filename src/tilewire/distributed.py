@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store, _create_work_from_future
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from tilewire import ops
 from tilewire.ops.collectives.reduction import REDUCIBLE
@@ -104,7 +104,7 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
                 if flat is not out:
                     out.copy_(flat)
             future.set_result(results)
-        return _create_work_from_future(future)
+        return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
     def _reduce(self, collective: _Call, outputs: list[Tensor], inputs: list[Tensor], options: Any) -> Any:
         """The work, or None if it is not for us."""

@@ -1,6 +1,7 @@
 """A sharded model is right or refused, whatever its code does between the sharded layers."""
 
 import copy
+import threading
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tilewire as tw
 from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, assert_close, random, seeded
 from tests.torch.test_layers import both_ways, check_model, whole_gradients, with_twin
-from tilewire.nn import _checker
+from tilewire.nn.check import checker
 
 pytestmark = pytest.mark.cpu
 
@@ -240,7 +241,7 @@ def leave_no_mark(world):
     model, sharded = with_twin(world, model, MLP_PLAN, False)
     x, seen, results = random(world, BATCH, TOKENS, WIDTH), [], []
     sharded[0].register_forward_hook(lambda *arguments: seen.append(arguments[-1]))
-    with mock.patch.object(_checker, "rehearse", wraps=_checker.rehearse) as rehearse:
+    with mock.patch.object(checker, "rehearse", wraps=checker.rehearse) as rehearse:
         for either in model, sharded:
             torch.manual_seed(0)
             results.append([either(x) for _ in range(2)])
@@ -255,7 +256,7 @@ def test_the_check_runs_once_and_leaves_no_mark(run):
 
 def give_different_batches(world):
     sharded = tw.nn.parallelize(seeded(world, Between(scale)), world, MLP_PLAN)
-    with pytest.raises(tw.TilewireError, match="ranks 0 and 1 were given different inputs"):
+    with pytest.raises(tw.TilewireError, match="Between was given different inputs on different ranks"):
         sharded(random(world, BATCH, TOKENS, WIDTH, seed=world.rank))
     with pytest.raises(ValueError, match=rf"takes {WIDTH} features, and got a tensor of shape \(2, 3\)"):
         sharded(random(world, 2, 3))
@@ -323,3 +324,35 @@ def choose_another_expert(world):
 
 def test_a_block_that_first_runs_later_is_checked_then(run):
     run(choose_another_expert)
+
+
+class GathersByHand(Between):
+    def forward(self, x, lock):
+        hidden = self.how(self, self.up(x), x)
+        return self.down(tw.all_gather(hidden, self.up.world, dim=-1) if lock else hidden)
+
+
+def unchanged(m, h, x):
+    return h
+
+
+def call_own_collectives(world):
+    model, sharded = with_twin(world, GathersByHand(unchanged), {"up": "colwise"}, False)
+    check_model(world, model, sharded, False, lambda m, x: m(x, threading.Lock() if m is sharded else None))
+    _, sharded = with_twin(world, GathersByHand(scale), {"up": "colwise"}, False)
+    with pytest.raises(tw.TilewireError, match=r"calls all_gather itself.*a module of its own"):
+        sharded(random(world, BATCH, WIDTH), True)
+
+
+def give_shards(world):
+    model, sharded = with_twin(world, nn.Sequential(nn.PReLU(), nn.Linear(WIDTH, 4)), {"1": "rowwise"}, False)
+    x = random(world, BATCH, WIDTH)
+    wanted, got = model(x), sharded(x.chunk(world.size, -1)[world.rank])
+    (wanted.square().sum() + got.square().sum()).backward()
+    assert_close(got, wanted)
+    assert_close(sharded[0].weight.grad, model[0].weight.grad)
+
+
+@pytest.mark.parametrize("program", [call_own_collectives, give_shards])
+def test_a_model_that_is_written_for_shards_runs(run, program):
+    run(program)

@@ -11,7 +11,7 @@ import tilewire as tw
 from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, Mlp, random
 from tests.torch.test_autograd import CASES, check_gradients
 from tests.torch.test_layers import both_ways, check_model, with_twin
-from tilewire.nn import _operators
+from tilewire.nn.layers import operators
 from tilewire.ops.core import gradients, registration
 from tilewire.ops.op import OPS
 
@@ -137,7 +137,7 @@ def opcheck(world, name):
     "name",
     [
         *OPS,
-        *(name for name, op in (vars(gradients) | vars(_operators)).items() if isinstance(op, CustomOpDef)),
+        *(name for name, op in (vars(gradients) | vars(operators)).items() if isinstance(op, CustomOpDef)),
     ],
 )
 def test_opcheck(run, name):

@@ -63,6 +63,8 @@ def gradients_of_dtensors(world, folder, sequence_parallel):
         with torch.inference_mode():
             x = random(world, BATCH, TOKENS, WIDTH)
             assert_close(sharded[1].norm(x), model[1].norm(x))
+            if world.rank == 0 and not sequence_parallel:
+                assert_close(sharded[1].norm(input=x), model[1].norm(x))
 
 
 @both_ways
@@ -171,7 +173,7 @@ def load_every_form(world, folder):
             ):
                 either.load_state_dict(read(others[1 - world.rank]))
     plain.load_state_dict(dict(read(plain_files[0])))
-    with pytest.raises(tw.TilewireError, match="all ranks hold the same shards"):
+    with pytest.raises(tw.TilewireError, match="has the same shards on all ranks"):
         plain(random(world, BATCH, TOKENS, WIDTH))
 
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewire as tw
 from tests.torch.models import BATCH, MLP_PLAN, WIDTH, Attention, Mlp, assert_close, random
+from tests.torch.test_checks import compiled, eager
 from tests.torch.test_layers import PLAN, check_model, whole_gradients, with_twin
 from tilewire.ops.core import registration, routing
 
@@ -80,6 +81,19 @@ def test_a_checkpoint_recomputes_with_the_length_of_its_own_pass(run, reentrant)
     run(two_lengths, reentrant)
 
 
+def compile_checkpoints(world):
+    torch.compiler.reset()
+    model = Stack(Residual(Gated()), Mlp(), call=lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+    model, sharded = with_twin(world, model, MLP_PLAN | REGION | {"gate": "colwise"}, True)
+    for tokens in 6, 7:
+        check_model(world, model, compiled(sharded), sliced=False, tokens=tokens)
+
+
+@pytest.mark.slow
+def test_checkpoints_compile_for_any_length(run):
+    run(compile_checkpoints)
+
+
 class Mixer(nn.Module):
     def __init__(self, how):
         super().__init__()
@@ -131,16 +145,19 @@ def test_so_does_the_code_between_the_layers(run):
     run(mix_between_layers)
 
 
-def skip_a_layer(world, index):
+def skip_a_layer(world, index, wrap):
+    torch.compiler.reset()
     model, sharded = with_twin(world, Stack(Mlp(), Mlp()), MLP_PLAN | REGION, True)
-    sharded(random(world, BATCH, 4, WIDTH))
+    wrapped = wrap(sharded)
+    wrapped(random(world, BATCH, 4, WIDTH))
     model.skipped = sharded.skipped = index
-    check_model(world, model, sharded, sliced=False)
+    check_model(world, model, wrapped, sliced=False)
 
 
 @pytest.mark.parametrize("index", [0, 1])
-def test_a_layer_may_be_left_out_of_a_later_step(run, index):
-    run(skip_a_layer, index)
+@pytest.mark.parametrize("wrap", [eager, pytest.param(compiled, marks=pytest.mark.slow)])
+def test_a_layer_may_be_left_out_of_a_later_step(run, index, wrap):
+    run(skip_a_layer, index, wrap)
 
 
 def give_slices_to_a_mixer(world):

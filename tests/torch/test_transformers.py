@@ -234,3 +234,39 @@ def compile_with_checkpoints(world):
 @slow
 def test_it_compiles_whole(run):
     run(compile_with_checkpoints)
+
+
+def decode_by_hand(world, sequence_parallel):
+    model = tiny_model("llama", num_hidden_layers=1).eval()
+    sharded = tw.nn.parallelize(copy.deepcopy(model), world, sequence_parallel=sequence_parallel)
+    logits = []
+    with torch.inference_mode():
+        for either in model, sharded:
+            cache = either(TOKENS[:, :-1]).past_key_values
+            output = either(TOKENS[:, -1:], past_key_values=cache, output_hidden_states=True)
+            logits.append([output.logits, *output.hidden_states])
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, pytest.param(True, marks=slow)])
+def test_a_later_step_may_be_given_a_cache_of_this_ranks_heads(run, sequence_parallel):
+    run(decode_by_hand, sequence_parallel)
+
+
+def recompute_with_dropout(world, folder, reentrant):
+    model, gradients = tiny_model("qwen3", attention_dropout=0.5), []
+    with process_group(world, folder):
+        tw.nn.parallelize(model, world, sequence_parallel=True)
+        for _ in range(2):
+            torch.manual_seed(0)
+            model.zero_grad()
+            step(model)
+            gradients.append([p.grad.to_local() for p in model.parameters()])
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(*gradients)
+
+
+@slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_gradient(run, tmp_path, reentrant):
+    run(recompute_with_dropout, tmp_path, reentrant)

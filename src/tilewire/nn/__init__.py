@@ -1,14 +1,14 @@
 """Tensor-parallel layers, and sharding a model that was written for one device."""
 
-from tilewire.nn import _checkpoint, _wrappers  # noqa: F401 (they hook into torch)
-from tilewire.nn._clipping import clip_grad_norm_
 from tilewire.nn._fuse import fuse
-from tilewire.nn._linear import ColumnParallelLinear, RowParallelLinear
-from tilewire.nn._loss import cross_entropy
 from tilewire.nn._parallelize import parallelize
-from tilewire.nn._safetensors import load_safetensors
-from tilewire.nn._state import full_state_dict
-from tilewire.nn._styles import Packed
+from tilewire.nn.interop import checkpoint, wrappers  # noqa: F401 (they hook into torch)
+from tilewire.nn.interop.clipping import clip_grad_norm_
+from tilewire.nn.interop.safetensors import load_safetensors
+from tilewire.nn.interop.state import full_state_dict
+from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear
+from tilewire.nn.layers.loss import cross_entropy
+from tilewire.nn.plan.styles import Packed
 
 __all__ = [
     "ColumnParallelLinear",

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tilewire import ops
-from tilewire.nn._layer import require_model
-from tilewire.nn._mesh import local
-from tilewire.nn._operators import column_linear
+from tilewire.nn.layers.layer import require_model
+from tilewire.nn.layers.mesh import local
+from tilewire.nn.layers.operators import column_linear
 from tilewire.ops.core import autocast, own_slice
 from tilewire.runtime import World, init, require_world
 
@@ -40,7 +40,9 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
     ranks is left alone. Without a `world`, one is made of the model's mesh, and lasts as long as the process.
     """
     require_model(model)
-    linears = [m for m in model.modules() if type(m).forward is nn.Linear.forward]
+    linears = [
+        m for m in model.modules() if isinstance(m, nn.Linear) and type(m).forward is nn.Linear.forward
+    ]
     styles = {
         layer: style for layer in linears if (style := _torchs_style(layer) or _transformers_style(layer))
     }
@@ -54,7 +56,7 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
         if any((s.mesh.get_local_rank(), s.mesh.size()) != (world.rank, world.size) for s in styles.values()):
             raise ValueError(f"{world} does not have the ranks of the model's mesh; leave it out")
     for layer, style in styles.items():
-        if layer.weight.shape[not style.is_colwise] % style.mesh.size():  # type: ignore[index]
+        if layer.weight.shape[not style.is_colwise] % style.mesh.size():
             continue
         if style.hooks:
             del layer._forward_pre_hooks[style.hooks[0]], layer._forward_hooks[style.hooks[1]]
@@ -101,9 +103,8 @@ def _transformers_style(layer: nn.Module) -> _Style | None:
 def _forward(layer: nn.Linear, style: _Style, world: World, input: Tensor) -> Tensor:
     x, takes = input, style.takes
     if isinstance(x, DTensor):
-        if not _is_even(x.placements[0], x, world):
-            x = x.redistribute(placements=[Replicate()])
-        x, takes = x.to_local(), x.placements[0]
+        takes = x.placements[0] if _is_even(x.placements[0], x, world) else Replicate()
+        x = local(x if takes == x.placements[0] else x.redistribute(placements=[takes]))
     if not (takes.is_replicate() or type(takes) is Shard):
         x, takes = _placed(x, takes, Replicate(), style.mesh), Replicate()
     multiply = _multiply_colwise if style.is_colwise else _multiply_rowwise

@@ -6,17 +6,17 @@ from typing import TypeVar
 
 from torch import nn
 
-from tilewire.nn import _adapters as adapters
-from tilewire.nn import _dtensors as dtensors
-from tilewire.nn import _mesh as meshes
-from tilewire.nn import _transformers as transformers
-from tilewire.nn._checker import Checker
-from tilewire.nn._layer import ParallelLayer, parallel_layers, require_model
-from tilewire.nn._regions import callable_within, regions_of
-from tilewire.nn._replicas import require_same_weights, share_generators
-from tilewire.nn._scope import scope_of
-from tilewire.nn._sharding import Options, Sharding
-from tilewire.nn._styles import COLWISE, SEQUENCE_REGION, Style, resolve
+from tilewire.nn.check.checker import Checker
+from tilewire.nn.interop import dtensors, transformers
+from tilewire.nn.layers import mesh as meshes
+from tilewire.nn.layers.layer import ParallelLayer, parallel_layers, require_model
+from tilewire.nn.layers.linear import ParallelLinear
+from tilewire.nn.layers.replicas import require_same_weights, share_generators
+from tilewire.nn.plan import adapters
+from tilewire.nn.plan.regions import callable_within, regions_of
+from tilewire.nn.plan.sharding import Options, Sharding
+from tilewire.nn.plan.styles import COLWISE, SEQUENCE_REGION, Style, resolve
+from tilewire.nn.step.scope import scope_of
 from tilewire.ops import Config
 from tilewire.runtime import World, require_world
 
@@ -93,6 +93,10 @@ def parallelize(
     checker = _watch(model, world, with_all_parameters=mesh is not None)
     checker.regions |= regions
     checker.takes_slices |= takes_slices
+    for region in [model] if takes_slices else regions:  # until the first step shows what each can do
+        for layer in parallel_layers(region):
+            if isinstance(layer, ParallelLinear):
+                layer.sequence_parallel = True
     checker.may_gather |= is_own
     return model
 

@@ -1,0 +1,267 @@
+"""Finding out whether a sharded model computes what the whole one does.
+
+The model runs twice, once as if whole and once as this rank. Sharded layers are left out: each gives seeded
+random numbers, or this rank's part of them. So no rank waits for another, and small or zero weights hide
+nothing. Whatever lies between the layers must then hand this rank's part of the same numbers to the next.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tilewire.nn.check.isolation import copy_of, isolated, replaced
+from tilewire.nn.check.trace import Call, ReadsShard, Trace
+from tilewire.nn.layers import mesh as meshes
+from tilewire.nn.layers.embedding import ParallelEmbedding
+from tilewire.nn.layers.layer import ParallelLayer
+from tilewire.nn.layers.layout import select
+from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear
+from tilewire.nn.layers.parameters import thread
+from tilewire.nn.layers.trees import Path, tensors_in
+from tilewire.nn.plan import attention
+from tilewire.ops.core import autocast
+from tilewire.runtime import World
+
+_F = torch.nn.functional
+_DROPOUTS = {
+    *(_F.dropout, _F.dropout1d, _F.dropout2d, _F.dropout3d, _F.alpha_dropout, _F.feature_alpha_dropout),
+    torch.dropout,
+}
+_REMEDY = (
+    "If a layer before it holds several outputs side by side, give that layer the style tw.nn.Packed with "
+    "their proportions. Otherwise use 'colwise_gather' and 'rowwise_split_input' for these layers, or leave "
+    "them out of the plan"
+)
+
+
+@dataclass
+class Fault(Exception):
+    """Why a model cannot run as it is sharded. `describe` is given the function that names a module."""
+
+    call: Call
+    describe: Callable[[Callable[[nn.Module], str]], str]
+    gathering_helps: bool = True
+
+
+def rehearse(model: nn.Module, forward: Any, arguments: Any, shards: Collection[Path], world: World) -> Trace:
+    """The trace of this rank's pass, in which the arguments at `shards` differ between ranks.
+
+    It raises a `Fault`, or the error that the whole model would raise. A model may run only as a shard: it
+    has collectives of its own, or is given a cache of this rank's heads. There is then nothing to compare.
+    """
+    for with_hooks in False, True:  # a user's hooks run only if the model does not run without them
+        whole = _Pass(model, world, None, with_hooks)
+        whole.run(forward, arguments, shards)
+        own = _Pass(model, world, whole, with_hooks)
+        own.run(forward, arguments, shards)
+        if own.error is None:
+            own.trace.expects_shards |= whole.trace.expects_shards or not whole.is_reference
+            return own.trace
+        error = whole.error or own.error
+    raise error
+
+
+class _Pass:
+    """The whole model's pass, or with `whole` the sharded one's, which is compared with it."""
+
+    def __init__(self, model: nn.Module, world: World, whole: "_Pass | None", with_hooks: bool) -> None:
+        self.model, self.world, self.whole, self.with_hooks = model, world, whole, with_hooks
+        self.trace = Trace(model)
+        self.sketches: list[tuple[ParallelLayer, Tensor]] = []  # of each sharded layer's input
+        self.outputs: dict[Path, Tensor] = {}
+        self.error: Exception | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.error is None and not self.trace.communicates
+
+    def run(self, forward: Any, arguments: Any, shards: Collection[Path]) -> None:
+        trace = self.trace
+        with isolated(self.model, self.world, trace, with_hooks=self.with_hooks), self._standing_in():
+            args, kwargs = copy_of(arguments, self.model)
+            for path, tensor in tensors_in((args, kwargs)).items():
+                trace.record(tensor, [], learns=tensor.is_floating_point(), is_shard=path in shards)
+            try:
+                with _WithoutDropout(trace), trace:
+                    result = trace.run(self.model, forward, *args, **kwargs)
+            except Fault:
+                raise
+            except Exception as error:
+                if fault := self._explain(error):
+                    raise fault from error
+                self.error = error
+                return
+            self.outputs = {path: x.detach() for path, x in tensors_in(result).items()}
+            if self.whole and self.whole.is_reference:
+                self._compare_outputs(self.whole)
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(replaced(vars(thread), "is_rehearsing", True))
+            for module in self.model.modules():
+                own = vars(module)
+                if module is not self.model:
+                    recorded = functools.partial(self.trace.run, module, module.forward)
+                    stack.enter_context(
+                        replaced(own, "forward", functools.update_wrapper(recorded, module.forward))
+                    )
+                if isinstance(module, ParallelLayer):
+                    stack.enter_context(replaced(own, "_compute", functools.partial(self._stand_in, module)))
+                if views := own.get("_tilewire_views"):
+                    stack.enter_context(replaced(vars(views), "summed", frozenset()))
+                if not self.whole:
+                    stack.enter_context(attention.as_if_whole(module))
+            yield
+
+    def _stand_in(self, layer: ParallelLayer, x: Tensor) -> Tensor:
+        value = self.trace.value_of(x)
+        is_own = isinstance(layer, RowParallelLinear) and x.shape[-1] != layer.in_features
+        self.trace.expects_shards |= is_own and not self.whole
+        with self.trace.paused():
+            if isinstance(layer, RowParallelLinear):
+                if self.whole and not is_own and not layer._splits_input:
+                    raise Fault(
+                        self.trace.call, lambda name: f"{name(layer)}: {layer._whole_input_message()}"
+                    )
+                _require_width(x, layer.in_features // self.world.size if is_own else layer.in_features)
+            elif isinstance(layer, ColumnParallelLinear):
+                _require_width(x, layer.in_features)
+            used = select(x, -1, layer._ranges) if isinstance(layer, RowParallelLinear) and not is_own else x
+            self.sketches.append((layer, _sketch(used)))
+            if self.whole and self.whole.is_reference and not value.is_unknown:
+                self._compare_input(self.whole, layer)
+            is_shard = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
+            output = _probe(layer, x, seed=len(self.sketches))
+            if self.whole and is_shard and isinstance(layer, ColumnParallelLinear):
+                output = select(output, -1, layer._ranges).contiguous()
+        self.trace.record(output, [value], layer=layer, is_shard=is_shard, learns=True, is_unknown=False)
+        return output
+
+    def _compare_input(self, whole: "_Pass", layer: ParallelLayer) -> None:
+        index = len(self.sketches) - 1
+        wanted = whole.sketches[index] if index < len(whole.sketches) else (None, None)
+        if wanted[0] is layer and is_close(self.sketches[index][1], wanted[1]):
+            return
+        raise Fault(
+            self.trace.call,
+            lambda name: (
+                f"{name(layer)} would get other numbers than in the unsharded model, because what comes "
+                f"before it mixes features that lie on different ranks. {_REMEDY}"
+            ),
+        )
+
+    def _compare_outputs(self, whole: "_Pass") -> None:
+        """An output of another shape is visibly a shard. It must be this rank's, if it is one of features."""
+        call = self.trace.root
+        for path, got in self.outputs.items():
+            value, wanted = call.outputs[path], whole.outputs.get(path)
+            if wanted is None or not value.is_shard or value.is_unknown or value.layer:
+                continue
+            if got.shape != wanted.shape:
+                if got.shape[:-1] != wanted.shape[:-1] or wanted.shape[-1] % self.world.size:
+                    continue
+                wanted = wanted.chunk(self.world.size, -1)[self.world.rank]
+            if not is_close(_sketch(got), _sketch(wanted)):
+                raise Fault(
+                    value.call or call,
+                    lambda name, where=(value.call or call).module: (  # type: ignore[misc]
+                        f"{name(where)} would give other numbers than in the unsharded model, because it "
+                        f"mixes features that lie on different ranks. {_REMEDY}"
+                    ),
+                )
+
+    def _explain(self, error: Exception) -> Fault | None:
+        """An error of the whole model's is the caller's, unless a shard caused it."""
+        call = self.trace.failed_in or self.trace.top
+        if isinstance(error, ReadsShard):
+            return Fault(
+                call,
+                lambda name: (
+                    f"{name(call.module)} reads the weight of {name(error.layer)} itself, and would get only "
+                    "this rank's shard; call that layer, or leave it out of the plan"
+                ),
+                gathering_helps=False,
+            )
+        if not self.whole or self.whole.error:
+            return None
+        return Fault(
+            call,
+            lambda name: (
+                f"{name(call.module)} cannot work on this rank's share of the features or heads: "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. {_REMEDY}"
+            ),
+        )
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Dropout would draw differently for a shard. It is recorded, and drops nothing."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace, kwargs = self._trace, kwargs or {}
+        if func in _DROPOUTS:
+            if func is torch.dropout:
+                x, p, training = (*args, *kwargs.values())[:3]
+            else:
+                bound = inspect.signature(func).bind(*args, **kwargs)
+                bound.apply_defaults()
+                x, p, training = bound.args[:3]
+            if p and training:
+                value = trace.value_of(x)
+                with trace.paused():
+                    x = x.clone()
+                trace.record(x, [value], operator="dropout", is_tokenwise=func is _F.dropout, draws=True)
+            return x
+        if func is _F.scaled_dot_product_attention and (args[4] if args[4:] else kwargs.get("dropout_p")):
+            query = trace.value_of(args[0] if args else kwargs["query"])
+            trace.record(None, [query], operator="dropout", draws=True)
+            args, kwargs = (
+                ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, kwargs | {"dropout_p": 0.0})
+            )
+        return func(*args, **kwargs)
+
+
+def _require_width(x: Tensor, width: int) -> None:
+    if x.shape[-1] != width:
+        raise ValueError(f"the layer takes {width} features, and got a tensor of shape {tuple(x.shape)}")
+
+
+def _probe(layer: ParallelLayer, x: Tensor, seed: int) -> Tensor:
+    """In place of the whole layer's output. Its scale grows along the features, so shards are unlike."""
+    with torch.no_grad():
+        like = meshes.local(layer._parameters["weight"]).new_empty(0)  # type: ignore[arg-type]
+    if isinstance(layer, ParallelEmbedding):
+        shape, dtype = (*x.shape, layer.embedding_dim), like.dtype
+    else:
+        shape, dtype = (*x.shape[:-1], layer.out_features), autocast(like).dtype
+    generator = torch.Generator(x.device).manual_seed(seed)
+    numbers = torch.randn(shape, generator=generator, dtype=dtype, device=x.device)
+    return numbers.mul_(torch.linspace(0.5, 1.5, shape[-1], dtype=dtype, device=x.device))
+
+
+def _sketch(x: Tensor) -> Tensor:
+    """A few random sums of each token's features, which take far less memory than they do."""
+    x = torch.atleast_1d(x.detach())
+    weights = torch.randn(x.shape[-1], 4, generator=torch.Generator(x.device).manual_seed(0), device=x.device)
+    with torch.autocast(x.device.type, enabled=False):
+        return (x.float().nan_to_num(0, 0, 0) @ weights).to(
+            x.dtype if x.is_floating_point() else torch.float32
+        )
+
+
+def is_close(got: Tensor, wanted: Any) -> bool:
+    """Kernels may round differently for another number of heads. A fault changes the numbers outright."""
+    tolerance = 3e-2 if got.element_size() < 4 else 3e-3
+    got, wanted = got.double(), wanted.double()
+    return got.shape == wanted.shape and bool((got - wanted).norm() <= tolerance * wanted.norm())

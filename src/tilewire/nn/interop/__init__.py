@@ -1,0 +1,1 @@
+"""Making a sharded model right under the tools of torch and of transformers."""

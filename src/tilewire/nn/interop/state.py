@@ -1,0 +1,32 @@
+"""A sharded model's weights as those of the whole model."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from tilewire.nn.layers import mesh as meshes
+from tilewire.nn.layers.layer import parallel_layers
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """`model.state_dict()` with every sharded weight whole again, as the unsharded model would load it.
+
+    Collective; every rank gets all of it, as plain tensors.
+    """
+    shards = {
+        id(own): (layer, layout) for layer in parallel_layers(model) for _, own, layout in layer._shards()
+    }
+    state, wholes = model.state_dict(keep_vars=True), {}
+    for key, own in state.items():
+        # By identity, since wrappers such as that of activation checkpointing leave their names out of the
+        # keys.
+        if isinstance(own, Tensor) and id(own) not in wholes:
+            whole = meshes.without_data_parallelism(own)
+            if id(own) in shards:
+                layer, layout = shards[id(own)]
+                whole = layout.join(whole, layer.world)
+            wholes[id(own)] = (own, whole)
+        state[key] = wholes[id(own)][1] if isinstance(own, Tensor) else own
+    for note in getattr(state, "_metadata", {}).values():
+        note.pop("tilewire", None)
+    return state

@@ -1,0 +1,180 @@
+"""What a model of `transformers` needs beyond sharded layers. That package is never imported here."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from tilewire.nn.check.isolation import replaced
+from tilewire.nn.interop.state import full_state_dict
+from tilewire.nn.layers import mesh as meshes
+from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
+from tilewire.nn.layers.linear import features
+from tilewire.nn.layers.loss import cross_entropy
+from tilewire.nn.plan import attention
+from tilewire.nn.plan.styles import COLWISE, COLWISE_GATHER, SEQUENCE_REGION, VOCABULARY, Style, tied_weights
+from tilewire.runtime import World
+
+
+def own_plan(model: nn.Module) -> dict[str, Style]:
+    return dict(getattr(model, "tp_plan", None) or {})
+
+
+def is_own_plan(plan: object, own: dict[str, Style]) -> bool:
+    """Whether it is the model's own, perhaps with a region for sequence parallelism."""
+    if not own or not isinstance(plan, Mapping):
+        return False
+    return {pattern: style for pattern, style in plan.items() if style != SEQUENCE_REGION} == own
+
+
+def complete_ties(model: nn.Module, styles: dict[str, Style]) -> None:
+    """A model's plan may name only one of the embedding and the head that is tied to it."""
+    for names in tied_weights(model):
+        owners = {name: model.get_submodule(name) for name in (name.rpartition(".")[0] for name in names)}
+        if len(set(owners.values())) == 1 or not any(name in styles for name in owners):
+            continue
+        fitting = {name: _by_vocabulary(owner) for name, owner in owners.items()}
+        is_possible = all(style and styles.get(name, style) == style for name, style in fitting.items())
+        for name, style in fitting.items():
+            styles.pop(name, None)
+            if is_possible and style:
+                styles[name] = style
+
+
+def _by_vocabulary(module: nn.Module) -> str | None:
+    if isinstance(module, nn.Embedding):
+        return VOCABULARY
+    return COLWISE_GATHER if type(module) is nn.Linear else None
+
+
+def head_of(model: nn.Module, styles: dict[str, Style]) -> str:
+    """The name of the layer that gives the logits."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    names: list[str] = [
+        name for name, module in model.named_modules() if module is getattr(head, "base_layer", head)
+    ]
+    if not names or styles.get(names[0]) not in (COLWISE, COLWISE_GATHER):
+        raise ValueError(
+            "gather_logits=False needs a model with get_output_embeddings(), and a plan that gives that "
+            f"layer the style 'colwise_gather'{f'; add {names[0]!r} to it' if names else ''}"
+        )
+    return names[0]
+
+
+def lists_of_layers(model: nn.Module, styles: dict[str, Style], is_own: bool) -> list[str]:
+    """The regions if a plan marks none: the outermost lists that hold sharded layers."""
+    if not is_own:
+        raise ValueError(
+            f"{type(model).__name__} makes its masks and positions from the whole sequence; with "
+            "sequence_parallel=True, add its list of layers to the plan, such as {'model.layers': 'sequence'}"
+        )
+    lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [name for name in lists if any(layer.startswith(f"{name}.") for layer in styles)]
+    return [name for name in lists if not any(name.startswith(f"{outer}.") for outer in lists)]
+
+
+def adapt(model: nn.Module, world: World, head: str | None) -> None:
+    for module in model.modules():
+        if not hasattr(type(module), "save_pretrained") or not parallel_layers(module):
+            continue
+        own = vars(module)
+        if "save_pretrained" not in own:
+            own["save_pretrained"] = functools.partial(_save_pretrained, module, world)
+        if hasattr(type(module), "_init_weights"):
+            own["_init_weights"] = functools.partial(_init_weights, module)
+        if head and hasattr(type(module), "loss_function") and model.get_submodule(head) in module.modules():
+            pretrained: Any = module
+            vocabulary = features(model.get_submodule(head))[1]
+            own["generate"] = _refuse_to_generate
+            pretrained.loss_function = functools.partial(_loss, pretrained.loss_function, vocabulary, world)
+
+
+def _refuse_to_generate(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("generate needs all logits; shard the model without gather_logits=False")
+
+
+def _loss(
+    whole_loss: Any, vocabulary: int, world: World, logits: Tensor, labels: Any, *args: Any, **options: Any
+) -> Any:
+    """The loss of a causal language model."""
+    if logits.shape[-1] == vocabulary:
+        return whole_loss(logits, labels, *args, **options)
+    if whole_loss.__name__ != "ForCausalLMLoss":
+        raise ValueError(f"{whole_loss.__name__} takes no sharded logits; leave out gather_logits=False")
+    ignore_index, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
+    if (targets := options.get("shift_labels")) is None:
+        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    loss = cross_entropy(
+        logits.flatten(0, -2),
+        targets.flatten().to(logits.device),
+        world,
+        ignore_index=ignore_index,
+        reduction="mean" if count is None else "sum",
+    )
+    return loss if count is None else loss / torch.as_tensor(count, device=loss.device)
+
+
+def _save_pretrained(model: Any, world: World, save_directory: Any, *args: Any, **options: Any) -> Any:
+    """Collective, unless it is given a whole `state_dict`. One rank writes to each folder."""
+    save = functools.partial(type(model).save_pretrained, model, save_directory, *args)
+    given = options.get("state_dict")
+    if options.get("distributed_checkpoint") or (given is not None and not _has_shards(model, given)):
+        return save(**options)
+    whole = full_state_dict(model)
+    options["state_dict"] = whole if given is None else {key: whole.get(key, given[key]) for key in given}
+    folder = os.path.abspath(save_directory)  # noqa: PTH100
+    writes = world._exchange("save_pretrained, which all ranks must call", folder).index(folder) == world.rank
+    try:
+        return save(**options) if writes else None
+    finally:
+        world._control.exchange("the end of save_pretrained", None, timeout=math.inf)
+
+
+def _has_shards(model: nn.Module, state: Mapping[str, Any]) -> bool:
+    shapes = {
+        f"{prefix}.{name}": layout.whole_shape(shard)
+        for prefix, layer in model.named_modules()
+        if isinstance(layer, ParallelLayer)
+        for name, shard, layout in layer._shards()
+    }
+    return any(
+        meshes.is_on_world(x) or (key in shapes and x.shape != shapes[key]) for key, x in state.items()
+    )
+
+
+@torch.no_grad()
+def _init_weights(model: Any, module: nn.Module) -> None:
+    """The model initialises whole layers, a few at a time, so shards get the unsharded model's numbers."""
+    with ExitStack() as stack:
+        for part in [module, *module.children()]:
+            stack.enter_context(_made_whole(part))
+        stack.enter_context(attention.as_if_whole(module))
+        type(model)._init_weights(model, module)
+
+
+@contextmanager
+def _made_whole(module: nn.Module) -> Iterator[None]:
+    """The module with plain and whole parameters. What is written to them is kept. Collective."""
+    own = {name: p for name, p in module._parameters.items() if p is not None and not p.is_meta}
+    layouts = module._layouts if isinstance(module, ParallelLayer) else {}
+    wholes = {}
+    with ExitStack() as stack:
+        for name, parameter in own.items():
+            values = meshes.without_data_parallelism(parameter)
+            if isinstance(module, ParallelLayer) and name in layouts:
+                values = layouts[name].join(values, module.world)
+            wholes[name] = nn.Parameter(values, requires_grad=False)
+            if getattr(parameter, "_is_hf_initialized", False):
+                wholes[name]._is_hf_initialized = True  # type: ignore[attr-defined]
+            stack.enter_context(replaced(module._parameters, name, wholes[name]))
+        yield
+    for name, parameter in own.items():
+        if isinstance(module, ParallelLayer):
+            parameter.copy_(module._fit(wholes[name], parameter, layouts.get(name), None))
+        else:
+            parameter.copy_(meshes.distribute_like(parameter, wholes[name]))

@@ -1,0 +1,60 @@
+"""Noticing what torch or peft put around, or into, a sharded model."""
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from tilewire.errors import TilewireError
+from tilewire.nn.check.checker import Checker
+from tilewire.nn.interop import dtensors
+from tilewire.nn.layers import mesh as meshes
+from tilewire.nn.layers.layer import parallel_layers
+from tilewire.nn.step.scope import scope_of
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None:
+        return
+    if isinstance(parent, DistributedDataParallel):
+        _prepare_for_ddp(parent, child)
+    elif (scope := scope_of(parent)) and isinstance(scope.checker, Checker):
+        scope.checker.forget_steps()
+
+
+def _prepare_for_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
+    """This runs before DDP copies its first rank's parameters over the others'."""
+    worlds = {layer.world: None for layer in parallel_layers(model)}
+    for world in worlds:
+        common = set(meshes.global_ranks(world)) & set(dist.get_process_group_ranks(ddp.process_group))
+        if len(common) > 1:
+            raise ValueError(
+                f"DistributedDataParallel would copy one rank's shards over the others', because ranks "
+                f"{sorted(common)} share both its group and the model's world. Give it a group across "
+                "worlds, such as device_mesh=mesh['dp'], or train without it. transformers.Trainer adds it "
+                "by itself under torchrun: write the training loop, or start the ranks with tw.spawn"
+            )
+    if any(meshes.is_on_world(p) or hasattr(p, "_st_info") for p in model.parameters()) and worlds:
+        dtensors.make_plain(model)  # DDP's buckets take no DTensors
+        _watch_optimizers()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_require_current_parameters)
+
+
+def _require_current_parameters(optimizer: Optimizer, *_: Any) -> None:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if all(p.grad is None and meshes.is_on_world(p) for p in parameters):
+        raise TilewireError(
+            "none of this optimizer's parameters has a gradient; DistributedDataParallel replaces those of a "
+            "sharded model, so make the optimizer after it"
+        )
+
+
+register_module_module_registration_hook(_on_new_child)

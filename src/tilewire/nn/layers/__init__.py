@@ -1,0 +1,1 @@
+"""The sharded layers, and what they are made of."""

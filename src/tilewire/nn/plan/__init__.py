@@ -1,0 +1,1 @@
+"""From a plan to the layers that replace a model's own."""

@@ -1,0 +1,1 @@
+"""What runs around a sharded model's modules in every step."""

@@ -1,0 +1,44 @@
+"""Random draws that differ between ranks for shards, and stay alike for whole tensors.
+
+All ranks' generators are in the same state. For a stretch of the forward pass in which only shards are drawn
+for, each rank seeds its generator differently, and afterwards puts the common state back. A stretch lies
+between two events: modules being entered or left.
+"""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from tilewire.nn.layers.replicas import generators
+from tilewire.runtime import World
+
+
+class _Thread(threading.local):
+    common: tuple[object, torch.Generator, Tensor] | None = None
+
+
+_thread = _Thread()
+
+
+@torch.compiler.disable
+def fork(world: World) -> None:
+    """The seed is a common draw, so a checkpoint that restores the generators gets it again."""
+    if world.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return
+    seed, generator = int(torch.randint(1 << 62, (), device="cpu")), generators(world)[-1]
+    _thread.common = (_pass(), generator, generator.get_state())
+    generator.manual_seed(seed + world.rank)
+
+
+@torch.compiler.disable
+def join() -> None:
+    if _thread.common is not None:
+        (forked_in, generator, state), _thread.common = _thread.common, None
+        if forked_in == _pass():  # otherwise a checkpoint has stopped early, and has restored the state
+            generator.set_state(state)
+
+
+def _pass() -> object:
+    node = torch._C._current_autograd_node()
+    return node and node._sequence_nr()
