@@ -19,6 +19,7 @@ MODULES = {
     "iris.ccl": tw.iris.ccl,
     "iris.ops": tw.iris.ops,
     "iris.hip": tw.iris.hip,
+    "iris.device.utils": tw.iris.device.utils,
 }
 OPENING = """\
 # API reference
@@ -28,7 +29,18 @@ This page is made from the docstrings by `python docs/make_api.py`. It assumes `
 in the same order. A function marked "in a kernel" can be called only from a `@triton.jit` function.
 """
 
-_NOT_MADE_BY_USERS = (tw.World, tw.Work, tw.Graph, tw.Timing, tw.iris.Context, BaseException, dict, int)
+_NOT_MADE_BY_USERS = (
+    tw.World,
+    tw.Work,
+    tw.Graph,
+    tw.Timing,
+    tw.iris.Context,
+    tw.iris.DeviceTracing,
+    tw.iris.Tracing,
+    BaseException,
+    dict,
+    int,
+)
 _HOOKS = ("extra_repr", "type")  # torch's and Triton's own
 _FIELD = re.compile(r"^    (\w+(?:, \w+)*): ", re.MULTILINE)  # under a heading such as "Args:"
 

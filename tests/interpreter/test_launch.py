@@ -1,7 +1,9 @@
 """Plain launches: arguments, control flow and what activation leaves behind."""
 
+import linecache
 import subprocess
 import sys
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -173,3 +175,43 @@ def test_the_compiler_is_imported_before_anything_is_patched():
     """It notes `tl.static_assert` on import. Noting ours, it would later compile every assertion away."""
     program = "import sys, tilewire.interpreter; print('triton.compiler.code_generator' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
+@triton.jit
+def assuming(out):
+    tl.assume(tl.program_id(0) >= 0)
+    tl.assume(tl.program_id(0) > 1)
+    tl.store(out + tl.program_id(0), 1.0)
+
+
+def assume_wrongly(world):
+    out = world.zeros(3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assuming[(3,)](out)
+        assuming[(3,)](out)
+    assert out.tolist() == [1, 1, 1]
+    return [linecache.getline(warning.filename, warning.lineno).strip() for warning in caught]
+
+
+def test_a_false_assumption_is_reported_once_for_all_ranks(ranks):
+    assert sorted(ranks(2).run(assume_wrongly)) == [[], ["tl.assume(tl.program_id(0) > 1)"]]
+
+
+FIRST = tl.constexpr(3)
+
+
+@triton.jit
+def count_from_a_constant(out):
+    i = tl.arange(0, 4)
+    tl.store(out + i[:, None], (FIRST * 2 + i)[:, None], mask=(FIRST > i)[:, None])  # noqa: SIM300
+
+
+def count_on_a_rank(world):
+    out = world.zeros(4)
+    count_from_a_constant[(1,)](out)
+    return out.tolist()
+
+
+def test_a_constant_and_a_block_make_a_block(ranks):
+    assert ranks(2).run(count_on_a_rank)[0] == [6, 7, 8, 0]

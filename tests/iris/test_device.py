@@ -130,15 +130,22 @@ def test_accesses_are_128_bits_and_atomics_are_system_wide(methods, me, peer):
 
 
 @triton.jit
-def traced(context):
-    iris.Context.initialize(context, 0, 1, tracing=True)
+def peek(word, bases, MODIFIER: tl.constexpr, VOLATILE: tl.constexpr):
+    tl.store(word + 1, iris.load(word, 0, 1, bases, cache_modifier=MODIFIER, volatile=VOLATILE))
 
 
 @pytest.mark.cpu
-def test_tracing_in_a_kernel_names_our_spans():
-    with pytest.raises(triton.CompilationError) as raised:
-        assemble(traced, torch.zeros(4, dtype=torch.int64))
-    assert "tw.span_begin" in f"{raised.value} {raised.value.__cause__}"
+@pytest.mark.parametrize(
+    ("modifier", "volatile", "load"),
+    [
+        (".cv", True, "ld.volatile.global.b32"),
+        (".ca", True, "ld.volatile.global.b32"),
+        (".cg", False, "ld.global.cg.b32"),
+    ],
+)
+def test_a_volatile_load_drops_its_cache_modifier(modifier, volatile, load):
+    ptx = assemble(peek, torch.zeros(2), torch.zeros(2, dtype=torch.int64), modifier, volatile)
+    assert load in accesses(ptx, "ld")
 
 
 @triton.jit

@@ -21,11 +21,16 @@ def use_factories(world):
         (ctx.arange(4, device=ctx.gpu_id), torch.arange(4)),
         (ctx.arange(2, 0, -0.5), torch.tensor([2, 1.5, 1, 0.5])),
         (ctx.linspace(0, 2j, 3), torch.tensor([0, 1j, 2j])),
+        *((ctx.linspace(0, 2, steps), torch.arange(3.0)) for steps in ((3,), [3], ((3,),))),
+        (ctx.empty(3, 3, memory_format=torch.channels_last).zero_(), torch.zeros(3, 3)),
+        (ctx.zeros(2, device=f"cuda:{world.rank}"), torch.zeros(2)),
         (ctx.randint(7, 8, (3,)), torch.tensor([7, 7, 7])),
         (ctx.zeros_like(images), torch.zeros_like(images, device="cpu")),
         (ctx.as_symmetric(images.contiguous()), torch.ones(2, 3, 4, 5)),
     ]:
-        assert ctx.is_symmetric(got)
+        assert (
+            ctx.is_symmetric(got) and ctx.heap.on_symmetric_heap(got) and ctx.heap.allocator.owns_tensor(got)
+        )
         torch.testing.assert_close(got.cpu(), wanted, check_stride=True)
     assert (
         2 <= ctx.uniform((99,), 2, 3).min() < 2.5 and 0.5 < ctx.rand(99).max() < 1 and ctx.randn(99).min() < 0
@@ -58,7 +63,7 @@ def use_factories(world):
         (TypeError, lambda: iris.iris(world=ctx)),
         (TypeError, lambda: ctx.ccl.all_gather(None, out[None])),
         (MemoryError, lambda: ctx.empty(ctx.heap_size + 1, dtype=torch.uint8)),
-        (NotImplementedError, lambda: ctx.tracing.enable()),
+        (ValueError, lambda: ctx.tracing.enable(0)),
     ]:
         with pytest.raises(error):
             call()
@@ -174,6 +179,8 @@ def test_the_logger_follows_its_level(caplog):
             ImportError,
             "iris.Context",
         ),
+        (lambda: importlib.import_module("tilewire.iris.gluon"), ImportError, "iris.Context"),
+        (lambda: iris.gluon, NotImplementedError, "iris.Context"),
         (lambda: iris.ccl.Config(use_gluon=True), NotImplementedError, "tw.all_gather"),
         (lambda: iris.hip.malloc_fine_grained, AttributeError, "ctx.empty"),
     ],

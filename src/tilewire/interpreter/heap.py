@@ -33,8 +33,9 @@ class Heap(HeapMap):
         shadow: mmap.mmap | None = None,
         shadow_fd: int | None = None,
         on_fault: Callable[[RaceError], object] = lambda error: None,
+        shared_fd: int | None = None,
     ) -> None:
-        super().__init__(rank, heaps, peers, abort_flag, on_fault)
+        super().__init__(rank, heaps, peers, abort_flag, on_fault, shared_fd)
         self._checker: Checker | None = None
         if check is not None:
             if shadow is None or shadow_fd is None:

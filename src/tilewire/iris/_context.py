@@ -15,10 +15,10 @@ from tilewire.iris._device_context import TRACING_WORDS
 from tilewire.iris._environment import get_device_id_for_rank, is_simulation_env
 from tilewire.iris._factories import Factories
 from tilewire.iris._heap import Heap
-from tilewire.iris._left_out import Tracing
 from tilewire.iris._lifetime import Worlds, open_world
 from tilewire.iris._logging import logger
 from tilewire.iris._namespaces import Collectives, FusedGemms
+from tilewire.iris._tracing import Tracing
 from tilewire.runtime import DEFAULT_HEAP_SIZE, World, one_of, require_world, whole_number
 
 
@@ -31,7 +31,6 @@ class Iris(Factories):
     """
 
     comm = None
-    tracing = Tracing()
 
     def __init__(
         self,
@@ -58,6 +57,7 @@ class Iris(Factories):
             worlds.keep_open_for(torch.tensor(words, dtype=torch.int64, device=world.device))
             for words in (self.heap.bases, [world.rank, world.size, *self.heap.bases, *[0] * TRACING_WORDS])
         )
+        self.tracing = Tracing(world, self._device_context[-TRACING_WORDS:])
 
     @property
     def ccl(self) -> Collectives:
@@ -94,7 +94,7 @@ class Iris(Factories):
         return self.heap_bases
 
     def get_device_context(self) -> torch.Tensor:
-        """The (W + 19,) int64 tensor that `Context.initialize` takes: the rank, W, the bases and zeros."""
+        """The (W + 19,) int64 tensor that `Context.initialize` takes: the rank, W, the bases and more."""
         return self._device_context
 
     def barrier(self, stream: Any = None, group: Any = None) -> None:

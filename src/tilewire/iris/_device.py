@@ -33,6 +33,12 @@ def _or_system(scope: str | None) -> str:
     return scope or "sys"
 
 
+@triton.constexpr_function
+def _unless_volatile(cache_modifier: str | None, volatile: bool) -> str:
+    """ptxas refuses the two together, and a volatile load is not served from a cache anyway."""
+    return "" if volatile else cache_modifier or ""
+
+
 @triton.jit
 def load(
     pointer,
@@ -47,7 +53,8 @@ def load(
 ):
     """What `from_rank` holds at `pointer`, in the shape of `pointer`. The caller is `to_rank`."""
     source = _translate(pointer, to_rank, from_rank, heap_bases)
-    return tl.load(source, mask=mask, other=other, cache_modifier=cache_modifier, volatile=volatile)
+    MODIFIER: tl.constexpr = _unless_volatile(cache_modifier, volatile)
+    return tl.load(source, mask=mask, other=other, cache_modifier=MODIFIER, volatile=volatile)
 
 
 @triton.jit

@@ -4,40 +4,44 @@ import triton
 import triton.language as tl
 
 from tilewire.iris import _device as device
-from tilewire.iris._left_out import explain
+from tilewire.iris._aggregates import aggregate, as_field
+from tilewire.iris._events import DeviceTracing
+from tilewire.iris._tile_collectives import TileCollectives
 from tilewire.language.target import python_builtin
 
-# The tensor that `get_device_context` gives: the rank, the rank count, each heap's base, then zeros.
+# The tensor that `get_device_context` gives: the rank, the rank count, each heap's base, whether tracing
+# is on, the address of its table, then zeros.
 BASES_AT = tl.constexpr(2)
 TRACING_WORDS = 17
 
-_NO_TRACING = tl.constexpr(explain("tracing"))
 
-
-@tl.core._aggregate
-class Context:
+@aggregate
+class Context(TileCollectives):
     """Made in a kernel by `Context.initialize`. Its methods take only the peer's rank.
 
-    The fields are `rank`, `world_size`, `heap_bases` (a pointer to W addresses) and `tracing` (False).
+    The fields are `rank`, `world_size`, `heap_bases` (a pointer to W addresses) and `tracing`.
     """
 
     rank: tl.constexpr | tl.tensor
     world_size: tl.constexpr | tl.tensor
     heap_bases: tl.tensor
-    tracing: tl.constexpr
+    tracing: DeviceTracing
 
     @python_builtin
-    def __init__(self, rank, world_size, heap_bases):
-        self.rank = rank if isinstance(rank, tl.tensor) else tl.constexpr(rank)
-        self.world_size = world_size if isinstance(world_size, tl.tensor) else tl.constexpr(world_size)
-        self.heap_bases, self.tracing = heap_bases, tl.constexpr(False)
+    def __init__(self, rank, world_size, heap_bases, tracing):
+        self.rank, self.world_size = as_field(rank), as_field(world_size)
+        self.heap_bases, self.tracing = heap_bases, tracing
 
     @staticmethod
     @triton.jit
     def initialize(context_tensor, rank, world_size, tracing=False):
         """The context of `rank`, from `get_device_context()`. Both numbers may be run-time values."""
-        tl.static_assert(not tracing, _NO_TRACING)
-        return Context(rank, world_size, context_tensor + BASES_AT)
+        heap_bases = context_tensor + BASES_AT
+        if tracing:
+            table = tl.load(heap_bases + tl.load(context_tensor + 1) + 1).to(tl.pointer_type(tl.uint64))
+        else:
+            table = context_tensor  # never read
+        return Context(rank, world_size, heap_bases, DeviceTracing(tracing, table))
 
     @triton.jit
     def load(self, pointer, from_rank, mask=None, other=None, cache_modifier=None, volatile=False, hint=None):

@@ -7,6 +7,8 @@ import torch
 from tilewire.iris._heap import Heap
 from tilewire.runtime import World
 
+_DIMENSIONS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
 
 def _shape(size: Any) -> tuple[int, ...]:
     while isinstance(size, tuple | list) and len(size) == 1:
@@ -63,6 +65,8 @@ class Factories:
     ) -> torch.Tensor:
         """A symmetric tensor of shape `size` whose values are not set."""
         common = (out, dtype, layout, device, requires_grad)
+        if _DIMENSIONS.get(memory_format, len(_shape(size))) != len(_shape(size)):
+            memory_format = torch.contiguous_format  # as in Iris, where torch would refuse
         return self._make("empty", (_shape(size),), *common, memory_format=memory_format)
 
     def full(
@@ -163,7 +167,7 @@ class Factories:
         self,
         start: Any,
         end: Any,
-        steps: int,
+        steps: Any,
         out: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
         layout: torch.layout = torch.strided,
@@ -172,7 +176,7 @@ class Factories:
     ) -> torch.Tensor:
         """A symmetric (steps,) vector, evenly spaced from `start` to `end`; complex if either is."""
         ends = [bound.item() if isinstance(bound, torch.Tensor) else bound for bound in (start, end)]
-        return self._make("linspace", (*ends, steps), out, dtype, layout, device, requires_grad)
+        return self._make("linspace", (*ends, *_shape(steps)), out, dtype, layout, device, requires_grad)
 
     def uniform(
         self, size: Any, low: float = 0.0, high: float = 1.0, dtype: torch.dtype = torch.float32
@@ -193,8 +197,10 @@ class Factories:
         requires_grad: bool,
         **options: Any,
     ) -> torch.Tensor:
-        own, gpu = self.world.device, self.gpu_id
-        if device is not None and str(device) not in ("cuda", f"cuda:{gpu}", str(gpu), str(own)):
+        own = self.world.device
+        # A program that expects a card for each rank names the rank's, also where ranks share one.
+        cards = [name for card in (self.gpu_id, self.world.rank) for name in (f"cuda:{card}", str(card))]
+        if device is not None and str(device) not in ("cuda", str(own), *cards):
             raise RuntimeError(f"{name}: the heap is on {own}; got device={device!r}, use None or 'cuda'")
         if layout != torch.strided:
             raise ValueError(f"{name}: layout must be torch.strided; got {layout}")

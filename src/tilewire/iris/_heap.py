@@ -37,6 +37,13 @@ class Heap:
         """Whether `tensor`, of any shape, lies on this rank's heap. An empty one always does."""
         return tensor.numel() == 0 or 0 <= tensor.data_ptr() - self._start < self._nbytes
 
+    on_symmetric_heap = owns_tensor = is_symmetric
+
+    @property
+    def allocator(self) -> "Heap":
+        """The heap is its own allocator."""
+        return self
+
     def _make(self, factory: str, *args: Any, **options: Any) -> torch.Tensor:
         try:
             return self._worlds.keep_open_for(getattr(self._worlds.world, factory)(*args, **options))

@@ -18,6 +18,7 @@ __all__ = [
     "FusedWorkspace",
     "all_gather_matmul",
     "all_gather_matmul_hbm_buffer",
+    "all_gather_matmul_hbm_buffer_preamble",
     "all_gather_matmul_preamble",
     "matmul_all_gather",
     "matmul_all_reduce",
@@ -149,7 +150,7 @@ def all_gather_matmul_hbm_buffer(
 ) -> FusedWorkspace:
     """`all_gather_matmul`: (M, K/W) and (K, N) give (M, N). The further tuning arguments have no effect."""
     if trace:
-        refuse("tracing")
+        refuse("trace=True")
     return all_gather_matmul(ctx, output_tensor, A_sharded, B, bias, async_op, config, workspace)
 
 
@@ -183,6 +184,18 @@ def all_gather_matmul_preamble(
 ) -> FusedWorkspace:
     """The workspace for `A_sharded` (M, K/W) and `B` (K, N). No call needs one."""
     return _describe("all_gather_matmul", ctx, A_sharded, B, None, k_shards=ctx.world.size)
+
+
+def all_gather_matmul_hbm_buffer_preamble(
+    ctx: HasWorlds,
+    A_sharded: torch.Tensor,
+    B: torch.Tensor,
+    config: FusedConfig | None = None,
+    k_per_flag: int | None = None,
+    staged_a_layout: str = "k_contiguous",
+) -> FusedWorkspace:
+    """`all_gather_matmul_preamble`. The further tuning arguments have no effect."""
+    return all_gather_matmul_preamble(ctx, A_sharded, B, config)
 
 
 def _describe(

@@ -35,7 +35,7 @@ class Traffic:
 class HeapMap:
     """One rank's view of a world. `heaps` holds every rank's heap as this process maps it.
 
-    `on_fault` is told of each `RaceError` before it is raised.
+    `on_fault` is told of each `RaceError` before it is raised. `shared_fd` is any file that all ranks share.
     """
 
     def __init__(
@@ -45,11 +45,13 @@ class HeapMap:
         peers: torch.Tensor,
         abort_flag: Array,
         on_fault: Callable[[RaceError], object],
+        shared_fd: int | None = None,
     ) -> None:
         self.rank, self.ranks = rank, len(heaps)
         self.bases = [heap.data_ptr() for heap in heaps]
         self.nbytes = heaps[rank].numel()
         self.table, self.abort_flag = peers.data_ptr(), abort_flag
+        self.shared_fd = shared_fd
         self.meters: list[Traffic] = []
         self._words, self._on_fault = peers.numpy(), on_fault
         self.has_remote_atomics = bool(self._words[layout.HAS_ATOMICS.value])

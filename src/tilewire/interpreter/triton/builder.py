@@ -17,6 +17,7 @@ from tilewire.interpreter.core.modes import LOAD, STORE, Mode
 from tilewire.interpreter.core.raw import Array
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.interpreter.core.work import Watch
+from tilewire.interpreter.triton.assumptions import report_false_assumption
 from tilewire.interpreter.triton.lanes import Lanes
 from tilewire.interpreter.triton.numbers import convert, numpy_type, saturate, widen
 from tilewire.interpreter.triton.pointers import mixed, provenance_of, retyped
@@ -120,6 +121,10 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
 
     def new_block(self) -> None:
         raise ValueError("cpu mode cannot run tl.map_elementwise; call the function on whole blocks")
+
+    def create_assume(self, condition: Handle) -> None:
+        if not condition.data.all():
+            report_false_assumption()
 
     def create_barrier(self, *_: Any) -> None:
         """A program is one thread here."""

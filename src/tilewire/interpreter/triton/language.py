@@ -26,6 +26,7 @@ from tilewire.interpreter.triton.rewrite import rewrite
 semantic = TritonSemantic(Builder())
 semantic.scalar_constant = fast_paths.constants(semantic.scalar_constant)
 _GUARD = tl.load.__code__  # the wrapper that makes sure that a builtin is given `_semantic`
+_OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
 
 
 def _variable(value: Any) -> Any:
@@ -150,6 +151,16 @@ def _in_fp32(fold: Callable[..., Any]) -> Callable[..., Any]:
     return folded
 
 
+def _yielding_to_tensors(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an operator of `tl.constexpr`, which would call its result a constant whatever the operand."""
+
+    def apply(constant: tl.constexpr, other: Any) -> Any:
+        result = operator(constant, other)
+        return result.value if isinstance(other, tl.tensor) else result
+
+    return apply
+
+
 def _truth(value: tl.tensor) -> bool:
     # Triton's own code asks `if mask:` of blocks, to tell them from None.
     return value.handle.data.size > 1 or bool(widen(value.handle).data.item())
@@ -166,6 +177,8 @@ def _define(patches: Patches) -> None:
         patches.wrap(tl, name, _in_fp32)
         patches.wrap(tl.core, name, _in_fp32)
         patches.set_attr(tl.tensor, name, lambda *args, _name=name, **kw: getattr(tl, _name)(*args, **kw))
+    for name in map("__{}__".format, _OPERATORS.split()):
+        patches.set_attr(tl.constexpr, name, _yielding_to_tensors(getattr(tl.constexpr, name)))
     patches.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
     patches.set_attr(tl.tensor, "__bool__", _truth)
     patches.set_attr(tl.tensor, "__str__", lambda value: str(widen(value.handle).data))

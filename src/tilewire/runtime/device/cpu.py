@@ -57,6 +57,7 @@ class CpuDevice(Device):
             shadow=self._shadow.buffer if self._shadow else None,
             shadow_fd=self._shadow.fd if self._shadow else None,
             on_fault=control.fail,
+            shared_fd=control.shm.memory.fd,
         )
         self.allocated(0, regions.packets, "tilewire's flags")
         self.allocated(regions.packets, regions.workspace - regions.packets, "tilewire's LL buffers")

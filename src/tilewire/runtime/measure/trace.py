@@ -23,9 +23,7 @@ from tilewire.runtime.settings import whole_number
 
 FORMAT_VERSION = 1
 
-_SPAN = np.dtype(
-    [("start", "i8"), ("end", "i8"), ("program_and_kind", "i8"), ("tile", "i8"), ("name", "S16")]
-)
+SPAN = np.dtype([("start", "i8"), ("end", "i8"), ("program_and_kind", "i8"), ("tile", "i8"), ("name", "S16")])
 _KINDS = ("compute", "comm", "wait")
 
 
@@ -36,10 +34,17 @@ def tilewire_local_read_clock(now, peers):
 
 
 @dataclass
-class _Recording:
-    spans: np.ndarray
+class Recording:
+    spans: np.ndarray  # of SPAN; any further fields become the events' arguments
     dropped: int
     origin: int  # this rank's clock as all ranks left a barrier
+
+
+def read_clock_together(world: Group) -> int:
+    """This rank's clock as all ranks leave a barrier. Collective."""
+    now = torch.zeros(1, dtype=torch.int64, device=world.device)
+    world._launch_uncounted(tilewire_local_read_clock, now, world._launcher.table)
+    return int(now)
 
 
 @contextmanager
@@ -51,10 +56,9 @@ def record_trace(world: Group, path: str | os.PathLike[str], capacity: int) -> I
     if not target.parent.is_dir() or target.is_dir():
         raise ValueError(f"cannot write a trace to {str(target)!r}: give a file in a folder that exists")
     buffer = torch.zeros(capacity, layout.SPAN_WORDS.value, dtype=torch.int64, device=world.device)
-    origin = torch.zeros(1, dtype=torch.int64, device=world.device)
     world._sync_and_gather("barrier()", None)
     table[layout.TRACE_END.value], table[layout.SPANS.value] = buffer.data_ptr() + buffer.nbytes, -capacity
-    world._launch_uncounted(tilewire_local_read_clock, origin, table)
+    origin = read_clock_together(world)
     launcher.peers = table.view(torch.uint64)
     try:
         yield
@@ -63,18 +67,18 @@ def record_trace(world: Group, path: str | os.PathLike[str], capacity: int) -> I
         launcher.device.synchronize()
         begun = capacity + int(table[layout.SPANS.value])
         table[layout.SPANS.value] = 0  # no room, for graphs that were captured meanwhile
-    spans = buffer[:begun].cpu().numpy().view(_SPAN).ravel()
-    own = _Recording(spans[spans["end"] != 0], max(0, begun - capacity), int(origin))
+    spans = buffer[:begun].cpu().numpy().view(SPAN).ravel()
+    own = Recording(spans[spans["end"] != 0], max(0, begun - capacity), origin)
     recordings = world._sync_and_gather("trace()", own)
     if dropped := sum(recording.dropped for recording in recordings):
         message = f"the trace's buffer was full, and {dropped} spans are missing; raise capacity={capacity}"
         warnings.warn(message, stacklevel=3)
     if world.rank == 0:
-        replace_text(target, json.dumps(_chrome_trace(world, recordings, dropped)))
+        replace_text(target, json.dumps(chrome_trace(world, recordings, dropped)))
     world._sync_and_gather("barrier()", None)
 
 
-def _chrome_trace(world: Group, recordings: list[_Recording], dropped: int) -> dict[str, Any]:
+def chrome_trace(world: Group, recordings: list[Recording], dropped: int) -> dict[str, Any]:
     hardware = world._launcher.hardware
     origins = [recording.origin for recording in recordings]
     one_host = world.mode == "cpu" and world._launcher.size == world.size
@@ -103,7 +107,8 @@ def _events(rank: int, spans: np.ndarray, origin: int) -> Iterator[dict[str, Any
     for lane in np.unique(spans["program_and_kind"]).tolist():
         label = f"program {lane // 4} {_KINDS[lane % 4]}"
         yield {"ph": "M", "name": "thread_name", "pid": rank, "tid": lane, "args": {"name": label}}
-    for start, end, lane, tile, name in np.sort(spans, order="start").tolist():
+    further = [name for name in spans.dtype.names or () if name not in (SPAN.names or ())]
+    for start, end, lane, tile, name, *details in np.sort(spans, order="start").tolist():
         yield {
             "ph": "X",
             "name": name.decode(errors="ignore"),
@@ -112,5 +117,5 @@ def _events(rank: int, spans: np.ndarray, origin: int) -> Iterator[dict[str, Any
             "tid": lane,
             "ts": (start - origin) / 1000,
             "dur": (end - start) / 1000,
-            "args": {"tile": tile} if tile >= 0 else {},
+            "args": ({"tile": tile} if tile >= 0 else {}) | dict(zip(further, details, strict=True)),
         }

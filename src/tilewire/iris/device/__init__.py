@@ -1,0 +1,5 @@
+"""Iris's helpers for kernels."""
+
+from tilewire.iris.device import utils
+
+__all__ = ["utils"]
