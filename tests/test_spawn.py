@@ -139,7 +139,7 @@ def test_a_closed_world_says_so_and_its_tensors_stay_valid(mode):
         ({"timeout": 0}, ValueError, "timeout must be a positive, finite number of seconds; got 0"),
         ({"args": torch.ones(2)}, TypeError, r"args must be a tuple of arguments, such as \(x,\)"),
         ({"heap_size": 1 << 60}, tw.TilewireError, "bytes of shared memory .*; lower heap_size"),
-        ({"fn": lambda world: 1}, TypeError, "define the function at the top level of a module"),
+        ({"args": [threading.Lock()]}, TypeError, r"cannot send <function environment .*'_thread.lock'"),
     ],
 )
 def test_bad_options_are_quoted(options, kind, message):
@@ -175,17 +175,12 @@ def test_a_misused_world_names_the_mistake_and_stays_usable(ranks):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    ("how", "advice"),
-    [("file", 'only under `if __name__ == "__main__":`'), ("prompt", "define it in a file")],
-)
-def test_a_script_that_ranks_cannot_import_is_told_why(tmp_path, how, advice):
+def test_a_script_without_a_guard_is_told_so(tmp_path):
     program = "import tilewire as tw\ndef main(world): pass\ntw.spawn(main, 1, mode='cpu')"
     (script := tmp_path / "unguarded.py").write_text(program)
-    words = [script] if how == "file" else ["-c", program]
-    done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 1
-    assert advice in done.stderr.splitlines()[-1]
+    assert 'only under `if __name__ == "__main__":`' in done.stderr.splitlines()[-1]
 
 
 def test_importing_tilewire_loads_neither_torch_nor_triton():

@@ -1,9 +1,11 @@
 """The `tilewire` command: argument parsing and printing only."""
 
 import argparse
+import difflib
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from tilewire import __version__
 from tilewire.errors import TilewireError
@@ -13,6 +15,7 @@ _COMMANDS = {
     "bench": "check and time an operation",
     "info": "show versions, devices and usable modes, and test peer access",
     "overlap": "show how kernels overlap in a profiler's file",
+    "run": "run a GPU script as it is: on NVIDIA, on one card or on a CPU",
     "tune": "measure an operation's algorithms, and keep the fastest",
 }
 
@@ -21,7 +24,23 @@ examples:
   tilewire info
   tilewire bench gemm-all-reduce -r 4
   tilewire overlap trace.json --html timeline.html
+  tilewire run --check script.py
   tilewire bench --help"""
+
+
+def _refuse(parser: argparse.ArgumentParser, unknown: list[str]) -> NoReturn:
+    """Name the nearest flag to each that `parser` does not have."""
+    flags = [
+        flag
+        for action in parser._actions
+        if action.help != argparse.SUPPRESS
+        for flag in action.option_strings
+    ]
+    by_name = {flag.lstrip("-").lower(): flag for flag in flags}
+    mistyped = [word.partition("=")[0].lstrip("-").lower() for word in unknown if word.startswith("-")]
+    nearest = [by_name[name] for word in mistyped for name in difflib.get_close_matches(word, by_name, n=1)]
+    hint = f"; did you mean {' and '.join(nearest)}?" if nearest else ""
+    parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:
             command = importlib.import_module(f"{__name__}.{name}")
             command.configure(subparser)
-    args = parser.parse_args(words)
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        _refuse(commands.choices[args.command], unknown)
     try:
         return int(command.run(args))
     except (TilewireError, ValueError, OSError) as error:

@@ -1,9 +1,11 @@
 """A world's symmetric heap, as the runtime hands it to the interpreter."""
 
 import mmap
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilewire.errors import RaceError
@@ -14,6 +16,7 @@ from tilewire.interpreter.checker.torch_ops import update_hooks
 from tilewire.interpreter.core.heap import HeapMap
 from tilewire.interpreter.core.raw import Array
 from tilewire.interpreter.core.scheduler import scheduler
+from tilewire.language import layout
 
 
 class Heap(HeapMap):
@@ -44,6 +47,8 @@ class Heap(HeapMap):
             self._checker = Checker(self, check, shadow, shadow_fd)
             scheduler.observers.append(self._checker)
         scheduler.heaps.append(self)
+        while _outside_worlds:  # its checker knows of no peers, and would take a wait for a deadlock
+            _outside_worlds.pop().close()
         update_hooks()
 
     @staticmethod
@@ -60,6 +65,14 @@ class Heap(HeapMap):
         if self._checker:
             self._checker.arrive(departures)
 
+    def host_clock(self) -> Any:
+        """What this host has waited for, for the `follow` of a rank that gets a message from it."""
+        return self._checker.host_clock() if self._checker else None
+
+    def follow(self, clock: Any) -> None:
+        if self._checker:
+            self._checker.follow(clock)
+
     def close(self) -> None:
         if self in scheduler.heaps:
             scheduler.heaps.remove(self)
@@ -67,3 +80,30 @@ class Heap(HeapMap):
             scheduler.observers.remove(self._checker)
             self._checker = None
             update_hooks()
+
+
+_outside_worlds: list[Heap] = []
+
+
+def check_outside_worlds(check: Check) -> None:
+    """Until a world opens, look for races among this process's own programs and streams."""
+    fd = os.memfd_create("tilewire")
+    os.ftruncate(fd, shadow_size(1))
+    memory = torch.zeros(layout.HEAP_ALIGNMENT.value, dtype=torch.uint8)
+    table = torch.zeros(layout.DISTANCES.value + 1, dtype=torch.int64)
+    heap = Heap(0, [memory], table, np.zeros(1, np.int64), check, mmap.mmap(fd, 0), fd)
+    vars(heap)["memory"] = memory  # so that no other tensor gets its addresses
+    _outside_worlds.append(heap)
+
+
+def checked_heaps() -> dict[int, Heap]:
+    """Those of the open worlds that have a checker, by a number that all ranks of a world agree on."""
+    return {
+        os.fstat(heap.shared_fd).st_ino: heap
+        for heap in scheduler.heaps
+        if isinstance(heap, Heap) and heap._checker and heap.shared_fd is not None
+    }
+
+
+def is_symmetric(tensor: torch.Tensor) -> bool:
+    return any(heap.holds(tensor.data_ptr()) for heap in scheduler.heaps)

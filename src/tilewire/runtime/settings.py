@@ -49,6 +49,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: int | None = None)
 
 def resolve_mode(mode: str) -> str:
     one_of("mode", mode, ("auto", *MODES))
+    mode = os.environ.get("TILEWIRE_RUN_MODE", mode)  # `tilewire run` overrules its script
     gpus = torch.cuda.device_count()
     if mode == "auto":
         mode = "gpu" if gpus else "cpu"

@@ -121,6 +121,12 @@ class Checker:
         if all(nothing_queued for _, nothing_queued in departures):
             self._shadow.forget_before(self._host)
 
+    def host_clock(self) -> Clock:
+        return self._host
+
+    def follow(self, clock: Clock) -> None:
+        self._host = join(self._host, clock)
+
     def idle(self, paused: Sequence[Waiter], unstarted: int, was_busy: bool) -> None:
         if self.heap.has_faulted:  # a deadlock would only hide the cause
             return

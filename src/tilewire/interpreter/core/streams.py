@@ -1,8 +1,8 @@
-"""Streams, events and copies, with the part of `torch.cuda`'s interface that the runtime needs."""
+"""Streams, events and copies, with the interface of `torch.cuda`'s."""
 
 import threading
+import time
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,41 @@ def _finish(works: list[Work]) -> None:
                 scheduler.finish(works)
 
 
-@dataclass(frozen=True)
 class Event:
-    """A point in a stream, from `Stream.record_event`."""
+    """A point in a stream. Its time is when the interpreter gets there."""
 
-    _after: tuple[Work, ...] = ()
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        self._after: tuple[Work, ...] = ()
+        self._is_timed, self._times = enable_timing, list[float]()
+
+    def record(self, stream: "Stream | None" = None) -> None:
+        stream = stream or current_stream()
+        if self._is_timed:
+            self._times = times = []
+            stream.submit(Work("an event", lambda: times.append(time.perf_counter()), []))
+        self._after = tuple(stream._after)
+
+    def wait(self, stream: "Stream | None" = None) -> None:
+        (stream or current_stream()).wait_event(self)
 
     def synchronize(self) -> None:
         _finish(list(self._after))
         for observer in scheduler.observers:
             observer.synchronized(self._after)
+
+    def query(self) -> bool:
+        """Work runs only while the host waits, so asking waits."""
+        self.synchronize()
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """In milliseconds."""
+        _finish([*self._after, *end_event._after])
+        if not (self._times and end_event._times):
+            raise ValueError("both events must be made with enable_timing=True, and recorded")
+        return (end_event._times[0] - self._times[0]) * 1e3
 
 
 class Stream:
@@ -42,7 +67,7 @@ class Stream:
     The host waits for each piece of work on the default stream, as it does for torch's CPU operations.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: object = None, priority: int = 0) -> None:
         self._after: list[Work] = []  # what the next piece of work must follow
 
     def __enter__(self) -> "Stream":
@@ -56,8 +81,10 @@ class Stream:
             _in_order.__exit__()
         _entered.set(_entered.get()[:-1])
 
-    def record_event(self) -> Event:
-        return Event(tuple(self._after))
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
 
     def wait_event(self, event: Event) -> None:
         self._after = list(dict.fromkeys([*self._after, *event._after]))
@@ -69,6 +96,9 @@ class Stream:
 
     def synchronize(self) -> None:
         self.record_event().synchronize()
+
+    def query(self) -> bool:
+        return self.record_event().query()
 
     def submit(self, work: Work) -> None:
         with _host:
@@ -125,6 +155,17 @@ _entered: ContextVar[tuple[Stream, ...]] = ContextVar("streams", default=(_defau
 
 def current_stream() -> Stream:
     return _entered.get()[-1]
+
+
+def default_stream() -> Stream:
+    return _default
+
+
+def set_stream(stream: Stream) -> None:
+    """Make `stream` current, in place of the one that was entered last."""
+    if len(_entered.get()) > 1:
+        current_stream().__exit__()
+    stream.__enter__()
 
 
 def synchronize() -> None:

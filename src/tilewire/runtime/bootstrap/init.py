@@ -47,9 +47,11 @@ def init(
     is none, all of the launcher's ranks. Only the group's store is used: no collective runs on it. The other
     options are those of `tw.spawn`. The ranks may lie on several machines, with as many on each.
     """
-    if mode == "split":
+    if (
+        mode == "split"
+        or (settings := make_settings(mode, link, heap_size, workspace_size, timeout, check)).mode == "split"
+    ):
         raise ValueError("tw.init cannot use mode='split', whose ranks are threads; start them with tw.spawn")
-    settings = make_settings(mode, link, heap_size, workspace_size, timeout, check)
     store, rank, size = _find_store(group)
     if settings.mode == "gpu" and torch.cuda.current_device() == 0:  # otherwise the caller has chosen
         local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else rank))

@@ -4,10 +4,9 @@ import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any, Self, TypeVar
 
@@ -15,7 +14,8 @@ import torch
 
 from tilewire import interpreter
 from tilewire.errors import RankFailure
-from tilewire.runtime.bootstrap import worker
+from tilewire.runtime.bootstrap import jobs, worker
+from tilewire.runtime.bootstrap.output import Output
 from tilewire.runtime.control.shm_store import create_shm_store, has_started, name_ranks
 from tilewire.runtime.settings import (
     DEFAULT_HEAP_SIZE,
@@ -59,6 +59,7 @@ class Ranks:
         self._processes: dict[int, Any] = {}  # by rank; in `split` mode they are all one
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tilewire.ops", "tilewire.runtime.bootstrap.forkserver"])
+        self._output = Output()
         everyone = range(self.size)
         try:
             for ranks in [list(everyone)] if settings.mode == "split" else [[rank] for rank in everyone]:
@@ -67,7 +68,7 @@ class Ranks:
                     self._connections[rank], theirs[rank] = context.Pipe()
                 assignment = worker.Assignment(settings, self.size, self._shm.path, theirs, dict(os.environ))
                 process = context.Process(
-                    target=worker.serve, args=(assignment, _Inherited(1), _Inherited(2))
+                    target=worker.serve, args=(assignment, *map(_Inherited, self._output.fds))
                 )
                 process.start()
                 self._processes.update(dict.fromkeys(ranks, process))
@@ -83,7 +84,7 @@ class Ranks:
 
     def run(self, fn: Callable[..., _T], *args: Any) -> list[_T]:
         """`fn(world, *args)` on every rank."""
-        job = _pickle_job(fn, args)
+        job = jobs.pack(fn, args)
         try:
             self._send(job)
             return self._collect()
@@ -97,7 +98,7 @@ class Ranks:
             self._send(b"")
             running = {process.sentinel: process for process in self._processes.values()}
             while running:
-                for sentinel in wait(list(running)):
+                for sentinel in self._output.wait(running):
                     running.pop(sentinel).join()
             for rank, process in self._processes.items():
                 if isinstance(raised := _receive(self._connections[rank]), worker.Raised):
@@ -129,7 +130,9 @@ class Ranks:
         while pending and (deadline is None or time.monotonic() < deadline):
             # A rank's own children can hold its pipe open, so watch the process as well.
             sentinels = {self._processes[rank].sentinel for rank in pending}
-            ready = wait([*pending.values(), *sentinels], deadline and deadline - time.monotonic())
+            ready = self._output.wait(
+                [*pending.values(), *sentinels], deadline and deadline - time.monotonic()
+            )
             for rank in [r for r in pending if pending[r] in ready or self._processes[r].sentinel in ready]:
                 message = _receive(pending.pop(rank))
                 if isinstance(message, bytes):
@@ -171,22 +174,7 @@ class Ranks:
             process.join()
         while self._connections:
             self._connections.popitem()[1].close()
-
-
-def _pickle_job(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:
-    if not callable(fn):
-        raise TypeError(f"fn must be a function that takes the world; got {fn!r}")
-    if getattr(fn, "__module__", None) == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
-        raise TypeError(
-            f"the ranks cannot import {fn!r}; define it in a file, and not in a notebook or a prompt"
-        )
-    try:
-        return pickle.dumps((fn, args))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise TypeError(
-            f"cannot send {fn!r} and its arguments to the ranks ({error}); define the function at the top "
-            "level of a module, and pass arguments that can be pickled"
-        ) from None
+        self._output.close()
 
 
 def _receive(connection: Connection) -> bytes | worker.Raised | None:
@@ -218,8 +206,9 @@ def spawn(
 ) -> list[_T]:
     """Run `fn(world, *args)` on `ranks` ranks of this machine, and return their results in rank order.
 
-    `fn` must be importable, and a script must guard its call with `if __name__ == "__main__"`. Tensors in
-    the results come back on the CPU. The first rank's error is raised here, with its type and traceback.
+    `fn` may come from a module, a script or a notebook, and may be a closure. A script must guard its call
+    with `if __name__ == "__main__"`. Tensors in the results come back on the CPU.
+    The first rank's error is raised here, with its type and traceback.
     It returns once the ranks have exited, and so after their threads that are not daemons. Each rank starts
     with random seeds of its own.
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from tilewire.errors import RankFailure
+from tilewire.runtime.bootstrap import jobs
 from tilewire.runtime.control.node import CLOSE
 from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.control.shm_store import NO_TIMEOUT, ShmStore
@@ -79,7 +80,7 @@ class _Pickler(pickle.Pickler):
         # A tensor must outlive its rank, and a view must not bring a whole heap along.
         if type(value) is torch.Tensor:
             return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        return NotImplemented
+        return jobs.reduce_received_class(value) if isinstance(value, type) else NotImplemented
 
 
 def dumps(value: Any) -> bytes:
@@ -99,6 +100,9 @@ def _pickle_result(result: Any) -> bytes:
 def serve(assignment: Assignment, stdout: Any, stderr: Any) -> None:
     for inherited, fd in ((stdout, 1), (stderr, 2)):
         os.dup2(inherited, fd)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # so that lines show at once, and ranks' lines do not mix
+            stream.reconfigure(line_buffering=True, write_through=False)
     os.environ.clear()
     os.environ.update(assignment.environment)
     # The parent takes Ctrl-C, and ends the ranks. Their own children would inherit SIG_IGN.
@@ -172,7 +176,7 @@ def _serve_rank(assignment: Assignment, rank: int, partition: Partition | None) 
         shm = ShmStore(SharedMemory.open(assignment.shm_path), rank, assignment.size)
         world = World(settings, shm, lambda fault: send(Raised.of(fault)), partition)
         while job := connection.recv_bytes():
-            fn, args = pickle.loads(job)
+            fn, args = jobs.unpack(job)
             result = fn(world, *args)
             if not world._launcher.closed:
                 world._sync_and_gather(CLOSE, None, timeout=NO_TIMEOUT)

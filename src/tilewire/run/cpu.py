@@ -1,0 +1,74 @@
+"""The stand-ins on a CPU: Triton's launches, and with them `torch.cuda`, GPU tensors and NCCL."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.testing
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tilewire import interpreter, iris
+from tilewire.run import cpu_cuda, cpu_nccl, cpu_tensors
+from tilewire.run.options import Options
+from tilewire.run.patching import wrap
+
+
+def install(options: Options) -> None:
+    cpu_tensors.install()
+    cpu_cuda.install()
+    cpu_nccl.install(Path(options.folder))
+    _stand_in_for_triton()
+    _stand_in_for_iris()
+    if options.check:
+        interpreter.check_outside_worlds(interpreter.Check())
+
+
+def _stand_in_for_triton() -> None:
+    interpreter.activate()
+    wrap(JITFunction, "run", _launch)
+    major, minor = cpu_cuda.CAPABILITY
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, 32),
+        get_current_device=cpu_cuda.current_device,
+        get_active_torch_device=lambda: torch.device("cpu"),
+        get_benchmarker=lambda: _do_bench,
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.testing.do_bench = _do_bench
+
+
+def _launch(launch: Callable[..., None], kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
+    """Programs read figures from a launch's compiled kernel. Here nothing is compiled."""
+    launch(kernel, *args, **kwargs)
+    metadata = SimpleNamespace(name=kernel.__name__, shared=0, num_warps=kwargs.get("num_warps", 4))
+    return SimpleNamespace(
+        name=kernel.__name__, n_regs=0, n_spills=0, asm=defaultdict(str), metadata=metadata
+    )
+
+
+def _do_bench(
+    fn: Callable[[], Any],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Any = None,
+    quantiles: list[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
+    """Triton's repeats for a time, so ranks would make different numbers of calls."""
+    return iris.do_bench(fn, n_warmup=0, n_repeat=3, quantiles=quantiles, return_mode=return_mode)
+
+
+def _stand_in_for_iris() -> None:
+    def start(init: Callable[..., None], ctx: iris.Iris, *args: Any, **kwargs: Any) -> None:
+        init(ctx, *args, **kwargs)
+        ctx.gpu_id = ctx.cur_rank
+        ctx.device = f"cuda:{ctx.gpu_id}"  # "cpu" would mean the host's memory
+        cpu_cuda.set_device(ctx.gpu_id)
+
+    wrap(iris.Iris, "__init__", start)
+    wrap(iris.hip, "count_devices", lambda _: cpu_cuda.device_count())
