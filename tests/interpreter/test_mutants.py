@@ -22,7 +22,7 @@ from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.interpreter.triton.emulator import Emulator
 from tilewire.language.target import install
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels, pytest.mark.slow]
 
 KERNELS = Path(_kernels.__file__).parent
 
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
     @property
     def is_handshake(self):
-        return any(function == "_handshake" for function, _, _ in self.calls)
+        return any(function.endswith("_handshake") for function, _, _ in self.calls)
 
     def __str__(self):
         path = " > ".join(f"{function}:{line}" for function, _, line in self.calls)

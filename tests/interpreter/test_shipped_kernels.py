@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 import tilewire as tw
-from tests import test_matmuls
+from tests import test_matmuls, test_split_k
 from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Workload
+from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops.matmul import matmul_all_reduce
 
@@ -29,15 +30,28 @@ def test_calls_back_to_back(ranks, operation, algorithm):
 
 def summing_in_place(world):
     """As on Hopper. An ordinary output stands for one that peers hold at another offset."""
+    forget_calls(world)
     with mock.patch.object(matmul_all_reduce, "_sums_in_place", return_value=True) as asked:
         back_to_back(world, "matmul_all_reduce", "two_shot")
         for symmetric in (False, True):
             test_matmuls.check(world, "matmul_all_reduce", "two_shot", (222, 32), 64, symmetric_out=symmetric)
+    forget_calls(world)
     return asked.call_count
 
 
 def test_a_product_that_is_summed_where_it_lies(ranks):
     assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(summing_in_place) == [4] * 3
+
+
+def splitting_k(world, operation, algorithm):
+    for _ in range(2):
+        test_split_k.split(world, operation, algorithm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operation, algorithm", test_matmuls.FUSED)
+def test_partial_sums_of_a_split_k_are_no_race(ranks, operation, algorithm):
+    ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(splitting_k, operation, algorithm)
 
 
 def mixed(world, seed):
@@ -50,6 +64,7 @@ def mixed(world, seed):
     return len(scheduler.observers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["device", "host"])
 def test_different_operations_back_to_back(ranks, link):
     check = tw.Check(remote_atomics=link == "device")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tilewire import __version__
+from tilewire._version import __version__
 from tilewire.errors import TilewireError
 
 # Each is a module here with `configure(parser)` and `run(args) -> int`. Only the one asked for is imported.

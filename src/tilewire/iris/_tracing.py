@@ -14,8 +14,7 @@ from tilewire.iris import hip
 from tilewire.iris._events import DETAILS, DETAILS_END
 from tilewire.iris._logging import logger
 from tilewire.language import layout
-from tilewire.runtime import World, whole_number
-from tilewire.runtime.measure.trace import SPAN, Recording, chrome_trace, read_clock_together
+from tilewire.runtime import SPAN, Recording, World, chrome_trace, read_clock_together, whole_number
 
 _DETAILS = np.dtype([(name, "i8") for name in DETAILS])
 

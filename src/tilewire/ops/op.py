@@ -106,7 +106,7 @@ class Traffic:
     link: Callable[[int], Fraction]  # sent to other ranks, on average
     memory: Callable[[int], float]  # read and written in one rank's memory
     staging: Callable[[int], float]  # more of that, where peers cannot read the input where it lies
-    barriers: int
+    barriers: int  # and one more for staging
     copies: Callable[[int], int] | None = None  # for each chunk, if copy engines carry it
     pcie_efficiency: float = 1
     mostly_reads: bool = False
@@ -130,6 +130,7 @@ class Placement(Enum):
 
     IN_TURN = auto()  # each kernel has them all
     ONE_KERNEL = auto()  # the programs that multiply also communicate
+    ONE_WAVE = auto()  # and wait for each other, so that all must be resident
     SHARED_SMS = auto()  # two kernels run on each SM, where programmatic dependent launch allows that
     SEPARATE_SMS = auto()
 
@@ -151,6 +152,7 @@ class Algorithm:
     deterministic: bool = True
     vendor_gemm: bool = False
     splits_k: bool = True
+    any_width: bool = True  # of tiles, and not only powers of two
 
 
 @dataclass(eq=False)

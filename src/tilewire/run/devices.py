@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from tilewire.run.patching import enter_on_every_thread, wrap
-from tilewire.runtime.memory.factories import Factories
+from tilewire.runtime import World
 
 # Where a device can be given by position.
 _POSITIONS = {torch.Tensor.to: 1, torch.Tensor.cuda: 1, torch._C._nn._parse_to: 0}
@@ -63,7 +63,7 @@ class Redirection(TorchFunctionMode):
         def make(original: Any, world: Any, name: str, args: Any, options: dict[str, Any], fill: Any) -> Any:
             return original(world, name, args, options | {"device": self.placed(options.get("device"))}, fill)
 
-        wrap(Factories, "_make", make)
+        wrap(World, "_make", make)
         # A default device is filled in below every other mode.
         wrap(DeviceContext, "__init__", lambda init, context, device: init(context, self.placed(device)))
         enter_on_every_thread(self)

@@ -1,16 +1,17 @@
 """Starting ranks, the symmetric heap, launching, faults and the timer. Other packages import from here."""
 
+from tilewire.runtime.benchmarking import do_bench
 from tilewire.runtime.bootstrap.init import connect_to_launcher, init, under_launcher
 from tilewire.runtime.bootstrap.spawn import Ranks, spawn
 from tilewire.runtime.cluster import Cluster
 from tilewire.runtime.device.base import COLD_CAPTURE, Hardware, Speeds
 from tilewire.runtime.device.cpu import INTERPRETER
 from tilewire.runtime.device.network import NetworkGroup, Transfer
-from tilewire.runtime.do_bench import do_bench
 from tilewire.runtime.launch.graph import Graph
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
 from tilewire.runtime.launch.plan import LaunchPlan, PlanBuilder, plan_launch
 from tilewire.runtime.measure.timer import Contender, Phases, Stopwatch, Timing, compare_times, time_once
+from tilewire.runtime.measure.trace import SPAN, Recording, chrome_trace, read_clock_together
 from tilewire.runtime.measure.tuning_cache import cache_path, save_winner
 from tilewire.runtime.regions import PACKETS_PER_PEER, aligned
 from tilewire.runtime.settings import (
@@ -32,6 +33,7 @@ __all__ = [
     "INTERPRETER",
     "NOT_SYMMETRIC",
     "PACKETS_PER_PEER",
+    "SPAN",
     "Cluster",
     "Contender",
     "Copy",
@@ -44,6 +46,7 @@ __all__ = [
     "Phases",
     "PlanBuilder",
     "Ranks",
+    "Recording",
     "Settings",
     "Speeds",
     "Step",
@@ -54,6 +57,7 @@ __all__ = [
     "World",
     "aligned",
     "cache_path",
+    "chrome_trace",
     "compare_times",
     "connect_to_launcher",
     "describe",
@@ -62,6 +66,7 @@ __all__ = [
     "make_settings",
     "one_of",
     "plan_launch",
+    "read_clock_together",
     "require_world",
     "resolve_mode",
     "save_winner",

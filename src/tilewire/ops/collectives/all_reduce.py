@@ -92,20 +92,20 @@ def _ring(plan: Plan, x: Tensor, out: Tensor, op: str) -> None:
     )
 
 
+def low_latency_constants(machine: Machine, warps: int) -> dict[str, Any]:
+    block = 2048 if machine.hardware.arch == "cpu" else 64 * warps
+    return {"RANKS": machine.size, "CAPACITY": PACKETS_PER_PEER, "BLOCK": block, "num_warps": warps}
+
+
 def _low_latency(plan: Plan, x: Tensor, out: Tensor, op: str) -> None:
-    block = 2048 if plan.hardware.arch == "cpu" else 64 * _LOW_LATENCY_WARPS
     constants = {
         "OP": reduction.kernel_op(op, x),
-        "RANKS": plan.size,
-        "CAPACITY": PACKETS_PER_PEER,
-        "BLOCK": block,
+        **low_latency_constants(plan, _LOW_LATENCY_WARPS),
+        "num_stages": 1,
     }
-    constants |= {"num_warps": _LOW_LATENCY_WARPS, "num_stages": 1}
-    programs, args = (
-        min(plan.config.comm_sms, cdiv(x.nbytes, 4 * block)),
-        (plan.dense(x), out, plan.packet_buffers()),
-    )
-    plan.call(Launch(tilewire_all_reduce_low_latency, programs, (*args, x.numel()), constants))
+    programs = min(plan.config.comm_sms, cdiv(x.nbytes, 4 * constants["BLOCK"]))
+    args = (plan.dense(x), out, plan.packet_buffers(), x.numel())
+    plan.call(Launch(tilewire_all_reduce_low_latency, programs, args, constants))
 
 
 def needs_small_message(problem: Problem, machine: Machine) -> str | None:
@@ -126,8 +126,8 @@ def _pipelined(plan: Plan, x: Tensor, out: Tensor, op: str) -> None:
 
 
 def _copies_in_chunk(ranks: int) -> int:
-    """Two ranks swap whole chunks, and more send a share of each to every rank."""
-    return 1 if ranks == 2 else ranks
+    """Two ranks swap whole chunks, and more send a share of each to every rank, and then its sum."""
+    return 1 if ranks <= 2 else 2 * (ranks - 1)
 
 
 def by_copy_engine(line: Pipeline, x: Tensor, out: Tensor) -> None:
@@ -192,8 +192,8 @@ LOW_LATENCY = Traffic(
     pcie_efficiency=0.5,
     leaves_at_once=True,
 )
-ONE_SHOT = Traffic(to_everyone, lambda ranks: ranks + 1, lambda ranks: 2, barriers=3, pcie_efficiency=0.7)
-TWO_SHOT, PIPELINED = _in_two_steps(barriers=5), _in_two_steps(barriers=4, copies=_copies_in_chunk)
+ONE_SHOT = Traffic(to_everyone, lambda ranks: ranks + 1, lambda ranks: 2, barriers=2, pcie_efficiency=0.7)
+TWO_SHOT, PIPELINED = _in_two_steps(barriers=3), _in_two_steps(barriers=4, copies=_copies_in_chunk)
 
 OP = register(
     Op(

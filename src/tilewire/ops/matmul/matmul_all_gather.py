@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewire.kernels.gemm.fused import tilewire_fused_gemm_scatter, tilewire_fused_gemm_specialized
+from tilewire.kernels.fused_gemm import tilewire_fused_gemm_scatter, tilewire_fused_gemm_specialized
 from tilewire.ops.collectives import all_gather
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.core import AUTO, Plan, Shaped, dispatch, operators, own_slice, register, shared
@@ -175,7 +175,11 @@ OP = register(
         algorithms={
             **common.in_turn(_in_turn, all_gather.ONE_SHOT),
             "epilogue": _fused(
-                _epilogue, cost=_epilogue_cost, placement=Placement.ONE_KERNEL, splits_k=False
+                _epilogue,
+                cost=_epilogue_cost,
+                placement=Placement.ONE_KERNEL,
+                splits_k=False,
+                any_width=False,
             ),
             "specialized": _fused(_specialized, placement=Placement.SEPARATE_SMS),
             "producer_consumer": _fused(_beside, placement=Placement.SEPARATE_SMS),

@@ -1,12 +1,14 @@
 """Figures as sentences and table cells, shared by the terminal and the page."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
-from tilewire.timeline.analysis.figures import Json
 from tilewire.timeline.kernel_names import ANONYMOUS_NAMESPACE
-from tilewire.timeline.model import title
+from tilewire.timeline.model import Json, title, titles
 from tilewire.timeline.times import format_time
+
+NAME_COLUMNS = ("name", "kernel", "next kernel", "with")
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,13 @@ class Table:
     text_columns: int
     """How many of the last columns hold text, not numbers."""
     omitted: int = 0
+    names: list[list[str]] | None = None
+    """For each row, the whole names of the kernels in its `NAME_COLUMNS`."""
 
 
 def heading(entry: Json) -> str:
     model = f" ({entry['device_name']})" if entry["device_name"] else ""
-    return f"{title(entry['rank'], entry['device'])}{model} in {entry['file']}"
+    return f"{title(entry)}{model} in {entry['file']}"
 
 
 def verdict(entry: Json) -> str:
@@ -30,6 +34,9 @@ def verdict(entry: Json) -> str:
     if count:
         subject = "1 pair of kernels overlaps" if count == 1 else f"{count:,} pairs of kernels overlap"
         pairs = f"{subject}, up to {entry['max_concurrency']:,} at a time."
+    if entry["graph_ns"]:
+        share = _share(100 * entry["graph_ns"] / entry["span_ns"])
+        pairs = f"Overlap is unknown inside graph replays, {share} of the span. Outside them: {pairs}"
     if entry["overlap_pct"] is None:
         return pairs
     return (
@@ -38,26 +45,73 @@ def verdict(entry: Json) -> str:
     )
 
 
+def saving(entry: Json) -> str:
+    where = " outside graph replays" if entry["graph_ns"] else ""
+    if not entry["comm_ns"]:
+        return f"There is no communication{where} for overlap to hide."
+    time, share = format_time(entry["max_saving_ns"]), _share(entry["max_saving_pct"])
+    return f"Perfect overlap could save at most {time}{where}, {share} of the span."
+
+
 def slowest(rank: Json) -> str:
-    time = format_time(rank["time_ns"])
-    reason = {
-        "kept_others_waiting": f"the others waited {time} for it in collectives",
-        "most_compute": f"it computes longest, for {time}",
-    }[rank["basis"]]
-    return f"Slowest: {title(rank['rank'], rank['device'])} in {rank['file']}; {reason}."
+    if rank["basis"] == "unknown":
+        return f"The traces do not tell who waited for whom: {rank['reason']}."
+    reason = f"it computes longest, for {format_time(rank['time_ns'])}"
+    if rank["basis"] == "kept_others_waiting":
+        reason = f"it caused {format_time(rank['caused_ns'])} of the others' waiting in collectives"
+    doubt = f" The delay may have begun elsewhere: {rank['reason']}." if rank["reason"] else ""
+    return f"Slowest: {title(rank)} in {rank['file']}; {reason}.{doubt}"
+
+
+def overview_figures(entry: Json) -> dict[str, int | float | None]:
+    """By column. The integers are times, and the others are percentages."""
+    waits = [row["wait_ns"] for row in entry["collectives"] if row["wait_ns"] is not None]
+    return {
+        **{column: entry[f"{column}_ns"] for column in ("span", "compute", "comm")},
+        "exposed": entry["exposed_comm_ns"],
+        "waiting": sum(waits) if waits else entry["wait_ns"] or None,
+        "idle": entry["idle_ns"],
+        "hidden": entry["overlap_pct"],
+        "could save": entry["max_saving_pct"],
+    }
 
 
 def overview(entries: list[Json]) -> Table:
-    times = ("span", "compute", "comm", "exposed_comm", "idle")
+    figures = list(map(overview_figures, entries))
     rows = [
-        [
-            *(format_time(entry[f"{key}_ns"]) for key in times),
-            _share(entry["overlap_pct"]),
-            title(entry["rank"], entry["device"]),
-        ]
-        for entry in entries
+        [*(format_time(value) if isinstance(value, int) else _share(value) for value in own.values()), name]
+        for own, name in zip(figures, titles(entries), strict=True)
     ]
-    return Table("Devices", ["span", "compute", "comm", "exposed", "idle", "hidden", "device"], rows, 1)
+    return Table("Devices", [*figures[0], "device"], rows, 1)
+
+
+def collectives(entries: list[Json], top: int | None) -> Table:
+    """Of several devices, each figure is the mean over those that have it."""
+    members = defaultdict(list)
+    for row in (row for entry in entries for row in entry["collectives"]):
+        members[row["operation"], _group(row)].append(row)
+
+    def mean(rows: list[Json], key: str) -> float | None:
+        known = [row[key] for row in rows if row[key] is not None]
+        return sum(known) / len(known) if known else None
+
+    def cell(value: float | None, key: str) -> str:
+        if value is None:
+            return "-"
+        return format_time(round(value)) if key.endswith("_ns") else f"{value:,.{int(key == 'bus_gbps')}f}"
+
+    columns = {"count": "count", "comm_ns": "time", "exposed_ns": "exposed", "wait_ns": "waiting"}
+    columns |= {"bytes": "bytes", "bus_gbps": "bus GB/s"}
+    shown = sorted(members, key=lambda kind: -(mean(members[kind], "exposed_ns") or 0))[:top]
+    rows = [[*(cell(mean(members[kind], key), key) for key in columns), *kind] for kind in shown]
+    caption = "Collectives" + ", mean of the devices" * (len(entries) > 1)
+    return Table(caption, [*columns.values(), "operation", "group"], rows, 2, len(members) - len(shown))
+
+
+def _group(row: Json) -> str:
+    size = row["group_size"] and f"{row['group_size']} ranks"
+    facts = ", ".join(filter(None, (row["group_description"], size)))
+    return "not stated" if row["group"] is None else row["group"] + (f" ({facts})" if facts else "")
 
 
 def breakdown(entry: Json) -> Table:
@@ -67,6 +121,7 @@ def breakdown(entry: Json) -> Table:
         "idle_ns": "idle",
         "compute_ns": "compute",
         "fused_ns": "  fused with communication",
+        "graph_ns": "  in graph replays",
         "comm_ns": "communication",
         "overlap_ns": "  hidden by compute",
         "exposed_comm_ns": "  exposed",
@@ -97,9 +152,8 @@ def kernels(entry: Json, top: int | None) -> Table:
         ]
         for row in shown
     ]
-    return Table(
-        "Kernels (us)", ["count", *times, "kind", "name"], rows, 2, len(entry["by_kernel"]) - len(shown)
-    )
+    omitted, names = len(entry["by_kernel"]) - len(shown), [[row["name"]] for row in shown]
+    return Table("Kernels (us)", ["count", *times, "kind", "name"], rows, 2, omitted, names)
 
 
 def name_pairs(entry: Json, top: int | None) -> Table:
@@ -109,7 +163,8 @@ def name_pairs(entry: Json, top: int | None) -> Table:
         for row in shown
     ]
     omitted = len(entry["name_pairs"]) - len(shown)
-    return Table("Names that overlap", ["together", "pairs", "kernel", "with"], rows, 2, omitted)
+    names = [[row["a"], row["b"]] for row in shown]
+    return Table("Names that overlap", ["together", "pairs", "kernel", "with"], rows, 2, omitted, names)
 
 
 def stretches(entry: Json, key: str) -> Table:
@@ -125,11 +180,12 @@ def stretches(entry: Json, key: str) -> Table:
         ]
         for row in entry[key]
     ]
+    names = [[row["kernel"]] for row in entry[key]]
     if not rows or "cause" not in entry[key][0]:
-        return Table(caption, ["length", "at", kernel], rows, 1)
+        return Table(caption, ["length", "at", kernel], rows, 1, names=names)
     for cells, row in zip(rows, entry[key], strict=True):
         cells.append("unknown" if row["cause"] == "unknown" else row["evidence"])
-    return Table(caption, ["length", "at", kernel, "why"], rows, 2)
+    return Table(caption, ["length", "at", kernel, "why"], rows, 2, names=names)
 
 
 def pair(found: Json, origin: int) -> str:
