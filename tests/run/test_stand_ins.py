@@ -89,3 +89,10 @@ def test_amds_dialect_compiles_for_nvidia(tmp_path):
     evicting, cached, volatile, store = done.stdout.split()
     assert (cached, volatile, store) == ("ld.global.cg.b32", "ld.volatile.global.b32", "st.global.wt.b32")
     assert "evict_last" in evicting and ".ca." not in evicting
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_ranks_beyond_the_cards_share_them():
+    done = subprocess.run([sys.executable, PROGRAMS / "few_cards.py"], capture_output=True, text=True)
+    assert done.stdout == "cuda:0 cuda:1 cuda:0 cuda:1 cuda cpu\ngloo\n", done.stderr

@@ -22,7 +22,7 @@ _TRITON = {
 # Each new module, after its parent: the module that has its names, and the names.
 _PATHS = {
     "mem": ("", ""),
-    "mem.utils": (".device.utils", "get_cu_id get_xcc_id read_realtime"),
+    **dict.fromkeys(("mem.utils", "device_utils"), (".device.utils", "get_cu_id get_xcc_id read_realtime")),
     **{f"{top}.triton{path}": ("", names) for top in ("mem", "device") for path, names in _TRITON.items()},
     "host": ("", ""),
     "host.iris": ("", "Iris iris"),

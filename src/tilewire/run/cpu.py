@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import triton
 import triton.testing
 from triton.backends.compiler import GPUTarget
@@ -15,7 +14,8 @@ from triton.runtime.jit import JITFunction
 from tilewire import interpreter, iris
 from tilewire.run import cpu_cuda, cpu_nccl, cpu_tensors
 from tilewire.run.options import Options
-from tilewire.run.patching import wrap
+from tilewire.run.patching import script_is_asking, wrap
+from tilewire.runtime import INTERPRETER, World
 
 
 def install(options: Options) -> None:
@@ -24,6 +24,10 @@ def install(options: Options) -> None:
     cpu_nccl.install(Path(options.folder))
     _stand_in_for_triton()
     _stand_in_for_iris()
+    World.device = property(  # type: ignore[assignment]
+        lambda world: cpu_cuda.current_gpu() if script_is_asking() else vars(world)["device"],
+        lambda world, device: vars(world).update(device=device),
+    )
     if options.check:
         interpreter.check_outside_worlds(interpreter.Check())
 
@@ -32,10 +36,17 @@ def _stand_in_for_triton() -> None:
     interpreter.activate()
     wrap(JITFunction, "run", _launch)
     major, minor = cpu_cuda.CAPABILITY
+    properties = {
+        "multiprocessor_count": cpu_cuda.SMS,
+        "max_shared_mem": INTERPRETER.shared_memory,
+        "max_num_regs": 1 << 16,
+        "warpSize": 32,
+    }
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, 32),
         get_current_device=cpu_cuda.current_device,
-        get_active_torch_device=lambda: torch.device("cpu"),
+        get_active_torch_device=cpu_cuda.current_gpu,
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
         get_benchmarker=lambda: _do_bench,
     )
     triton.runtime.driver.set_active(driver)
@@ -67,8 +78,9 @@ def _stand_in_for_iris() -> None:
     def start(init: Callable[..., None], ctx: iris.Iris, *args: Any, **kwargs: Any) -> None:
         init(ctx, *args, **kwargs)
         ctx.gpu_id = ctx.cur_rank
-        ctx.device = f"cuda:{ctx.gpu_id}"  # "cpu" would mean the host's memory
+        ctx.device = f"cuda:{ctx.gpu_id}"
         cpu_cuda.set_device(ctx.gpu_id)
 
     wrap(iris.Iris, "__init__", start)
+    wrap(iris.Iris, "get_device", lambda _, ctx: cpu_cuda.current_gpu())
     wrap(iris.hip, "count_devices", lambda _: cpu_cuda.device_count())

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed import device_mesh
@@ -16,14 +16,15 @@ from tilewire.runtime import INTERPRETER
 
 CAPABILITY = (8, 0)  # the last for which programs choose no instructions of their own
 
-_SMS = 6  # programs give communication the SMs beyond the largest power of two
+SMS = 6  # programs give communication the SMs beyond the largest power of two
 _FEWEST_DEVICES = 2
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _IDLE = "init empty_cache ipc_collect reset_peak_memory_stats reset_max_memory_allocated _sleep"
 _MEMORY_FIGURES = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
+_ACCELERATOR = "synchronize current_stream set_stream device_count"
 _PROPERTIES = SimpleNamespace(
     name=INTERPRETER.name,
-    multi_processor_count=_SMS,
+    multi_processor_count=SMS,
     total_memory=_MEMORY,
     major=CAPABILITY[0],
     minor=CAPABILITY[1],
@@ -40,6 +41,10 @@ def device_count() -> int:
 
 def current_device() -> int:
     return _current
+
+
+def current_gpu() -> torch.device:
+    return torch.device("cuda", _current)
 
 
 def set_device(device: Any) -> None:
@@ -62,8 +67,9 @@ def _giving(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _refuse_graphs(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError("CUDA graphs need a GPU; on a CPU, make the calls without capturing them")
+class _NoGraph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("CUDA graphs need a GPU; on a CPU, make the calls without capturing them")
 
 
 def _cpu_for_gpu(device: Any) -> Any:
@@ -87,7 +93,7 @@ def install() -> None:
         ),
         **dict.fromkeys(_IDLE.split(), _giving(None)),
         **dict.fromkeys(_MEMORY_FIGURES.split(), _giving(0)),
-        **dict.fromkeys(("CUDAGraph", "graph"), _refuse_graphs),
+        **dict.fromkeys(("CUDAGraph", "graph"), _NoGraph),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.default_generator.manual_seed),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
@@ -109,6 +115,7 @@ def install() -> None:
         "synchronize": lambda device=None: interpreter.synchronize(),
     }
     show_to_script(torch.cuda, stand_ins)
+    show_to_script(torch.accelerator, {name: stand_ins[name] for name in _ACCELERATOR.split()})
     for name in "range_push", "range_pop", "range_start", "range_end", "mark":
         setattr(torch.cuda.nvtx, name, _giving(0))
     for name in "start", "stop":

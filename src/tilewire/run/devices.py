@@ -1,5 +1,6 @@
 """Sends what a script puts on one device to another."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +64,28 @@ class Redirection(TorchFunctionMode):
         def make(original: Any, world: Any, name: str, args: Any, options: dict[str, Any], fill: Any) -> Any:
             return original(world, name, args, options | {"device": self.placed(options.get("device"))}, fill)
 
+        def set_default(enter: Callable[..., None], context: Any) -> None:
+            """`torch.set_default_device` fills its device in below every other mode."""
+            context.device, context.names_a_gpu = self.placed(context.device), names_a_gpu(context.device)
+            enter(context)
+
+        def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self:  # torch leaves a mode while that mode handles a call, such as `backward()`
+                return run(*args, **kwargs)
+
+        def replicate(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            call = inspect.signature(init).bind(*args, **kwargs)
+            given = call.arguments
+            if given.get("device_ids"):
+                device = self.placed(given["device_ids"][0])
+                given["device_ids"], given["output_device"] = (
+                    [device] if device.type == "cuda" else None,
+                    None,
+                )
+            init(*call.args, **call.kwargs)
+
+        wrap(torch.nn.parallel.DistributedDataParallel, "__init__", replicate)
         wrap(World, "_make", make)
-        # A default device is filled in below every other mode.
-        wrap(DeviceContext, "__init__", lambda init, context, device: init(context, self.placed(device)))
+        wrap(DeviceContext, "__enter__", set_default)
+        wrap(torch.autograd, "_engine_run_backward", run_backward)
         enter_on_every_thread(self)

@@ -101,10 +101,8 @@ class SharedCards:
         return torch.device("cuda") if index is None else torch.device("cuda", index % self._cards)
 
     def _barrier(self, barrier: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._redirecting and dist.get_backend(group) == "gloo":
-            if torch.cuda.is_initialized():
-                torch.cuda.current_stream().synchronize()  # as NCCL's does
-            return barrier(group)  # the options name a GPU
+        if self._redirecting and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # as NCCL's does
         return barrier(group, *args, **kwargs)
 
     def _through_the_host(

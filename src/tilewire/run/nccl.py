@@ -48,6 +48,16 @@ def use_gloo(when: Callable[[int | None], bool]) -> None:
                 given.pop("pg_options", None)
         return make(*call.args, **call.kwargs)
 
+    def barrier(
+        wait: Callable[..., Any],
+        group: Any = None,
+        async_op: bool = False,
+        device_ids: Any = None,
+        **more: Any,
+    ) -> Any:
+        return wait(group, async_op, None if when(None) else device_ids, **more)
+
+    wrap(dist, "barrier", barrier)
     for name in "init_process_group", "new_group":
         wrap(distributed_c10d, name, make_group)
         for module in dist, device_mesh:

@@ -24,8 +24,13 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def script_is_asking() -> bool:
-    """Whether the caller's caller is outside torch, Triton and tilewire, which must know the real machine."""
-    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    """Whether a stand-in is called from outside torch, Triton and tilewire, which must know the machine."""
+    frame = sys._getframe()
+    while frame.f_back and (
+        frame.f_globals.get("__package__") == __package__ or frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 def show_to_script(module: ModuleType, stand_ins: Mapping[str, Any]) -> None:

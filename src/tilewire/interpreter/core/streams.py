@@ -70,6 +70,11 @@ class Stream:
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self._after: list[Work] = []  # what the next piece of work must follow
 
+    @property
+    def cuda_stream(self) -> int:
+        """A number that tells streams apart."""
+        return 0 if self is _default else id(self)
+
     def __enter__(self) -> "Stream":
         _entered.set((*_entered.get(), self))
         if self is not _default:

@@ -1,5 +1,6 @@
 """What GPU programs ask of torch and NCCL. Every assertion holds on two real cards too."""
 
+import io
 import os
 import sys
 import threading
@@ -32,8 +33,33 @@ for moved in host.cuda(), host.cuda(rank), host.to(device), host.to(f"cuda:{rank
     derived = torch.empty_like(moved) + 1
     assert moved.cuda() is moved and derived.to(device) is derived
 
+assert not host.is_cuda and moved.cpu().device.type == "cpu" and moved.device == derived.device
+assert moved.device.type == "cuda" and moved.to(torch.device("cpu")) is not moved and host.cpu() is host
+add_one[(1,)](torch.as_tensor(host.numpy(), device="cuda"))
+assert host.tolist() == [0] * 4
 with torch.device("cuda"):
-    add_one[(1,)](torch.ones(4))
+    by_default = torch.ones(4)
+torch.set_default_device("cuda")
+also = torch.ones(4)
+torch.set_default_device(None)
+assert by_default.cuda() is by_default and also.cuda() is also
+
+
+class Shifted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert gradient.is_cuda
+        return gradient + torch.ones(4, device="cuda")
+
+
+Shifted.apply(by_default.requires_grad_()).sum().backward()
+assert by_default.grad.tolist() == [2] * 4
+torch.save(host, saved := io.BytesIO())
+add_one[(1,)](torch.load(io.BytesIO(saved.getvalue()), map_location="cuda"))
 made = []
 thread = threading.Thread(target=lambda: made.append(torch.ones(4, device=device)))
 thread.start()
@@ -72,6 +98,9 @@ assert swapped.tolist() == [2 - rank] * 2
 dist.broadcast(own, 1, group=dist.new_group([0, 1], backend="nccl"))
 dist.all_reduce(own, group=init_device_mesh("cuda", (2,)).get_group())
 assert own.tolist() == [4, 4]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(device), device_ids=[rank])
+model(swapped).sum().backward()
+assert model.module.weight.grad.tolist() == [[1.5, 1.5]]
 dist.barrier(device_ids=[rank])
 print(f"rank {rank} of {os.environ['WORLD_SIZE']} was given {sys.argv[1:]}\n", end="")
 dist.destroy_process_group()
