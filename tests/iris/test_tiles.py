@@ -1,5 +1,10 @@
 """The tile views and the tile collectives, on shapes that no tile divides."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -141,3 +146,20 @@ def test_every_atomic_has_system_scope(how):
 def test_tile_collectives_compile_for_amd():
     with compiling_for("gfx942"):
         assert "global_atomic" in collect.warmup(*arguments_for("two_shot"), grid=(1,)).asm["amdgcn"]
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_views_work_under_tritons_own_switch_for_its_interpreter():
+    program = (
+        "import tilewire as tw, tests.iris.test_tiles as t; print(tw.spawn(t.describe_views, 1, mode='cpu'))"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "[[4, 7, 6, 4, 15, 3]]\n", done.stderr

@@ -4,6 +4,7 @@ import inspect
 from typing import Any, TypeVar
 
 import triton.language as tl
+from triton.runtime.jit import KernelInterface
 
 from tilewire.language.target import python_builtin
 
@@ -15,6 +16,9 @@ def aggregate(cls: _Class) -> _Class:
     members = {name: member for base in cls.__mro__[-2::-1] for name, member in vars(base).items()}
     del members["__dict__"], members["__weakref__"]
     value_type = tl.core._aggregate(type(cls.__name__, (), members))
+    for name, member in members.items():
+        if isinstance(member, KernelInterface):  # Triton leaves these out under TRITON_INTERPRET
+            setattr(value_type, name, member)
     value_type.__signature__ = inspect.signature(cls)
     return value_type  # type: ignore[no-any-return]
 

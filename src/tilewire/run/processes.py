@@ -85,8 +85,8 @@ def _descendants(root: int, spared: set[int]) -> list[int]:
     children: dict[int, list[int]] = {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has just ended
-            state, parent, *_ = _status_fields(process)
-            if state not in "ZX" and int(process.name) not in spared:
+            _, parent, *_ = _status_fields(process)
+            if int(process.name) not in spared:
                 children.setdefault(int(parent), []).append(int(process.name))
     found = list(children.get(root, ()))
     for pid in found:
@@ -100,4 +100,5 @@ def _kill_descendants(spared: set[int]) -> None:
         for pid in left:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG)  # each becomes this process's child in the end
         time.sleep(_POLL_SECONDS)

@@ -189,9 +189,10 @@ def _define(patches: Patches) -> None:
         stock.InterpretedFunction, "__call__", lambda fn, *args, **kwargs: as_jit(fn)(*args, **kwargs)
     )
     patches.set_attr(JITFunction, "__call__", lambda fn, *args, **kwargs: as_python(fn)(*args, **kwargs))
-    patches.set_attr(
-        JITFunction, "__get__", lambda fn, on, _=None: fn if on is None else types.MethodType(fn, on)
-    )
+    for kind in JITFunction, stock.InterpretedFunction:
+        patches.set_attr(
+            kind, "__get__", lambda fn, on, _=None: fn if on is None else types.MethodType(fn, on)
+        )
     _define_shortcuts(patches)
 
 

@@ -20,10 +20,9 @@ from typing import Any
 
 import cloudpickle
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable, JITFunction
+from triton.runtime.jit import JITCallable, JITFunction, KernelInterface
 
-_KERNELS = (JITCallable, InterpretedFunction, Autotuner, Heuristics)
+_KERNELS = (JITCallable, KernelInterface)
 _CACHED_FUNCTION = type(functools.cache(id))
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
