@@ -56,10 +56,21 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_what_a_script_defines_under_its_guard(mode, tmp_path):
     (script := tmp_path / "guarded.py").write_text(GUARDED)
     done = subprocess.run([sys.executable, script, mode], capture_output=True, text=True)
     assert done.stdout == "[Result(value=11.0, seen=[]), Result(value=10.0, seen=[])]\n", done.stderr
+
+
+@pytest.mark.slow
+def test_a_packages_main_module(mode, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(
+        f"import tilewire as tw\ndef main(world): return world.rank\nprint(tw.spawn(main, 2, mode={mode!r}))"
+    )
+    done = subprocess.run([sys.executable, "-m", "app"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "[0, 1]\n", done.stderr
 
 
 def test_closures_partials_and_local_kernels(ranks):

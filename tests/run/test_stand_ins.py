@@ -78,6 +78,7 @@ def test_the_mode_overrules_a_script_that_spawns(mode, tmp_path):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 @pytest.mark.kernels
 def test_amds_dialect_compiles_for_nvidia(tmp_path):
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])

@@ -132,8 +132,11 @@ def _is_importable(value: Any, named: Any) -> bool:
     """Whether a rank finds `value` under the module and the name of `named`."""
     module, name = getattr(named, "__module__", None), named.__qualname__
     if module == "__main__":
-        script = getattr(sys.modules[module], "__file__", None)
-        if not script or not Path(script).is_file() or name.partition(".")[0] in _guarded_names(script):
+        main = sys.modules[module]
+        script, spec = Path(getattr(main, "__file__", None) or ""), getattr(main, "__spec__", None)
+        # multiprocessing does not import a package's main module again.
+        is_imported = script.is_file() and not (spec and spec.name.endswith("__main__"))
+        if not is_imported or name.partition(".")[0] in _guarded_names(str(script)):
             return False
     try:
         return module in sys.modules and _import(module, name) is value
