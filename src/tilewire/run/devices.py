@@ -61,31 +61,30 @@ class Redirection(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def install(self) -> None:
-        def make(original: Any, world: Any, name: str, args: Any, options: dict[str, Any], fill: Any) -> Any:
-            return original(world, name, args, options | {"device": self.placed(options.get("device"))}, fill)
-
-        def set_default(enter: Callable[..., None], context: Any) -> None:
-            """`torch.set_default_device` fills its device in below every other mode."""
-            context.device, context.names_a_gpu = self.placed(context.device), names_a_gpu(context.device)
-            enter(context)
-
-        def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self:  # torch leaves a mode while that mode handles a call, such as `backward()`
-                return run(*args, **kwargs)
-
-        def replicate(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            call = inspect.signature(init).bind(*args, **kwargs)
-            given = call.arguments
-            if given.get("device_ids"):
-                device = self.placed(given["device_ids"][0])
-                given["device_ids"], given["output_device"] = (
-                    [device] if device.type == "cuda" else None,
-                    None,
-                )
-            init(*call.args, **call.kwargs)
-
-        wrap(torch.nn.parallel.DistributedDataParallel, "__init__", replicate)
-        wrap(World, "_make", make)
-        wrap(DeviceContext, "__enter__", set_default)
-        wrap(torch.autograd, "_engine_run_backward", run_backward)
+        """Enter the mode for good, and cover the places that it cannot see."""
         enter_on_every_thread(self)
+        wrap(DeviceContext, "__enter__", self._set_default)
+        wrap(torch.autograd, "_engine_run_backward", self._run_backward)
+        wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._replicate)
+        wrap(World, "_make", self._make_symmetric)
+
+    def _set_default(self, enter: Callable[..., None], context: Any) -> None:
+        """`torch.set_default_device` fills its device in below every other mode."""
+        context.device, context.names_a_gpu = self.placed(context.device), names_a_gpu(context.device)
+        enter(context)
+
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:  # torch leaves a mode while that mode handles a call, such as `backward()`
+            return run(*args, **kwargs)
+
+    def _replicate(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(init).bind(*args, **kwargs)
+        if device_ids := call.arguments.get("device_ids"):
+            device = self.placed(device_ids[0])
+            call.arguments.update(device_ids=[device] if device.type == "cuda" else None, output_device=None)
+        init(*call.args, **call.kwargs)
+
+    def _make_symmetric(
+        self, make: Callable[..., Any], world: World, name: str, args: Any, options: dict[str, Any], fill: Any
+    ) -> Any:
+        return make(world, name, args, options | {"device": self.placed(options.get("device"))}, fill)
