@@ -1,6 +1,6 @@
 """Measures the table in docs/performance.md, and prints each figure beside its target. Needs one Hopper GPU.
 
-    python benchmarks/targets.py [--save results.json] [--load results.json] [--only device host host-time]
+    python benchmarks/targets.py [--save results.json] [--load results.json] [--only device host]
 
 Everything is bf16, `split` mode and `algorithm="auto"`, and is checked on fresh random data.
 """
@@ -8,7 +8,6 @@ Everything is bf16, `split` mode and `algorithm="auto"`, and is checked on fresh
 import argparse
 import dataclasses
 import json
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +40,6 @@ UNSEEN = [
     ("all-gather-gemm", 8, (10240, 7168, 11264)),
 ]
 CHUNKS = 32
-HOST_TIME_ROUNDS = 5
 _between_threads = {}
 
 
@@ -151,29 +149,6 @@ def time_against_chunks(world):
     return {name: timing.ms for name, timing in compare_times(contenders, world, warmup=1, repeat=7).items()}
 
 
-def host_time(world):
-    """Microseconds for a warm call to return. The queue is deep enough that none waits for the device."""
-    x, weight = (torch.randn(256, 256, dtype=torch.bfloat16, device=world.device) for _ in range(2))
-    row, b = x[0], weight.T
-    calls = {
-        "torch.add": lambda: x + x,
-        "torch.mm": lambda: x @ b,
-        "all_reduce": lambda: tw.all_reduce(row, world),
-        "matmul_all_reduce, unfused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="unfused"),
-        "matmul_all_reduce, fused": lambda: tw.matmul_all_reduce(x, b, world, algorithm="two_shot"),
-    }
-    laps = {name: [] for name in calls}
-    for _ in range(HOST_TIME_ROUNDS):  # in turns, as a shared host's speed drifts
-        for name, call in calls.items():
-            call()
-            world.barrier()
-            for _ in range(51):
-                start = time.perf_counter()
-                call()
-                laps[name].append((time.perf_counter() - start) * 1e6)
-    return {"tag": "host-time", "microseconds": {name: statistics.median(laps[name]) for name in calls}}
-
-
 def started(ranks, link):
     heap, workspace = (
         (320, 512) if link == "device" else (160 if ranks == 2 else 1, 420 if ranks == 2 else 210)
@@ -186,8 +161,6 @@ def started(ranks, link):
 def measure(sections):
     worlds = [(ranks, link) for link in ("device", "host") if link in sections for ranks in (1, 2, 4, 8)]
     worlds = [world for world in worlds if world != (1, "host")]
-    if "host-time" in sections:
-        yield tw.spawn(host_time, 2, mode="gpu", heap_size=1 << 24)[0]
     # One at a time, as each measures its link; but the next starts while the last one closes.
     with ThreadPoolExecutor() as closing:
         for ranks, link in worlds:
@@ -202,15 +175,17 @@ def measure(sections):
 
 
 def main():
-    sections = ["device", "host", "host-time"]
+    sections = ["device", "host"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--save", type=Path, help="write every result here, as it comes")
-    parser.add_argument("--load", type=Path, help="print saved results, and measure nothing")
+    parser.add_argument(
+        "--load", type=Path, nargs="+", default=[], help="print saved results, and measure nothing"
+    )
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     args = parser.parse_args()
-    results, start = load(args.load) if args.load else [], time.monotonic()
+    results, start = [result for path in args.load for result in load(path)], time.monotonic()
     for result in [] if args.load else measure(args.only):
         results.append(result | {"seconds_since_start": time.monotonic() - start})
         if args.save:

@@ -63,12 +63,14 @@ def accepts(function, pinned):
     positional = [arg.arg for arg in (*form.posonlyargs, *form.args)]
     named = [arg.arg for arg in (*form.args, *form.kwonlyargs)]
     defaults = dict(zip(reversed(positional), reversed(form.defaults), strict=False))
-    defaults |= {arg.arg: default for arg, default in zip(form.kwonlyargs, form.kw_defaults, strict=True)}
+    keywords = {arg.arg: default for arg, default in zip(form.kwonlyargs, form.kw_defaults, strict=True)}
+    defaults |= {name: default for name, default in keywords.items() if default}
     more_args, more_keywords = [0] * 9 * bool(form.vararg), {"anything": 0} if form.kwarg else {}
     try:
         by_position = signature.bind_partial(*positional, *more_args, **more_keywords).arguments
         signature.bind_partial(*form.posonlyargs, **dict.fromkeys(named))
-        signature.bind(*(name for name in positional if name not in defaults))
+        required = dict.fromkeys(keywords.keys() - defaults.keys())
+        signature.bind(*(name for name in positional if name not in defaults), **required)
         now = {name: signature.parameters[name].default for name in defaults}
     except (TypeError, KeyError):
         return False

@@ -61,6 +61,7 @@ def compare(world: World, options: Options) -> list[Result]:
 
 class _Trial:
     def __init__(self, workload: Workload) -> None:
+        self._captured: list[Contender] = []
         self._workload, self._world, self._options = workload, workload.world, workload.options
 
     def run(self) -> list[Figures]:
@@ -130,6 +131,7 @@ class _Trial:
             return back_to_back
         contender(Stopwatch(world))  # nothing can be loaded during a capture
         graph = world.capture(lambda: back_to_back(Stopwatch(world)))
+        self._captured.append(contender)  # it may be all that keeps the graph's tensors alive
         return lambda _: graph.replay()
 
     def _time(self, contenders: Contenders, warmup: int, repeat: int) -> Timings:

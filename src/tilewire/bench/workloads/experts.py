@@ -13,6 +13,7 @@ from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, Workload, gb_per_second, total
 from tilewire.ops.experts import exchange, grouped_gemm, route
 from tilewire.ops.matmul.common import vendor_can_run
+from tilewire.runtime import Contender
 
 
 class Routed(Workload):
@@ -69,11 +70,11 @@ class Routed(Workload):
     def subjects(self) -> Contenders:
         asked = (self.algorithms if name == "all" else [name] for name in self.options.algorithm.split(","))
         config = self.config()
-        return {
-            name: lambda _, name=name: self.call(algorithm=name, config=config)
-            for names in asked
-            for name in names
-        }  # type: ignore[misc]
+
+        def subject(algorithm: str) -> Contender:
+            return lambda _: self.call(algorithm=algorithm, config=config)
+
+        return {name: subject(name) for names in asked for name in names}
 
     def used(self, subject: str) -> Figures:
         return {

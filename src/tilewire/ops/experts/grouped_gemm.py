@@ -69,15 +69,12 @@ def by_our_gemm(
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """It multiplies by the gate and up projections again, as their products were never stored."""
-    (rows, weight, offsets), (for_rows, for_weight, *_), (_, activation) = (
-        ctx.saved_tensors,
-        ctx.needs_input_grad,
-        ctx.options,
-    )
+    (rows, weight, offsets), (for_rows, for_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    activation = ctx.options[1]
     grad = grad.contiguous()
     if activation:
         gate, up = by_torch(rows, weight, offsets, None).chunk(2, -1)
-        _, pull_back = torch.func.vjp(lambda gate, up: ACTIVATIONS[activation](gate) * up, gate, up)
+        pull_back = torch.func.vjp(lambda gate, up: ACTIVATIONS[activation](gate) * up, gate, up)[1]
         grad = torch.cat(pull_back(grad), -1)
     grad_rows = torch._grouped_mm(grad, weight, offsets) if for_rows else None
     return grad_rows, torch._grouped_mm(grad.T, rows, offsets) if for_weight else None, None
@@ -113,7 +110,7 @@ def _grouped(
             *(operand(plan, b.mT, (config.block_k, config.block_n)) for b in blocks), strict=True
         )
         c = describe(out, [1, *out.shape], [out.numel(), out.shape[1], 1], [1, block_m, config.block_n // 2])
-        shape = GemmShape(1, *out.shape, rows.shape[1])
+        shape = GemmShape(1, len(out), out.shape[1], rows.shape[1])
         schedule = schedule_tiles(shape, config, shards=1, first_shard=None, halves=False, slow_link=False)
         exact = "ieee" if plan.mode == "cpu" else precision(rows)
         spec = GemmSpec(*config[:3], a_transposed, transposed[0], exact, gated=activation is not None)

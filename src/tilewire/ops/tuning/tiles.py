@@ -31,10 +31,11 @@ class Tile(NamedTuple):
 # Measured on H100 and H200. A small tile is slow as it does little between two waits for its loads.
 _MENU = (
     Tile(128, 256, 64, 1, 0.55),
-    Tile(128, 192, 64, 0.93),
+    Tile(256, 128, 64, 0.92, 0.7),
+    Tile(128, 192, 64, 0.89),
     Tile(128, 160, 64, 0.84),
     Tile(128, 128, 64, 0.87, 0.68),
-    Tile(64, 256, 64, 0.95, 0.71),
+    Tile(64, 256, 64, 0.92, 0.71),
     Tile(64, 192, 64, 0.81),
     Tile(64, 128, 128, 0.83, 0.9),
     Tile(64, 64, 128, 0.61, 0.9),
