@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import tilewire as tw
@@ -356,3 +357,19 @@ def give_shards(world):
 @pytest.mark.parametrize("program", [call_own_collectives, give_shards])
 def test_a_model_that_is_written_for_shards_runs(run, program):
     run(program)
+
+
+def flex(m, h, x):
+    heads = h.unflatten(-1, (-1, 16)).transpose(1, 2)
+    return flex_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+
+@torch.no_grad()
+def attend_flexibly(world):
+    model, sharded = with_twin(world, Between(flex), MLP_PLAN, False)
+    assert_close(*(either(random(world, BATCH, TOKENS, WIDTH)) for either in (sharded, model)))
+
+
+@pytest.mark.slow
+def test_an_operator_that_takes_functions_is_checked_as_one_step(run):
+    run(attend_flexibly)

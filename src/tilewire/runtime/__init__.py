@@ -11,6 +11,7 @@ from tilewire.runtime.launch.graph import Graph
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
 from tilewire.runtime.launch.plan import LaunchPlan, PlanBuilder, plan_launch
 from tilewire.runtime.measure.timer import Contender, Phases, Stopwatch, Timing, compare_times, time_once
+from tilewire.runtime.measure.trace import SPAN, Recording, chrome_trace, read_clock_together
 from tilewire.runtime.measure.tuning_cache import cache_path, save_winner
 from tilewire.runtime.regions import PACKETS_PER_PEER, aligned
 from tilewire.runtime.settings import (
@@ -32,6 +33,7 @@ __all__ = [
     "INTERPRETER",
     "NOT_SYMMETRIC",
     "PACKETS_PER_PEER",
+    "SPAN",
     "Cluster",
     "Contender",
     "Copy",
@@ -44,6 +46,7 @@ __all__ = [
     "Phases",
     "PlanBuilder",
     "Ranks",
+    "Recording",
     "Settings",
     "Speeds",
     "Step",
@@ -54,6 +57,7 @@ __all__ = [
     "World",
     "aligned",
     "cache_path",
+    "chrome_trace",
     "compare_times",
     "connect_to_launcher",
     "describe",
@@ -62,6 +66,7 @@ __all__ = [
     "make_settings",
     "one_of",
     "plan_launch",
+    "read_clock_together",
     "require_world",
     "resolve_mode",
     "save_winner",

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewire.nn.check.isolation import copy_of, isolated, replaced
 from tilewire.nn.check.trace import Call, ReadsShard, Trace
@@ -210,6 +212,13 @@ class _WithoutDropout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self._trace, kwargs or {}
+        if isinstance(func, HigherOrderOperator):  # such as flex_attention, which no mode can look into
+            inputs = [trace.value_of(x) for x in tensors_in((args, kwargs)).values()]
+            with _disable_current_modes():
+                result = func(*args, **kwargs)
+            for output in tensors_in(result).values():
+                trace.record(output, inputs, operator=func.name())
+            return result
         if func in _DROPOUTS:
             if func is torch.dropout:
                 x, p, training = (*args, *kwargs.values())[:3]

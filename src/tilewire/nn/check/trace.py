@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewire.nn.check.tokenwise import RESHAPES, is_tokenwise
 from tilewire.nn.layers.layer import ParallelLayer
+from tilewire.nn.layers.operators import OperatorMode
 from tilewire.nn.layers.trees import Path, map_tensors, tensors_in
 
 _COLLECTIVES = ("tilewire", "c10d", "_c10d_functional")
@@ -83,7 +83,7 @@ class ReadsShard(Exception):
         self.layer = layer
 
 
-class Trace(TorchDispatchMode):
+class Trace(OperatorMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.top = self.call = Call(model, None)

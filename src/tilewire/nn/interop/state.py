@@ -24,7 +24,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             whole = meshes.without_data_parallelism(own)
             if id(own) in shards:
                 layer, layout = shards[id(own)]
-                whole = layout.join(whole, layer.world)
+                whole = layout.join_weights(whole, layer.world)
             wholes[id(own)] = (own, whole)
         state[key] = wholes[id(own)][1] if isinstance(own, Tensor) else own
     for note in getattr(state, "_metadata", {}).values():

@@ -167,7 +167,7 @@ def _made_whole(module: nn.Module) -> Iterator[None]:
         for name, parameter in own.items():
             values = meshes.without_data_parallelism(parameter)
             if isinstance(module, ParallelLayer) and name in layouts:
-                values = layouts[name].join(values, module.world)
+                values = layouts[name].join_weights(values, module.world)
             wholes[name] = nn.Parameter(values, requires_grad=False)
             if getattr(parameter, "_is_hf_initialized", False):
                 wholes[name]._is_hf_initialized = True  # type: ignore[attr-defined]

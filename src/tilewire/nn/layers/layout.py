@@ -48,6 +48,19 @@ class Layout(NamedTuple):
         """This rank's shard, as a view where it can be one."""
         return select(whole, self.dim, self.ranges(world.rank, world.size))
 
+    def join_weights(self, shard: Tensor, world: World) -> Tensor:
+        """`join`, with no gradient. The interpreter would take minutes over the weights of a real model."""
+        if world.mode != "cpu" or shard.is_meta:
+            return self.join(shard.detach(), world)
+        whole = shard.new_empty(self.whole_shape(shard))
+        for rank, theirs in enumerate(world._exchange("gathering weights", shard.detach().clone())):
+            ranges = self.ranges(rank, world.size)
+            for (start, length), piece in zip(
+                ranges, theirs.split([n for _, n in ranges], self.dim), strict=True
+            ):
+                whole.narrow(self.dim, start, length).copy_(piece)
+        return whole
+
     def join(self, shard: Tensor, world: World) -> Tensor:
         """The whole tensor. Collective."""
         dim = self.dim

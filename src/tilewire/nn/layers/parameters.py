@@ -15,10 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewire.nn.layers import mesh as meshes
-from tilewire.nn.layers.operators import summed
+from tilewire.nn.layers.operators import OperatorMode, summed
 from tilewire.runtime import World
 
 
@@ -111,7 +110,7 @@ def _without_sum(hook: Callable[[Tensor], Any], world: str, grad: Tensor) -> Any
         return hook(grad)
 
 
-class _AlreadySummed(TorchDispatchMode):
+class _AlreadySummed(OperatorMode):
     def __init__(self, world: str) -> None:
         super().__init__()
         self._world = world
