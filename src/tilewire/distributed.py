@@ -39,22 +39,29 @@ def _reduction(options: Any, x: Tensor) -> str | None:
     return name if x.dtype in REDUCIBLE and (name != "avg" or x.is_floating_point()) else None
 
 
+def _passed_on(name: str) -> Any:
+    return lambda group, *args, **kwargs: getattr(group._others, name)(*args, **kwargs)
+
+
 class _Group(_ProcessGroup):  # type: ignore[misc]
-    """A method that is not here, or that calls its base, goes to the backend for the tensors' device."""
+    """What we do not serve goes to NCCL or gloo."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._store, self._timeout = store, timeout
         self._thread = threading.get_ident()
         self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        # Our base class would call gloo with the GIL held, for which gloo's threads may be waiting.
+        self._others = _ProcessGroup(store, rank, size)
         self._add_backend("cpu", self.BackendType.GLOO, dist.ProcessGroupGloo)
         if self._device_type == "cuda":
             self._add_backend("cuda", self.BackendType.NCCL, dist.ProcessGroupNCCL)
 
     def _add_backend(self, device: str, kind: Any, make: Any) -> None:
         backend = make(PrefixStore(device, self._store), self.rank(), self.size(), self._timeout)
-        self._register_backend(torch.device(device), kind, backend)
-        self._set_default_backend(kind)
+        for group in self, self._others:
+            group._register_backend(torch.device(device), kind, backend)
+            group._set_default_backend(kind)
 
     def getBackendName(self) -> str:
         return NAME
@@ -123,39 +130,44 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
         opts = dist.AllreduceOptions() if opts is None else opts
         is_usual = isinstance(tensors, list) and len(tensors) == 1 and isinstance(opts, dist.AllreduceOptions)
         work = self._reduce(ops.all_reduce, tensors, tensors, opts) if is_usual else None
-        return work or super().allreduce(tensors, opts, *rest)
+        return work or self._others.allreduce(tensors, opts, *rest)
 
     def allreduce_coalesced(self, tensors: Any, opts: Any) -> Any:
-        return self._reduce(ops.all_reduce, tensors, tensors, opts) or super().allreduce_coalesced(
+        return self._reduce(ops.all_reduce, tensors, tensors, opts) or self._others.allreduce_coalesced(
             tensors, opts
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
         work = self._reduce(ops.reduce_scatter, [output], [input], opts)
-        return work or super().reduce_scatter_single(output, input, opts)
+        return work or self._others.reduce_scatter_single(output, input, opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         work = self._reduce(ops.reduce_scatter, outputs, inputs, opts)
-        return work or super().reduce_scatter_single_coalesced(outputs, inputs, opts)
+        return work or self._others.reduce_scatter_single_coalesced(outputs, inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
-        return self._copy(ops.all_gather, [output], [input]) or super().all_gather_single(output, input, opts)
+        return self._copy(ops.all_gather, [output], [input]) or self._others.all_gather_single(
+            output, input, opts
+        )
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         work = self._copy(ops.all_gather, outputs, inputs)
-        return work or super().all_gather_single_coalesced(outputs, inputs, opts)
+        return work or self._others.all_gather_single_coalesced(outputs, inputs, opts)
 
     def broadcast(self, tensors: Any, opts: Any, *rest: Any) -> Any:
         is_usual = isinstance(tensors, list) and len(tensors) == 1
         work = is_usual and self._copy(functools.partial(ops.broadcast, src=opts.rootRank), tensors, tensors)
-        return work or super().broadcast(tensors, opts, *rest)
+        return work or self._others.broadcast(tensors, opts, *rest)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, out_sizes: Any, in_sizes: Any, opts: Any
     ) -> Any:
         """Sizes that are even on this rank need not be on the others, so we take no call that gives any."""
         work = None if out_sizes or in_sizes else self._copy(ops.all_to_all, [output], [input])
-        return work or super().all_to_all_single(output, input, out_sizes, in_sizes, opts)
+        return work or self._others.all_to_all_single(output, input, out_sizes, in_sizes, opts)
+
+    allgather, barrier = _passed_on("allgather"), _passed_on("barrier")
+    reduce_scatter, send, recv = _passed_on("reduce_scatter"), _passed_on("send"), _passed_on("recv")
 
 
 dist.Backend.register_backend(NAME, _Group, devices=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -306,6 +306,18 @@ def test_dropout_draws_alike_on_whole_tensors_and_differently_on_shards(
     assert torch.equal(first[2], second[2])
 
 
+def drop_compiled(world):
+    torch.compiler.reset()
+    model = compiled(tw.nn.parallelize(nn.Sequential(seeded(world, Dropping(False))), world, MLP_PLAN))
+    return [y == 0 for y in model(random(world, BATCH, TOKENS, WIDTH))]
+
+
+@pytest.mark.slow
+def test_so_does_a_compiled_dropout_module(run):
+    first, second = run(drop_compiled)
+    assert torch.equal(first[0], second[0]) and 0.4 < (first[1] == second[1]).float().mean() < 0.6
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()

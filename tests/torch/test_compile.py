@@ -33,6 +33,7 @@ def train_compiled(world, sequence_parallel, backend):
         check_model(world, model, compiled, sequence_parallel, tokens=3 * TOKENS)
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_sharded_mlp_compiles_once_for_any_token_count(run, sequence_parallel):
     run(train_compiled, sequence_parallel, "inductor")
@@ -57,6 +58,7 @@ def compile_every_case(world):
         check_gradients(world, case, wrap=torch.compile(backend="aot_eager", fullgraph=True))
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_every_operation_compiles_forward_and_backward(run):
     run(compile_every_case)

@@ -1,10 +1,11 @@
-"""The two examples, on a tiny Llama."""
+"""The examples, on a tiny Llama."""
 
 import pytest
+import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import tilewire as tw
-from examples import generate, train
+from examples import finetune, generate, train
 
 pytestmark = pytest.mark.kernels
 
@@ -20,6 +21,7 @@ def test_sharded_generation_gives_the_same_tokens(run, tmp_path):
     assert first == second and len(set(first)) > 4
 
 
+@pytest.mark.slow
 def test_sharded_training_gives_the_same_losses(run):
     for losses in run(train.train, train.small_llama(layers=1)):
         assert len(losses) == 20 and losses[-1] < 0.8 * losses[0]
@@ -28,6 +30,13 @@ def test_sharded_training_gives_the_same_losses(run):
 def test_training_without_sequence_parallelism(run):
     for losses in run(train.train, train.small_llama(), 3, False):
         assert losses[-1] < losses[0]
+
+
+def test_a_fine_tuned_model_has_the_same_loss_when_it_is_loaded_unsharded(run, tmp_path):
+    tokens = torch.arange(9)[None]
+    first, second = run(finetune.finetune, train.small_llama(layers=1), tokens, tmp_path, 1)
+    assert first == second and first[-1] < first[0]
+    assert finetune.unsharded_loss(tmp_path, tokens) == pytest.approx(first[-1], rel=1e-5)
 
 
 def refuse(world, model):

@@ -8,7 +8,7 @@ between two events: modules being entered or left.
 import threading
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tilewire.nn.layers.replicas import generators
 from tilewire.runtime import World
@@ -37,6 +37,11 @@ def join() -> None:
         (forked_in, generator, state), _thread.common = _thread.common, None
         if forked_in == _pass():  # otherwise a checkpoint has stopped early, and has restored the state
             generator.set_state(state)
+
+
+def drop_own(dropout: nn.Dropout, x: Tensor, world: World) -> Tensor:
+    """A compiled graph cannot seed a generator, so it draws for all ranks, and each takes its own."""
+    return nn.functional.dropout(x.expand(world.size, *x.shape), dropout.p, dropout.training)[world.rank]
 
 
 def _pass() -> object:

@@ -203,6 +203,8 @@ def _run_compiled(scope: Scope, args: Any, kwargs: Any) -> Any:
         _stop_compiling(scope)
     if scope.in_slices:
         _follow_while_compiling(*scope.in_slices)
+    if scope.forks and scope.forks[0] and type(scope.module) is nn.Dropout and not (scope.inputs or kwargs):
+        return dropout.drop_own(scope.module, args[0], scope.checker.tokens.world)
     try:  # a graph break within makes the compiler leave this frame to `_run`
         if scope.inputs:
             args, kwargs = scope.inputs.convert((args, kwargs), scope.checker.tokens)
