@@ -237,6 +237,17 @@ def test_a_hook_of_the_users_does_not_sum_a_second_time(run, when):
     run(sum_by_hand, when)
 
 
+def steer(world):
+    model, sharded = with_twin(world, nn.Sequential(nn.PReLU(), Between(unchanged)), MLP_PLAN, False)
+    for either in model, sharded:
+        either[1].up.register_forward_hook(lambda _, args, h, m=either: m[0](h) * args[0][..., :1])
+    check_model(world, model, sharded, False)
+
+
+def test_a_hook_that_changes_a_shard_is_checked_with_the_model(run):
+    run(steer)
+
+
 def leave_no_mark(world):
     model = nn.Sequential(Between(gate), nn.BatchNorm1d(TOKENS), nn.Dropout(0.5))
     model, sharded = with_twin(world, model, MLP_PLAN, False)

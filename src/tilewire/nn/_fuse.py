@@ -60,7 +60,9 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
             continue
         if style.hooks:
             del layer._forward_pre_hooks[style.hooks[0]], layer._forward_hooks[style.hooks[1]]
-        layer.forward = functools.partial(_forward, layer, style, world or _world_of(style.mesh.get_group()))
+        vars(layer)["forward"] = functools.partial(
+            _forward, layer, style, world or _world_of(style.mesh.get_group())
+        )
     return model
 
 

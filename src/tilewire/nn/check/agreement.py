@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewire.nn.check.rehearsal import is_close
+from tilewire.nn.check.probes import is_close
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.layer import parallel_layers
 from tilewire.nn.layers.replicas import fingerprint

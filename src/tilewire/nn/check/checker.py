@@ -8,8 +8,9 @@ from torch import nn
 from tilewire.errors import TilewireError
 from tilewire.nn.check.agreement import differing_inputs, has_equal_shards
 from tilewire.nn.check.draws import Draws
-from tilewire.nn.check.placement import Facts, Placement, Setting, place
-from tilewire.nn.check.rehearsal import Fault, rehearse
+from tilewire.nn.check.findings import Facts, Fault, Placement, Setting
+from tilewire.nn.check.placement import place
+from tilewire.nn.check.rehearsal import rehearse
 from tilewire.nn.check.trace import Call, Trace
 from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
 from tilewire.nn.layers.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
@@ -17,6 +18,7 @@ from tilewire.nn.layers.parameters import original_type, take_over_sums, views_o
 from tilewire.nn.layers.tokens import Tokens
 from tilewire.nn.plan import adapters, attention
 from tilewire.nn.plan.regions import as_whole_sequence, callable_within
+from tilewire.nn.step.hooks import wrap_user_hooks
 from tilewire.nn.step.scope import Arguments, Scope, scope_of
 from tilewire.runtime import World
 
@@ -30,6 +32,7 @@ class Checker:
         self.takes_slices = False  # the model itself is given this rank's tokens
         self.may_gather = False  # the plan is the model's own, so its user cannot be asked to mend it
         self._facts, self._draws = Facts(), Draws()
+        self._returning_hooks: set[Any] = set()
         self._settings: dict[nn.Module, Setting] = {}
 
     def watch(self, module: nn.Module) -> Scope:
@@ -92,6 +95,7 @@ class Checker:
             as_whole_sequence(scope.forward, given, world.size) if takes_slices else (given, [])
         )
         regions = {model} if slices else self.regions if is_step else set()
+        wrap_user_hooks(model, self._returning_hooks)
         shards = differing_inputs(given, world) if is_step and not slices else []
         while True:
             fault, verdict = None, None

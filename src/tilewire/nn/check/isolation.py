@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from tilewire.nn.check.trace import Trace
 from tilewire.nn.layers.replicas import generators
+from tilewire.nn.step.hooks import UserHook, module_of
 from tilewire.runtime import World
 
-# Their hooks are part of the model. A user's hooks mostly watch it, and should see only real steps.
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 _ABSENT = object()
 
 
@@ -80,10 +79,9 @@ def _uncompiled() -> Iterator[None]:
 
 
 def _in_rehearsal(hook: Any, trace: Trace, with_hooks: bool) -> Any:
-    package = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    if package.startswith("torch.distributed"):
+    if module_of(hook).startswith("torch.distributed"):
         return functools.partial(_in_background, hook, trace)
-    return hook if with_hooks or package.partition(".")[0] in _LIBRARIES else lambda *_: None
+    return (lambda *_: None) if isinstance(hook, UserHook) and hook.only_watches and not with_hooks else hook
 
 
 def _in_background(hook: Any, trace: Trace, *arguments: Any) -> Any:

@@ -5,49 +5,27 @@ computes. A module works on slices only if each of its steps is known to treat t
 guess is the cheapest. Each step that contradicts it adds a fact, and the module concerned is placed again.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from torch import nn
 
-from tilewire.nn.check.rehearsal import Fault
+from tilewire.nn.check.findings import Facts, Fault, Placement, Setting
+from tilewire.nn.check.patterns import (
+    first_of,
+    has_layers,
+    is_fusable,
+    own_loss,
+    projections_of,
+    sequence_of,
+    tail_of,
+)
 from tilewire.nn.check.trace import Call, Trace, Value
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tilewire.nn.layers.trees import Path
 from tilewire.nn.step.boundary import DIVIDE, DIVIDE_AND_SPLIT, GATHER, GATHER_AND_SUM, KEEP, SPLIT, SUM, Side
-
-
-@dataclass
-class Facts:
-    """What all traces so far have shown. Facts are only ever added, so placing a model again settles."""
-
-    partial: set[nn.Module] = field(default_factory=set)  # they work with partial gradients
-    sees_all_tokens: set[nn.Module] = field(default_factory=set)
-    gives_all_tokens: set[nn.Module] = field(default_factory=set)
-    without_tail: set[nn.Module] = field(default_factory=set)  # see `_tail`
-    shards: dict[tuple[nn.Module, bool], set[Path]] = field(default_factory=dict)  # among inputs or outputs
-
-
-@dataclass
-class Setting:
-    """How one module runs."""
-
-    inputs: Side = field(default_factory=Side)
-    outputs: Side = field(default_factory=Side)
-    is_partial: bool = False
-    is_sequence_parallel: bool = False  # of a sharded layer
-    # Of a region: whether the one before it has left the sequence in slices, and whether it does.
-    in_slices: tuple[bool, bool] | None = None
-
-
-@dataclass
-class Placement:
-    settings: dict[nn.Module, Setting]
-    summed: dict[tuple[nn.Module, str], bool]  # for each parameter that was used
-    slices: set[Value]
 
 
 @dataclass
@@ -90,18 +68,14 @@ class _Placer:
         self.settings: dict[Call, Setting] = {}
         self.homes: dict[Value, _Frame] = {}
         self.makers: dict[Value, Call] = {}  # the region that gave each slice to the module around it
-        self.readers: dict[Value, list[Value]] = defaultdict(list)
         self.values = list(self.root.values())
-        for value in self.values:
-            for operand in value.inputs:
-                self.readers[operand].append(value)
-        self.used = {owner for operand in self.readers for owner in operand.owners}
-        self.loss = self._own_loss() if given_slices else set()
+        self.used = {owner for value in self.values for x in value.inputs for owner in x.owners}
+        self.loss = own_loss(self.root) if given_slices else set()
 
     def run(self) -> Placement:
         top = _Frame(None)
         if self.given_slices:
-            top.tokens = _first(self.root.inputs).tokens
+            top.tokens = first_of(self.root.inputs).tokens
             top.is_sliced = {self.root.inputs[path]: True for path in self.given_slices}
         self.top = top
         self._place(self.root, top)
@@ -125,8 +99,8 @@ class _Placer:
         if slices and not frame.on_slices and frame.tail.issuperset(slices):
             return self._within(call, frame)
         is_region = module in self.regions and frame is self.top and not isinstance(module, ParallelLayer)
-        if is_region and module not in facts.sees_all_tokens and (first := _sequence_of(call)):
-            if not _fusable(call, first) or not self._tail(call, first.tokens):
+        if is_region and module not in facts.sees_all_tokens and (first := sequence_of(call)):
+            if not is_fusable(call, first) or not tail_of(call, self.facts, first.tokens):
                 return self._on_slices(call, frame, first)
             if self.given_slices:
                 return self._gathered(call, frame, slices)
@@ -139,7 +113,7 @@ class _Placer:
         if self._may_meet_shards_later(call):
             facts.partial.add(module)
         if module in facts.partial and not frame.is_partial:
-            return self._bounded(call, frame, _Frame(call, frame, True, tail=self._tail(call)), {})
+            return self._bounded(call, frame, _Frame(call, frame, True, tail=tail_of(call, self.facts)), {})
         return self._within(call, frame)
 
     def _within(self, call: Call, frame: _Frame) -> None:
@@ -166,10 +140,10 @@ class _Placer:
         return not any(value.is_collective for value in call.values())
 
     def _gains_by_one_gather(self, call: Call, slices: list[Value], frame: _Frame) -> bool:
-        return _fusable(call, slices[0]) and bool(self._tail(call, frame.tokens))
+        return is_fusable(call, slices[0]) and bool(tail_of(call, self.facts, frame.tokens))
 
     def _on_slices(self, call: Call, frame: _Frame, first: Value) -> None:
-        inner = _Frame(call, frame, True, True, first.tokens, self._tail(call, on_slices=True))
+        inner = _Frame(call, frame, True, True, first.tokens, tail_of(call, self.facts, on_slices=True))
         inputs = {
             path: KEEP if frame.is_sliced.get(x) else SPLIT
             for path, x in call.inputs.items()
@@ -184,7 +158,7 @@ class _Placer:
         """The module sees all tokens, and its caller only slices."""
         if any(x.tokens != frame.tokens for x in slices):  # reshaped, so slices would join in another order
             self._needs_all_tokens(call.parent, frame)
-        tail = self._tail(call, frame.tokens)
+        tail = tail_of(call, self.facts, frame.tokens)
         inner = _Frame(call, frame, bool(tail), tokens=frame.tokens, tail=tail)
         if call.module in self.facts.partial or self._may_meet_shards_later(call):
             inner.is_partial = True
@@ -193,10 +167,10 @@ class _Placer:
             call, frame, inner, {path: conversion for path, x in call.inputs.items() if x in slices}
         )
         if inner.is_partial and len(set(slices)) == 1 and slices[0].is_float:
-            self.settings[call].inputs.projections = _projections(call, slices[0])
+            self.settings[call].inputs.projections = projections_of(call, slices[0])
 
     def _layer(self, call: Call, frame: _Frame, slices: list[Value]) -> None:
-        layer, x = call.module, _first(call.inputs)
+        layer, x = call.module, first_of(call.inputs)
         made = next((value for value in call.values() if value.layer), None)
         is_column = isinstance(layer, ColumnParallelLinear)
         is_row = isinstance(layer, RowParallelLinear) and not slices
@@ -242,7 +216,7 @@ class _Placer:
                 outputs[path], is_sliced = GATHER, False
             elif is_sliced or y in inner.tail:
                 outputs[path] = KEEP
-            elif inputs and not inner.on_slices and y is _first(call.outputs) and _is_sequence(y, inner):
+            elif inputs and not inner.on_slices and y is first_of(call.outputs) and _is_sequence(y, inner):
                 outputs[path], is_sliced = DIVIDE_AND_SPLIT if inner.is_partial else SPLIT, True
             frame.is_sliced[y], self.makers[y] = is_sliced, call
         self.settings[call] = Setting(
@@ -329,7 +303,7 @@ class _Placer:
         callers = [c for c in (call.lineage() if call else []) if frame.call in c.lineage()]
         for caller in [*callers, frame.call or self.root]:
             takes_slices = caller is frame.call or any(frame.is_sliced.get(x) for x in caller.inputs.values())
-            if caller is self.root and self.given_slices and not _has_layers(caller):
+            if caller is self.root and self.given_slices and not has_layers(caller):
                 break
             if takes_slices and caller.module not in self.facts.sees_all_tokens:
                 self._learn(self.facts.sees_all_tokens, caller)
@@ -363,45 +337,6 @@ class _Placer:
         if call.module in fact:
             raise Fault(call, lambda name: f"{name(call.module)} cannot work on slices; leave out 'sequence'")
         fact.add(call.module)
-
-    def _tail(self, call: Call, tokens: tuple[int, ...] | None = None, on_slices: bool = False) -> set[Value]:
-        """The whole results of the sharded layers in `call`, and what follows, if that only leads out of it.
-
-        A complete gradient can go straight back to those layers, which saves an all-reduce. With `tokens`
-        they must be row-parallel and the steps tokenwise: the layers can then give slices.
-        """
-        if call.module in self.facts.without_tail:
-            return set()
-        values, tail = list(call.values()), set[Value]()
-        inside = set(values)
-        for value in values:
-            if on_slices and value.layer:
-                callers = {caller.module for caller in value.call.lineage()} if value.call else set()
-                is_start = isinstance(value.layer, ColumnParallelLinear) and not value.is_shard
-                is_start &= callers.isdisjoint(self.facts.sees_all_tokens)
-            else:
-                is_start = value.layer is not None and not value.is_shard
-            is_next = not value.layer and any(x in tail for x in value.inputs)
-            if is_next and (value.is_shard or any(x.learns and x not in tail for x in value.inputs)):
-                return set()
-            if is_start or is_next:
-                tail.add(value)
-        if any(reader.layer for value in tail for reader in self.readers[value] if reader in inside):
-            return set()
-        if tokens is not None and not (
-            call.outputs
-            and _first(call.outputs) in tail
-            and all(_can_be_sliced(v, tail, tokens) for v in tail)
-        ):
-            return set()
-        return tail
-
-    def _own_loss(self) -> set[Value]:
-        """A model that is given slices may reduce them to its own loss: the ranks' losses add up."""
-        scalars = [y for y in self.root.outputs.values() if not y.shape]
-        others = [y for y in self.root.outputs.values() if y.shape]
-        learning = [v for v in self.values if v.layer or any(x.owners for x in v.inputs)]
-        return _sources(scalars) - _sources([*others, *learning]) - set(self.root.inputs.values())
 
     def _agreed_settings(self) -> dict[nn.Module, Setting]:
         """A module that is called several times has one setting."""
@@ -439,43 +374,5 @@ class _Placer:
         self._widen(next(caller for caller in one.lineage() if caller in other.lineage()), one)
 
 
-def _first(values: dict[Path, Value]) -> Value:
-    return values.get((1, "hidden_states")) or next(iter(values.values()))
-
-
-def _sequence_of(call: Call) -> Value | None:
-    first = _first(call.inputs) if call.inputs else None
-    return first if first and first.tokens and not first.is_shard else None
-
-
 def _is_sequence(value: Value, frame: _Frame) -> bool:
     return value.tokens == frame.tokens and not value.is_shard
-
-
-def _has_layers(call: Call) -> bool:
-    return any(isinstance(child, ParallelLayer) for child in call.module.children())
-
-
-def _projections(call: Call, x: Value) -> tuple[ColumnParallelLinear, ...]:
-    layers = [value.layer for value in call.values() if value.is_shard and value.inputs == [x]]
-    return tuple(dict.fromkeys(c for c in layers if isinstance(c, ColumnParallelLinear) and c._is_even))
-
-
-def _fusable(call: Call, x: Value) -> bool:
-    return len(_projections(call, x)) > 1
-
-
-def _can_be_sliced(value: Value, tail: set[Value], tokens: tuple[int, ...]) -> bool:
-    if value.layer:
-        return isinstance(value.layer, RowParallelLinear) and value.tokens == tokens
-    return value.is_tokenwise and not value.is_reshape and all(x in tail or x.is_fixed for x in value.inputs)
-
-
-def _sources(values: list[Value]) -> set[Value]:
-    """The values themselves, and all that they were made from."""
-    found, pending = set[Value](), list(values)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += value.inputs
-    return found

@@ -6,50 +6,30 @@ nothing. Whatever lies between the layers must then hand this rank's part of the
 """
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch._ops import HigherOrderOperator
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tilewire.nn.check.findings import Fault
+from tilewire.nn.check.functions import Functions
 from tilewire.nn.check.isolation import copy_of, isolated, replaced
-from tilewire.nn.check.trace import Call, ReadsShard, Trace
-from tilewire.nn.layers import mesh as meshes
-from tilewire.nn.layers.embedding import ParallelEmbedding
+from tilewire.nn.check.probes import is_close, probe, sketch
+from tilewire.nn.check.trace import ReadsShard, Trace
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.layout import select
 from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear
 from tilewire.nn.layers.parameters import thread
 from tilewire.nn.layers.trees import Path, tensors_in
 from tilewire.nn.plan import attention
-from tilewire.ops.core import autocast
 from tilewire.runtime import World
 
-_F = torch.nn.functional
-_DROPOUTS = {
-    *(_F.dropout, _F.dropout1d, _F.dropout2d, _F.dropout3d, _F.alpha_dropout, _F.feature_alpha_dropout),
-    torch.dropout,
-}
 _REMEDY = (
     "If a layer before it holds several outputs side by side, give that layer the style tw.nn.Packed with "
     "their proportions. Otherwise use 'colwise_gather' and 'rowwise_split_input' for these layers, or leave "
     "them out of the plan"
 )
-
-
-@dataclass
-class Fault(Exception):
-    """Why a model cannot run as it is sharded. `describe` is given the function that names a module."""
-
-    call: Call
-    describe: Callable[[Callable[[nn.Module], str]], str]
-    gathering_helps: bool = True
 
 
 def rehearse(model: nn.Module, forward: Any, arguments: Any, shards: Collection[Path], world: World) -> Trace:
@@ -91,7 +71,7 @@ class _Pass:
             for path, tensor in tensors_in((args, kwargs)).items():
                 trace.record(tensor, [], learns=tensor.is_floating_point(), is_shard=path in shards)
             try:
-                with _WithoutDropout(trace), trace:
+                with Functions(trace), trace:
                     result = trace.run(self.model, forward, *args, **kwargs)
             except Fault:
                 raise
@@ -137,11 +117,11 @@ class _Pass:
             elif isinstance(layer, ColumnParallelLinear):
                 _require_width(x, layer.in_features)
             used = select(x, -1, layer._ranges) if isinstance(layer, RowParallelLinear) and not is_own else x
-            self.sketches.append((layer, _sketch(used)))
+            self.sketches.append((layer, sketch(used)))
             if self.whole and self.whole.is_reference and not value.is_unknown:
                 self._compare_input(self.whole, layer)
             is_shard = isinstance(layer, ColumnParallelLinear) and not layer.gather_output
-            output = _probe(layer, x, seed=len(self.sketches))
+            output = probe(layer, x, seed=len(self.sketches))
             if self.whole and is_shard and isinstance(layer, ColumnParallelLinear):
                 output = select(output, -1, layer._ranges).contiguous()
         self.trace.record(output, [value], layer=layer, is_shard=is_shard, learns=True, is_unknown=False)
@@ -171,7 +151,7 @@ class _Pass:
                 if got.shape[:-1] != wanted.shape[:-1] or wanted.shape[-1] % self.world.size:
                     continue
                 wanted = wanted.chunk(self.world.size, -1)[self.world.rank]
-            if not is_close(_sketch(got), _sketch(wanted)):
+            if not is_close(sketch(got), sketch(wanted)):
                 raise Fault(
                     value.call or call,
                     lambda name, where=(value.call or call).module: (  # type: ignore[misc]
@@ -203,74 +183,6 @@ class _Pass:
         )
 
 
-class _WithoutDropout(TorchFunctionMode):
-    """Dropout would draw differently for a shard. It is recorded, and drops nothing."""
-
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self._trace = trace
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace, kwargs = self._trace, kwargs or {}
-        if isinstance(func, HigherOrderOperator):  # such as flex_attention, which no mode can look into
-            inputs = [trace.value_of(x) for x in tensors_in((args, kwargs)).values()]
-            with _disable_current_modes():
-                result = func(*args, **kwargs)
-            for output in tensors_in(result).values():
-                trace.record(output, inputs, operator=func.name())
-            return result
-        if func in _DROPOUTS:
-            if func is torch.dropout:
-                x, p, training = (*args, *kwargs.values())[:3]
-            else:
-                bound = inspect.signature(func).bind(*args, **kwargs)
-                bound.apply_defaults()
-                x, p, training = bound.args[:3]
-            if p and training:
-                value = trace.value_of(x)
-                with trace.paused():
-                    x = x.clone()
-                trace.record(x, [value], operator="dropout", is_tokenwise=func is _F.dropout, draws=True)
-            return x
-        if func is _F.scaled_dot_product_attention and (args[4] if args[4:] else kwargs.get("dropout_p")):
-            query = trace.value_of(args[0] if args else kwargs["query"])
-            trace.record(None, [query], operator="dropout", draws=True)
-            args, kwargs = (
-                ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, kwargs | {"dropout_p": 0.0})
-            )
-        return func(*args, **kwargs)
-
-
 def _require_width(x: Tensor, width: int) -> None:
     if x.shape[-1] != width:
         raise ValueError(f"the layer takes {width} features, and got a tensor of shape {tuple(x.shape)}")
-
-
-def _probe(layer: ParallelLayer, x: Tensor, seed: int) -> Tensor:
-    """In place of the whole layer's output. Its scale grows along the features, so shards are unlike."""
-    with torch.no_grad():
-        like = meshes.local(layer._parameters["weight"]).new_empty(0)  # type: ignore[arg-type]
-    if isinstance(layer, ParallelEmbedding):
-        shape, dtype = (*x.shape, layer.embedding_dim), like.dtype
-    else:
-        shape, dtype = (*x.shape[:-1], layer.out_features), autocast(like).dtype
-    generator = torch.Generator(x.device).manual_seed(seed)
-    numbers = torch.randn(shape, generator=generator, dtype=dtype, device=x.device)
-    return numbers.mul_(torch.linspace(0.5, 1.5, shape[-1], dtype=dtype, device=x.device))
-
-
-def _sketch(x: Tensor) -> Tensor:
-    """A few random sums of each token's features, which take far less memory than they do."""
-    x = torch.atleast_1d(x.detach())
-    weights = torch.randn(x.shape[-1], 4, generator=torch.Generator(x.device).manual_seed(0), device=x.device)
-    with torch.autocast(x.device.type, enabled=False):
-        return (x.float().nan_to_num(0, 0, 0) @ weights).to(
-            x.dtype if x.is_floating_point() else torch.float32
-        )
-
-
-def is_close(got: Tensor, wanted: Any) -> bool:
-    """Kernels may round differently for another number of heads. A fault changes the numbers outright."""
-    tolerance = 3e-2 if got.element_size() < 4 else 3e-3
-    got, wanted = got.double(), wanted.double()
-    return got.shape == wanted.shape and bool((got - wanted).norm() <= tolerance * wanted.norm())

@@ -105,7 +105,7 @@ class _Local(torch.autograd.Function):
 
 
 # Without the Python around it, which serves only functorch.
-_local = super(torch.autograd.Function, _Local).apply  # type: ignore[misc]
+_local = super(torch.autograd.Function, _Local).apply
 
 
 def without_data_parallelism(tensor: Tensor) -> Tensor:

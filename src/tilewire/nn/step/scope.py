@@ -139,6 +139,16 @@ def _interrupt(scope: Scope) -> None:
         raise scope.checker.refuse(scope, "ran for the first time in the middle of a step; repeat this call")
 
 
+@disable
+def check_again() -> None:
+    """The running step has done something that its check left out. It starts again, if it can."""
+    if thread.is_in_step and not thread.is_rehearsing and not is_recomputing():
+        outermost, arguments = thread.step
+        if not _may_change(arguments):
+            raise _Unchecked(None)
+        outermost.steps.clear()
+
+
 def _slices_in(scope: Scope) -> list[bool]:
     return [inner.in_slices is not None for m in scope.module.modules() if (inner := scope_of(m))]
 
