@@ -181,6 +181,23 @@ def test_whole_and_own_state_dicts_load_and_another_ranks_does_not(run, tmp_path
     run(load_every_form, tmp_path)
 
 
+def load_another_ranks_optimizer(world):
+    _, sharded = with_twin(world, Mlp(), {"up": "colwise", "down": "rowwise"}, False)
+    train(sharded, optimizer := adam(sharded), random(world, BATCH, WIDTH))
+    files, resumed = world._exchange("files", as_file(optimizer.state_dict())), adam(sharded)
+    resumed.load_state_dict(read(files[world.rank]))
+    resumed.step()
+    resumed.load_state_dict(read(files[1 - world.rank]))
+    with pytest.raises(
+        tw.TilewireError, match=f"the state of rank {1 - world.rank} of 2.*a file for each rank"
+    ):
+        resumed.step()
+
+
+def test_nor_does_another_ranks_optimizer_state(run):
+    run(load_another_ranks_optimizer)
+
+
 def reset(world):
     sharded = tw.nn.parallelize(Mlp().to("meta"), world, {"up": "colwise", "down": "rowwise"})
     model = Mlp()

@@ -2,7 +2,7 @@
 
 from tilewire.nn._fuse import fuse
 from tilewire.nn._parallelize import parallelize
-from tilewire.nn.interop import checkpoint, wrappers  # noqa: F401 (they hook into torch)
+from tilewire.nn.interop import checkpoint, optimizers, wrappers  # noqa: F401 (they hook into torch)
 from tilewire.nn.interop.clipping import clip_grad_norm_
 from tilewire.nn.interop.safetensors import load_safetensors
 from tilewire.nn.interop.state import full_state_dict

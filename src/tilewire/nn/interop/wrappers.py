@@ -1,15 +1,10 @@
 """Noticing what torch or peft put around, or into, a sharded model."""
 
-import functools
-from typing import Any
-
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from tilewire.errors import TilewireError
 from tilewire.nn.check.checker import Checker
 from tilewire.nn.interop import dtensors
 from tilewire.nn.layers import mesh as meshes
@@ -40,21 +35,6 @@ def _prepare_for_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
             )
     if any(meshes.is_on_world(p) or hasattr(p, "_st_info") for p in model.parameters()) and worlds:
         dtensors.make_plain(model)  # DDP's buckets take no DTensors
-        _watch_optimizers()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_require_current_parameters)
-
-
-def _require_current_parameters(optimizer: Optimizer, *_: Any) -> None:
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if all(p.grad is None and meshes.is_on_world(p) for p in parameters):
-        raise TilewireError(
-            "none of this optimizer's parameters has a gradient; DistributedDataParallel replaces those of a "
-            "sharded model, so make the optimizer after it"
-        )
 
 
 register_module_module_registration_hook(_on_new_child)
