@@ -64,6 +64,11 @@ class Soak:
             weight = xs[0][0].new_ones(columns)
             _, residual = tw.all_reduce_rms_norm(x, xs[0], weight, world, **options)
             return residual, all_reduce.reference(xs) + xs[0]
+        if operation == "merge_attention":  # one rank has the keys of each row, so the result is exact
+            holder = (torch.arange(rows, device=x.device) + self.draws) % world.size
+            lse = torch.where(holder == rank, 1.0, -torch.inf)
+            wanted = torch.stack(xs).gather(0, holder[None, :, None].expand(1, rows, columns))[0]
+            return tw.merge_attention(x, lse, world, **options), wanted
         wanted = {
             "all_reduce": lambda: all_reduce.reference(xs),
             "reduce_scatter": lambda: reduce_scatter.reference(xs, rank),

@@ -65,6 +65,8 @@ def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **optio
 
     x = blank(8 if algorithm == "low_latency" else tokens, 4096)
     operands = {"all_reduce_rms_norm": (x, x, blank(4096))}.get(operation, (x,))
+    if operation == "merge_attention":
+        operands = (x.view(-1, 32, 128), blank(len(x), 32).float())
     if "matmul" in operation:
         operands = (x, blank(2048, 4096).T)
     getattr(tw, operation)(*operands, world, algorithm=algorithm, **options)

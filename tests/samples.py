@@ -5,7 +5,7 @@ import inspect
 import torch
 
 from tests.support import exact
-from tilewire.ops.op import OPS
+from tilewire.ops.op import OPS, Spec
 
 
 def draw(world, name, index, dtype=torch.bfloat16, seed=0):
@@ -15,7 +15,8 @@ def draw(world, name, index, dtype=torch.bfloat16, seed=0):
     own, for_reference = dict(sample), dict(sample)
     for input_name in sample.keys() & op.input_names:
         # Sums stay below 256, which even bf16 holds exactly, in any order.
-        everyones = exact(world, sample[input_name], dtype, name, input_name, seed, largest=1)
+        spec = sample[input_name] if isinstance(sample[input_name], Spec) else (sample[input_name], dtype)
+        everyones = exact(world, *spec, name, input_name, seed, largest=1)
         differs_by_rank = "Sequence" in str(parameters[input_name].annotation)
         own[input_name] = everyones[world.rank if differs_by_rank else 0]
         for_reference[input_name] = everyones if differs_by_rank else everyones[0]

@@ -66,7 +66,7 @@ def named(*parts):
 
 
 def talking_to_peers():
-    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused")
+    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "merge_attention")
 
 
 def gemms_beside_a_collective():

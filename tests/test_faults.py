@@ -87,7 +87,7 @@ def test_a_timeout_says_where_the_other_ranks_are(spawn):
 
 def call(world, operation, algorithm, rows=16):
     x = torch.ones(rows, 16, dtype=torch.bfloat16, device=world.device)
-    operands = {"all_reduce_rms_norm": (x, x, x[0])}.get(
+    operands = {"all_reduce_rms_norm": (x, x, x[0]), "merge_attention": (x, x[:, 0].float())}.get(
         operation, (x, x[:16]) if "matmul" in operation else (x,)
     )
     config = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2, gemm_sms=2)

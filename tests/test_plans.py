@@ -32,6 +32,7 @@ def repeats(world, operation, algorithm):
         )
         return {
             "all_reduce_rms_norm": ((x, y, bias), {}),
+            "merge_attention": ((x, y[..., 0].float()), {"sink": bias[:8], "return_lse": True}),
             "all_gather_matmul": ((x, [b, b.clone().T]), {"bias": [bias, None], "return_gathered": True}),
         }.get(operation, ((x, b), {"bias": bias}) if "matmul" in operation else ((x,), {}))
 

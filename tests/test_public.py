@@ -126,6 +126,7 @@ def test_names_signatures_and_their_docstrings(ranks):
 def run_algorithms(world, operation):
     x = torch.ones(16, 16)
     others = (x,) if "matmul" in operation else (x, x[0]) if "norm" in operation else ()
+    others = (x[0],) if operation == "merge_attention" else others
     call = functools.partial(getattr(tw, operation), x, *others, world)
     for algorithm in ALGORITHMS[operation]:
         torch.testing.assert_close(call(algorithm=algorithm), call())

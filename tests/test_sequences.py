@@ -28,7 +28,9 @@ def random_calls(world, seed):
     shared, own = random.Random(seed), random.Random(f"{seed} {world.rank}")
     free_before = world._heap._allocator.free
     for turn in range(20):
-        operation, algorithm = shared.choice([case for case in EVERY_ALGORITHM if "norm" not in case[0]])
+        operation, algorithm = shared.choice(
+            [case for case in EVERY_ALGORITHM if case[0] not in ("all_reduce_rms_norm", "merge_attention")]
+        )
         rows, columns = shared.randint(1, 20), 8 * shared.randint(1, 6)
         dawdle(world, own.choice([0, 0, 0.03]))
         if "matmul" in operation:
@@ -89,6 +91,8 @@ def replay_everything(world, replays):
     def call(operation, algorithm):
         if operation == "all_reduce_rms_norm":
             return tw.all_reduce_rms_norm(x, x, b[0], world, algorithm=algorithm)[1]
+        if operation == "merge_attention":
+            return tw.merge_attention(x, x0[:, 0].float(), world, algorithm=algorithm)
         operands = (x, b) if "matmul" in operation else (x,)
         return getattr(tw, operation)(*operands, world, algorithm=algorithm, config=SMALL_TILES)
 

@@ -18,7 +18,7 @@ ROWS, COLUMNS = 48, 32
 def count(world, operation, algorithm, symmetric):
     make = world.ones if symmetric else torch.ones
     x, square = make(ROWS, COLUMNS), torch.ones(COLUMNS, COLUMNS)
-    operands = {"all_reduce_rms_norm": (x, x, x[0])}.get(
+    operands = {"all_reduce_rms_norm": (x, x, x[0]), "merge_attention": (x, x[:, 0])}.get(
         operation, (x, square) if "matmul" in operation else (x,)
     )
     # A program for each tile: one that is split between two would pull its rows twice.
@@ -47,6 +47,9 @@ def test_each_rank_sends_what_the_algorithm_declares(ranks, operation, algorithm
     declared, stored, loaded = zip(*ranks(3).run(count, operation, algorithm, symmetric), strict=True)
     others = [[peer for peer in range(3) if peer != rank] for rank in range(3)]
     sent = [sum(stored[rank][peer] + loaded[peer][rank] for peer in others[rank]) for rank in range(3)]
+    if operation == "merge_attention":  # a row's log-sum-exp goes with it, but not with a merged row
+        lses = declared[0] / COLUMNS / (2 if algorithm == "two_shot" else 1)
+        sent = [nbytes - lses for nbytes in sent]
     assert sent == ([3 * declared[0], 0, 0] if operation == "broadcast" else list(declared))
     if algorithm in ("two_shot", "ring"):
         assert sent[0] == Fraction(2 * 2, 3) * ROWS * COLUMNS * 4

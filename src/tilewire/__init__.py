@@ -15,7 +15,8 @@ _NAMES_BY_MODULE = {
     "language": "barrier epoch gemm_tile get launch_count put rank remote signal size span_begin span_end "
     "tile_coords wait",
     "ops": "Config Work all_gather all_gather_matmul all_reduce all_reduce_rms_norm all_to_all broadcast "
-    "gemm_operand matmul_all_gather matmul_all_reduce matmul_reduce_scatter reduce_scatter tune",
+    "gemm_operand matmul_all_gather matmul_all_reduce matmul_reduce_scatter reduce_scatter tune "
+    "merge_attention",
     "runtime": "Graph Timing World do_bench init spawn",
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

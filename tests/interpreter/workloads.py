@@ -37,6 +37,8 @@ class Workload:
             out_shape = (rows // size, out_shape[1])
         elif operation == "all_reduce_rms_norm":
             shape, self._others = (12, 768), (torch.ones(12, 768), torch.ones(768))
+        elif operation == "merge_attention":
+            self._others = (torch.ones(rows),)
         empty = world.empty if symmetric else torch.empty
         self._x, self._out = empty(shape), empty(out_shape)
         self._options = {"algorithm": algorithm, "config": config}

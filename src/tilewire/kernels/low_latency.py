@@ -67,6 +67,14 @@ def send(call, places, bits, mask):
 
 
 @triton.jit
+def receive(call, places, mask):
+    """Whether this call's packets arrived, and their data."""
+    tags = tl.broadcast_to(_tag(call), places.shape)
+    arrived, words = spin(places, tags, mask, call.peers, "relaxed", "sys", True)
+    return arrived, (words & LOW_HALF).to(tl.uint32)
+
+
+@triton.jit
 def _reduce_rows(bits, out, SHIFT: tl.constexpr, OP: tl.constexpr, RANKS: tl.constexpr):
     """Each thread holds whole columns, so picking a row costs nothing."""
     for peer in tl.static_range(RANKS):
@@ -90,10 +98,9 @@ def reduce_packets(call, x, out, buffers, count, OP, RANKS, CAPACITY, BLOCK):
         packet = first + tl.arange(0, BLOCK)
         own = 0 if x is None else _pack(x, packet[None, :], count)
         inbox = row_of(call, buffers, rows, CAPACITY) + packet[None, :]
-        tags, expected = tl.broadcast_to(_tag(call), inbox.shape), senders & (packet[None, :] < packets) & ok
-        arrived, words = spin(inbox, tags, expected, call.peers, "relaxed", "sys", True)
+        arrived, theirs = receive(call, inbox, senders & (packet[None, :] < packets) & ok)
         ok &= arrived
-        bits = tl.where(senders, (words & LOW_HALF).to(tl.uint32), own)
+        bits = tl.where(senders, theirs, own)
         for part in tl.static_range(PER_PACKET):
             at = PER_PACKET * packet + part
             tl.store(out + at, _reduce_rows(bits, out, 16 * part, OP, RANKS), mask=at < count)

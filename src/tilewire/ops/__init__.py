@@ -1,5 +1,6 @@
 """Collectives and fused GEMMs. Each is declared in one file, as an `Op`."""
 
+from tilewire.ops.attention.merge import merge_attention
 from tilewire.ops.autotune import tune
 from tilewire.ops.collectives.all_gather import all_gather
 from tilewire.ops.collectives.all_reduce import all_reduce
@@ -28,6 +29,7 @@ __all__ = [
     "matmul_all_gather",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "merge_attention",
     "reduce_scatter",
     "tune",
 ]

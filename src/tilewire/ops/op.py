@@ -167,10 +167,12 @@ class Op:
         backward: `backward(ctx, *grads)` gives the inputs' gradients. `ctx` has `options`, `world`, and as
             `saved_tensors` what `save(result, *inputs, *options)` picked.
         multinode: `multinode(hierarchy, *inputs, *outputs, **options)` gives a cluster's chunks of work.
-        samples: for a number of ranks, keyword arguments of `function`, with a shape in place of each tensor.
+        samples: for a number of ranks, keyword arguments of `function`, with a shape or `Spec` for a tensor.
         degenerate: the steps of a GEMM that has nothing to overlap, with one rank or no elements.
         in_place: for each output, the index of an input whose memory the kernels may overwrite with it.
         token_inputs: how many of the first inputs have a row for each token.
+        inputs_like: where those differ in shape, `inputs_like(problem, first, inputs)` gives a call's inputs
+            as meta tensors, from a `first` with another token count.
         communicates_first: whether the GEMM waits for the communication, and not the other way round.
         extra_result: an option that only adds a result, and the algorithms that need more work to make it.
         settings: torch's global settings that a call with this first input depends on.
@@ -188,6 +190,7 @@ class Op:
     degenerate: Callable[..., None] | None = None
     in_place: tuple[int, ...] = ()
     token_inputs: int = 1
+    inputs_like: Callable[[Problem, Any, Sequence[Any]], list[Any]] | None = None
     communicates_first: bool = False
     extra_result: tuple[str, tuple[str, ...]] | None = None
     autocast: bool = False

@@ -57,4 +57,6 @@ def inputs_for(problem: Problem, inputs: Sequence[Any], count: int) -> list[Any]
     blank = torch.empty(shape, dtype=first.dtype, device="meta")
     if first.ndim > 1 and first.stride(-1) != 1:
         blank = blank.mT.contiguous().mT
+    if problem.op.inputs_like:
+        return problem.op.inputs_like(problem, blank, inputs)
     return [blank] * problem.op.token_inputs + [*inputs[problem.op.token_inputs :]]
