@@ -113,7 +113,7 @@ def opcheck(world, name):
         "all_reduce": (x, "sum", *setting),
         "all_gather": (x, 1, *setting),
         "reduce_scatter": (x, 1, "sum", *setting),
-        "all_to_all": (x, *setting),
+        "all_to_all": (x, 1, 2, [1, 3], None, world.rank, *setting),
         "broadcast": (x, 1, *setting),
         "all_reduce_rms_norm": (x, x.detach() + 1, b.detach()[:, 0].requires_grad_(), 1e-6, *setting),
         "merge_attention": (x.detach(), x.detach()[..., 0], b.detach()[:4, 0], 1, 2.0, True, *setting),

@@ -152,6 +152,14 @@ def source_of(call, peer, like):
 
 
 @triton.jit
+def announced(call, agreed):
+    """The two numbers that each rank gave to `handshake`, as vectors; zeros unless the ranks `agreed`."""
+    ranks = tl.arange(0, layout.MAX_RANKS)
+    words, mask = _messages(call) + ranks * layout.HANDSHAKE_WORDS, (ranks < call.ranks) & agreed
+    return tl.load(words + 1, mask, other=0) & LOW_HALF, tl.load(words + 2, mask, other=0) & LOW_HALF
+
+
+@triton.jit
 def _stamp(call, step):
     return (call.number << layout.SEQUENCE_BITS) + step
 

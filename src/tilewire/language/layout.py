@@ -57,6 +57,7 @@ GRID_TOO_LARGE = tl.constexpr(4)
 OTHER_NODE = tl.constexpr(5)
 NO_EPOCH = tl.constexpr(6)
 CONCURRENT_CALLS = tl.constexpr(7)
+SIZES_DIFFER = tl.constexpr(8)
 
 # A span: start, end, program and kind, tile, and two words of name.
 SPAN_WORDS = tl.constexpr(6)

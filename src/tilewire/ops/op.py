@@ -71,6 +71,7 @@ class Problem(NamedTuple):
     token_multiple: int = 1
     gemm: GemmShape | None = None
     collective: "Problem | None" = None  # the communication of a fused GEMM, as a call of its own
+    on_all_ranks: "Problem | None" = None  # where ranks' sizes may differ: the rest, which gives the text
 
     @property
     def input_bytes(self) -> int:
@@ -94,6 +95,8 @@ class Problem(NamedTuple):
         return dict(self.options).get(name)
 
     def __str__(self) -> str:
+        if self.on_all_ranks:
+            return str(self.on_all_ranks)
         shapes = ", ".join([str(tuple(shape)) for shape in self.shapes])
         options = "".join([f", {name}={value!r}" for name, value in self.options])
         return f"{self.op.name}({shapes}, dtype={self.dtype}{options})"
@@ -206,7 +209,9 @@ class Op:
         self.input_names = [arg.name for arg in parsed.arguments if "Tensor" in str(arg.type)]
         self.option_names = [arg.name for arg in parsed.arguments[len(self.input_names) :]]
         self.optional = {arg.name for arg in parsed.arguments if "Optional" in str(arg.type)}
-        self.list_names = {arg.name for arg in parsed.arguments if "List" in str(arg.type)}
+        self.list_names = {arg.name for arg in parsed.arguments if "List" in str(arg.type)} & {
+            *self.input_names
+        }
         self.takes_lists = bool(self.list_names)
         self.result_type: type | None = None  # that holds the outputs, unless there is one
         if len(parsed.returns) > 1 or "List" in str(parsed.returns[0].type):

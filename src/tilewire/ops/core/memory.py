@@ -47,7 +47,7 @@ def is_in_place(op: Op, inputs: Sequence[Any], index: int, out: Tensor) -> bool:
     if not op.in_place:
         return False
     x = inputs[op.in_place[index]]
-    return is_dense(x) and x.data_ptr() == out.data_ptr()
+    return is_dense(x) and x.data_ptr() == out.data_ptr() and x.shape == out.shape
 
 
 def is_writable(op: Op, inputs: Sequence[Any], outs: Sequence[Tensor | None], index: int) -> bool:

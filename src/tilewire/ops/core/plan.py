@@ -67,7 +67,7 @@ class Plan(PlanBuilder):
             self._add_steps(problem, self.algorithm.steps, *tensors)
 
     def _add_steps(self, problem: Problem, steps: Any, *tensors: Any) -> None:
-        if problem.input_bytes:
+        if problem.input_bytes or problem.on_all_ranks:
             steps(self, *tensors, **problem.arguments)
         else:  # ranks must agree even about an empty tensor, as on another rank it may not be empty
             self.call(Launch(tilewire_handshake, 1, (), {"WHOLE_CALL": True, "num_warps": 1}))

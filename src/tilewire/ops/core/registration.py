@@ -31,9 +31,8 @@ def _operator(op: Op) -> Any:
 
     def kernel(*args: Any) -> Any:
         *_, world, algorithm, config = args
-        return run(
-            op, world_named(world), args[:inputs], args[inputs:-3], None, algorithm, config_from_list(config)
-        )
+        options = tuple([tuple(x) if type(x) is list else x for x in args[inputs:-3]])  # they key the plans
+        return run(op, world_named(world), args[:inputs], options, None, algorithm, config_from_list(config))
 
     def fake(*args: Any) -> Any:
         outputs = op.infer(world_named(args[-3]).size, *args[:-3]).outputs

@@ -63,6 +63,7 @@ class Hierarchy:
     ) -> None:
         self.node, self.rank, self.size = world.node, world.rank, world.size
         self.nodes, self.config, self._overlaps = world._network.nodes, config or Config(), overlaps
+        self.exchange = world._exchange  # of Python values, between the hosts
         # What the node's collectives are given.
         self.node_algorithm = "pipelined" if asked and asked.traffic.copies else "auto"
         self.node_config = Config(comm_sms=self.config.comm_sms) if self.config.comm_sms else None

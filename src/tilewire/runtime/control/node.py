@@ -99,6 +99,11 @@ class Control:
             sides = sorted([(rank, wanted), (flag, seen)])
             lines = (f"  rank {side}: {self.shm.recall_call(side, signature)}" for side, signature in sides)
             return MismatchError("\n".join(["ranks make different calls:", *lines]))
+        if fault == layout.SIZES_DIFFER.value:
+            return MismatchError(
+                "ranks disagree about the sizes of an all-to-all; rank r's gather_sizes[s] must be "
+                "rank s's scatter_sizes[r]"
+            )
         if fault == layout.NEEDS_ATOMICS.value:
             return TilewireError(
                 f"{who} called tw.signal(op='add'), but world.has_atomics is False on this link; "
