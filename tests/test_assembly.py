@@ -14,6 +14,7 @@ import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
+from tilewire.kernels.local_merge import tilewire_local_merge
 from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
@@ -35,7 +36,12 @@ def shipped(arch):
     world = absent_world(arch, size=4)
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
-    return compile_loaded(world)
+    with compiling_for(arch):  # attention launches it between torch's kernels
+        halves, lse = blank(torch.bfloat16), blank(torch.float32)
+        merge = tilewire_local_merge.warmup(
+            lse, lse, *[halves, lse] * 2, 1, 1, 0, WIDTH=128, ROWS=32, grid=(1,)
+        )
+    return [*compile_loaded(world), merge]
 
 
 @functools.cache
@@ -155,12 +161,13 @@ def test_no_two_warps_hold_the_same_flag():
 
 
 def test_data_moves_128_bits_at_a_time():
-    moving = [*talking_to_peers(), *named("sum_shares")]
+    moving = [*talking_to_peers(), *named("sum_shares", "local_merge")]
     # Packets are 64 bits, and the pull moves whole tiles through descriptors.
     for kernel in (kernel for kernel in moving if not kernel.name.endswith(("low_latency", "pull"))):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
-        assert not [i for i in found if re.match(r"(ld|st)\.global\.(v2\.)?b(16|32)", i)], kernel.name
+        narrow = "16" if "merge" in kernel.name else "16|32"  # a log-sum-exp is one word
+        assert not [i for i in found if re.match(rf"(ld|st)\.global\.(v2\.)?b({narrow})", i)], kernel.name
     assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(instructions(users("sm_90")[0]))
     assert any(".v8.bf16" in instruction for instruction in instructions(named("atomic")[0]))
 

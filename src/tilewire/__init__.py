@@ -17,6 +17,7 @@ _NAMES_BY_MODULE = {
     "ops": "Config Work all_gather all_gather_matmul all_reduce all_reduce_rms_norm all_to_all broadcast "
     "gemm_operand matmul_all_gather matmul_all_reduce matmul_reduce_scatter reduce_scatter tune "
     "merge_attention",
+    "ops.attention": "attention join_sequence split_sequence",
     "runtime": "Graph Timing World do_bench init spawn",
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from tilewire.interpreter import Check as Check
     from tilewire.language import *  # noqa: F403
     from tilewire.ops import *  # noqa: F403
+    from tilewire.ops.attention import *  # noqa: F403
     from tilewire.runtime import Graph as Graph
     from tilewire.runtime import Timing as Timing
     from tilewire.runtime import World as World

@@ -64,14 +64,14 @@ def test_the_merge_is_attention_over_all_keys_and_the_same_on_every_rank(ranks, 
 
 
 def infinite_lse(world):
-    o = torch.full((2, 4), math.nan if world.rank else 3.0, device=world.device)
-    lse = torch.tensor([math.inf, math.nan] if world.rank else [-1e30, 0.0], device=world.device)
-    return tw.merge_attention(o, lse, world)
+    o = torch.tensor([0.0, 0.0, math.nan] if world.rank else [3.0] * 3, device=world.device)
+    lse = torch.tensor([math.inf, math.nan, math.inf] if world.rank else [-1e30] * 3, device=world.device)
+    return tw.merge_attention(o[:, None].expand(3, 4), lse, world)
 
 
 def test_plus_infinity_also_means_no_keys_and_nan_is_passed_on(ranks):
     for merged in ranks(2).run(infinite_lse):
-        assert merged[0].tolist() == [3.0] * 4 and merged[1].isnan().all()
+        assert merged[0].tolist() == [3.0] * 4 and merged[1:].isnan().all()
 
 
 def bad_calls(world):

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
+from tests import test_all_to_all
+from tests.attention import test_attention, test_merge
 from tests.cluster.launching import job_folder, torchrun
 from tests.support import assert_equal, assert_same_bits, exact, poisoned
 from tests.torch.models import MLP_PLAN, Mlp, random
@@ -74,10 +76,22 @@ def check_matmuls(world, **how):
         assert_equal(got, wanted)
 
 
+def check_attention(world):
+    size = world.size
+    sink = 30 + torch.arange(size, dtype=torch.float32)
+    test_merge.check(world, (3, size, 8), sink=sink, lse_base=2)
+    test_merge.check(world, (3, size, 8), sink=sink, scatter_dim=1)
+    for uneven in (False, True):
+        test_all_to_all.random_exchanges(world, 0, uneven, turns=3)
+    for algorithm in ("ulysses", "all_gather", "ring"):
+        test_attention.check(world, algorithm, causal=True, layout="zigzag", heads=(size, 2))
+
+
 def operations(init):
     with init() as world:
         check_collectives(world)
         check_matmuls(world, config=CHUNKS_OF_16)
+        check_attention(world)
         check_model(world, *with_twin(world, Mlp(), MLP_PLAN, True), sliced=True)
         with pytest.raises(ValueError, match="algorithm must be one of 'auto', 'hierarchical'"):
             tw.all_reduce(random(world, 4), world, algorithm="fast")
@@ -89,6 +103,7 @@ def a_node_for_each_rank(init):
     with mock.patch.dict(os.environ, GROUP_RANK=os.environ["RANK"]), init() as world:
         check_collectives(world)
         check_matmuls(world, config=CHUNKS_OF_16)
+        test_attention.check(world, "ring", causal=True)
         return world.node.size, tw.all_reduce(random(world, 1000, seed=world.rank), world).cpu()
 
 

@@ -152,7 +152,7 @@ def tilewire_merge_attention(
                 outputs, lses = outputs + (partial[0],), lses + (partial[1],)  # noqa: RUF005
             out_row = row if SHOTS == 2 else start + at
             weights, total = weigh(lses, _sink_of(sink, sinks, out_row), log2_base)
-            merged = blend(outputs, weights).to(out.dtype.element_ty), total
+            merged = blend(outputs, lses, weights).to(out.dtype.element_ty), total
             _store_rows(out, out_lse, out_row, present, width, merged)
             if SHOTS == 2:
                 _store_rows(slots, None if out_lse is None else lse_slots, staged, present, width, merged)
@@ -261,7 +261,7 @@ def tilewire_merge_attention_low_latency(
                 if PER_PACKET == 2:
                     data = (data >> 16 * part).to(tl.uint16)
                 outputs += (data.to(out.dtype.element_ty, bitcast=True),)
-            tl.store(out + PER_PACKET * packet + part, blend(outputs, weights), mask=present)
+            tl.store(out + PER_PACKET * packet + part, blend(outputs, lses, weights), mask=present)
         if out_lse is not None:
             tl.store(out_lse + row, total, mask=present & (packet % per_row == 0))
     span_end(timed, peers, "comm", "reduce")

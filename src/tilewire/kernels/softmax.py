@@ -1,6 +1,7 @@
 """Joining attention over several sets of keys, by each set's log-sum-exp (LSE): in fp32, in the order given.
 
-A set with no keys has an LSE of -inf, or +inf from some kernels, and its output may hold anything.
+A set with no keys has an LSE of -inf, and its output may hold anything. FlashAttention gives +inf instead,
+but also after a NaN, so such a set has no weight and yet a NaN in its output is passed on.
 """
 
 import math
@@ -33,10 +34,12 @@ def weigh(lses, sink, log2_base):
 
 
 @triton.jit
-def blend(outputs, weights):
-    """Each output is a vector or a matrix, with a weight for each index of its first dimension."""
+def blend(outputs, lses, weights):
+    """Each output is a vector or a matrix, with an LSE for each index of its first dimension."""
     total = tl.zeros(outputs[0].shape, tl.float32)
     for i in tl.static_range(len(outputs)):
-        weight = weights[i] if len(total.shape) == 1 else weights[i][:, None]
-        total += weight * tl.where(weight == 0, 0.0, outputs[i].to(tl.float32))
+        weight, empty = weights[i], lses[i] == -INF
+        if len(total.shape) == 2:
+            weight, empty = weight[:, None], empty[:, None]
+        total += weight * tl.where(empty, 0.0, outputs[i].to(tl.float32))
     return total

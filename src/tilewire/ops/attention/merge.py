@@ -47,7 +47,7 @@ def merge_attention(
     """Attention over all ranks' keys, from each rank's attention `o` over its own, in one kernel.
 
     `o` is (..., D), and `lse` (...) holds its fp32 log-sum-exps, to the base `lse_base`. Where a rank has no
-    keys, `lse` is infinite and `o` may hold anything; where none has, the result is 0. With `scatter_dim`,
+    keys, `lse` is -inf and `o` may hold anything; where none has, the result is 0. With `scatter_dim`,
     rank r gets the r-th of W equal slices along that dimension of `o`. `sink` holds natural logits that join
     the softmax once, and broadcasts to `lse` or to this rank's slice of it. With `return_lse` the result,
     and `out`, is a pair. The algorithms are "low_latency", "one_shot" and "two_shot".
@@ -136,7 +136,8 @@ def reference(
     sinks = [] if sink is None else [_own_slice(sink, lse[0].shape, scatter_dim, rank).float()]
     total = torch.stack(logits + sinks).logsumexp(0)
     weights = (torch.stack(logits) - total.masked_fill(total.isneginf(), 0)).exp()[..., None]
-    merged = (weights * torch.stack([*o]).masked_fill(weights == 0, 0)).sum(0).to(o[0].dtype)
+    outputs = torch.stack([*o]).masked_fill(torch.stack([*lse]).isneginf()[..., None], 0)
+    merged = (weights * outputs).sum(0).to(o[0].dtype)
     return (merged, total / math.log(lse_base)) if return_lse else merged
 
 

@@ -99,6 +99,8 @@ def choose(
     if config and given_fields(config):
         description += f", config={config}"
         warn_of_limits(config, settled)
-    return Choice(
-        problem, name, collective, settled, description, zlib.crc32(description.encode()) >> 2 | 1 << 30
-    )
+    return Choice(problem, name, collective, settled, description, signature_of(description))
+
+
+def signature_of(description: str) -> int:
+    return zlib.crc32(description.encode()) >> 2 | 1 << 30

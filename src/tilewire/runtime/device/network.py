@@ -25,10 +25,10 @@ _captured_groups: list[Any] = []  # NCCL cannot shut down while a CUDA graph ref
 class Transfer(NamedTuple):
     """One collective between the nodes, on contiguous tensors of any type."""
 
-    kind: Literal["all_gather", "all_to_all", "broadcast"]
+    kind: Literal["all_gather", "all_to_all", "broadcast", "shift"]
     sent: torch.Tensor
     received: torch.Tensor
-    root: int = 0
+    root: int = 0  # of a broadcast; for a shift, how many nodes on it sends
 
 
 def _nccl_group(store: Store, node: int, nodes: int) -> Any:
@@ -100,6 +100,12 @@ class NetworkGroup:
             return self._group._allgather_base(received, sent)
         if transfer.kind == "all_to_all":
             return self._group.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+        if transfer.kind == "shift":
+            counts = (
+                [len(sent) * (node == peer % self.nodes) for node in range(self.nodes)]
+                for peer in (self.node - transfer.root, self.node + transfer.root)
+            )
+            return self._group.alltoall_base(received, sent, *counts, dist.AllToAllOptions())
         options = dist.BroadcastOptions()
         options.rootRank = transfer.root
         return self._group.broadcast([sent if self.node == transfer.root else received], options)
