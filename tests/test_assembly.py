@@ -11,7 +11,15 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
-from tests.compiling import EVERY_ALGORITHM, TARGETS, absent_world, call, compile_loaded, compiling_for
+from tests.compiling import (
+    EVERY_ALGORITHM,
+    TARGETS,
+    absent_world,
+    call,
+    call_moe,
+    compile_loaded,
+    compiling_for,
+)
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
 from tilewire.kernels.local_merge import tilewire_local_merge
@@ -36,6 +44,7 @@ def shipped(arch):
     world = absent_world(arch, size=4)
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
+    call_moe(world)
     with compiling_for(arch):  # attention launches it between torch's kernels
         halves, lse = blank(torch.bfloat16), blank(torch.float32)
         merge = tilewire_local_merge.warmup(
@@ -72,7 +81,9 @@ def named(*parts):
 
 
 def talking_to_peers():
-    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "merge_attention")
+    return named(
+        "all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "moe", "merge_attention"
+    )
 
 
 def gemms_beside_a_collective():

@@ -1,4 +1,4 @@
-"""Collectives and fused GEMMs. Each is declared in one file, as an `Op`."""
+"""Collectives, fused GEMMs and expert parallelism. Each is declared in one file, as an `Op`."""
 
 from tilewire.ops.attention.merge import merge_attention
 from tilewire.ops.autotune import tune
@@ -10,6 +10,7 @@ from tilewire.ops.collectives.broadcast import broadcast
 from tilewire.ops.collectives.reduce_scatter import reduce_scatter
 from tilewire.ops.config import Config
 from tilewire.ops.core.work import Work
+from tilewire.ops.experts.layer import Route, combine, dispatch, moe
 from tilewire.ops.matmul.all_gather_matmul import all_gather_matmul
 from tilewire.ops.matmul.descriptors import gemm_operand
 from tilewire.ops.matmul.matmul_all_gather import matmul_all_gather
@@ -18,6 +19,7 @@ from tilewire.ops.matmul.matmul_reduce_scatter import matmul_reduce_scatter
 
 __all__ = [
     "Config",
+    "Route",
     "Work",
     "all_gather",
     "all_gather_matmul",
@@ -25,11 +27,14 @@ __all__ = [
     "all_reduce_rms_norm",
     "all_to_all",
     "broadcast",
+    "combine",
+    "dispatch",
     "gemm_operand",
     "matmul_all_gather",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
     "merge_attention",
+    "moe",
     "reduce_scatter",
     "tune",
 ]
