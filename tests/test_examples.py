@@ -24,6 +24,7 @@ KERNEL_EXAMPLES = [
     "fused_gemm",
     "halo_exchange",
     "double_buffering",
+    "flash_decode",
     "train_experts",
 ]
 

@@ -40,7 +40,7 @@ class Options:
 
     workload: str
 
-    m: int = _option(_PROBLEM, whole(), "rows of the whole product; tokens for the norm and for moe")
+    m: int = _option(_PROBLEM, whole(), "rows of the whole product; tokens for the norm, moe and attention")
     n: int = _option(_PROBLEM, whole(), "its columns; the hidden size for those")
     k: int = _option(_PROBLEM, whole(), "its inner dimension; an expert's width for moe")
     experts: int = _option(_PROBLEM, whole(), "experts on all ranks together (default: 64)")
@@ -49,6 +49,12 @@ class Options:
         _PROBLEM, whole(), "lets moe skip its wait for the host (default: m with --graph)"
     )
     skew: float = _option(_PROBLEM, exponent, "the i-th expert's popularity is i ** -skew (default: 0)")
+    heads: int = _option(_PROBLEM, whole(), "attention's heads (default: 32; 64 for merge-attention)")
+    kv_heads: int = _option(_PROBLEM, whole(), "its heads of keys and values (default: as many)")
+    head_dim: int = _option(_PROBLEM, whole(), "values in a head (default: 128)")
+    layout: str = _option(_PROBLEM, one_of("contiguous", "zigzag"), "contiguous (default) or zigzag")
+    causal: bool = _option(_PROBLEM, truth, "a token attends to none after it", default=False)
+    backward: bool = _option(_PROBLEM, truth, "attention's backward pass runs too", default=False)
     size: int = _option(_PROBLEM, byte_range, "bytes, such as 16KiB, or a range that doubles: 1KiB:1GiB")
     datatype: str = _option(_PROBLEM, datatype, "fp16, bf16 (default) or fp32")
     algorithm: str = _option(_PROBLEM, names, "auto (default on a GPU), a name, a list a,b or all")

@@ -40,6 +40,7 @@ def _labels(options: Options) -> list[str]:
         return [""]
     from tilewire.ops.op import OPS  # it loads torch, which bad input should not wait for
 
-    every = OPS[WORKLOADS[options.workload].load().operation].algorithms  # type: ignore[attr-defined]
+    kind = WORKLOADS[options.workload].load()
+    every = getattr(kind, "algorithms", None) or OPS[kind.operation].algorithms  # type: ignore[attr-defined]
     names = [name for name in ("auto", *every) if name in asked or ("all" in asked and name in every)]
     return names if len(names) > 1 else [""]

@@ -129,14 +129,16 @@ class Operation(Workload):
     def call(self, **how: Any) -> object:
         """Call the operation, with this `algorithm` and `config`."""
 
+    def usable(self) -> list[str]:
+        return usable_algorithms(self.world, self.operation, self.message)
+
     def subjects(self) -> Contenders:
         config = None if self.config() == Config() else self.config()  # any would set a tuned winner aside
 
         def subject(algorithm: str) -> Contender:
             return lambda _: self.call(algorithm=algorithm, config=config)
 
-        every = usable_algorithms(self.world, self.operation, self.message)
-        asked = (every if name == "all" else [name] for name in self.options.algorithm.split(","))
+        asked = (self.usable() if name == "all" else [name] for name in self.options.algorithm.split(","))
         return {name: subject(name) for names in asked for name in names}
 
     def used(self, subject: str) -> Figures:

@@ -40,6 +40,8 @@ _FIGURES = {
     "floor_ms": _Figure("floor", _ms, "perfect overlap", in_sweeps=True),
     "vendor_gemm_ms": _Figure("vendor's GEMM alone", _ms),
     "our_gemm_ms": _Figure("our GEMM alone", _ms),
+    "attention_alone_ms": _Figure("attention alone", _ms, "{attention_alone_kernel}, on 1/W of the heads"),
+    "all_reduce_ms": _Figure("all-reduce", _ms, "of as many bytes"),
     "comm_alone_ms": _Figure("communication alone", _ms, "by {comm_alone_algorithm}, the fastest"),
     "speedup": _Figure("speedup", "{:.2f}x".format, "unfused / total", in_sweeps=True, on_cpu=False),
     "overlap_efficiency": _Figure(

@@ -4,7 +4,7 @@
 speed on Hopper. So the kernels behind it are called directly. All tensors are (batch, heads, tokens, D).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,8 @@ class Attended(NamedTuple):
     lse: Tensor
 
 
-class _Kernel(NamedTuple):
+class Kernel(NamedTuple):
+    name: str
     forward: Callable[..., Any]
     backward: Callable[..., Any]
 
@@ -101,18 +102,20 @@ def _cpu_backward(grad: Tensor, qkv: Gradients, whole: Attended, causal: bool, s
     )
 
 
-def _fastest(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> _Kernel:
-    """torch's checks heed `sdpa_kernel` and `use_deterministic_algorithms`."""
+def kernels_for(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Iterator[Kernel]:
+    """From the fastest. torch's checks heed `sdpa_kernel` and `use_deterministic_algorithms`."""
     if q.is_cpu:
-        return _Kernel(_cpu, _cpu_backward)
+        yield Kernel("cpu", _cpu, _cpu_backward)
+        return
     call = cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
     suits_cudnn = q.shape[-1] <= _WIDEST_CUDNN_HEAD and min(q.shape[2], k.shape[2]) > 1
-    if suits_cudnn and torch.cuda.get_device_capability(q.device) >= (9, 0):  # noqa: SIM102
-        if cuda.can_use_cudnn_attention(call):
-            return _Kernel(_cudnn, _cudnn_backward)
+    hopper_or_later = not torch.version.hip and torch.cuda.get_device_capability(q.device) >= (9, 0)
+    if suits_cudnn and hopper_or_later and cuda.can_use_cudnn_attention(call):
+        yield Kernel("cudnn", _cudnn, _cudnn_backward)
     if cuda.can_use_flash_attention(call):
-        return _Kernel(_flash, _flash_backward)
-    return _Kernel(_efficient, _efficient_backward)
+        yield Kernel("flash", _flash, _flash_backward)
+    else:
+        yield Kernel("efficient", _efficient, _efficient_backward)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -123,7 +126,7 @@ def _dense(x: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Attended:
     q, k, v = map(_dense, (q, k, v))
-    out, lse, *_ = _fastest(q, k, v, causal).forward(q, k, v, causal, scale)
+    out, lse, *_ = next(kernels_for(q, k, v, causal)).forward(q, k, v, causal, scale)
     return Attended(out.contiguous(), lse.reshape(q.shape[:-1]).contiguous())
 
 
@@ -132,7 +135,7 @@ def gradients(
 ) -> Gradients:
     """What these keys add to the gradients, where `whole` is the queries' attention over all keys."""
     grad, q, k, v, out, lse = map(_dense, (grad, q, k, v, *whole))
-    backward = _fastest(q, k, v, causal).backward
+    backward = next(kernels_for(q, k, v, causal)).backward
     grad_q, grad_k, grad_v = backward(grad, (q, k, v), Attended(out, lse), causal, scale)
     return grad_q.contiguous(), grad_k.contiguous(), grad_v.contiguous()
 
@@ -141,15 +144,18 @@ def merge(world: World, first: Attended, second: Attended, out: Tensor) -> Atten
     """Attention over the keys of both. `second` may have only the last queries. `out` may be `first.out`."""
     (*_, tokens, width), rows = out.shape, first.lse.numel()
     merged, at_once = Attended(out, torch.empty_like(first.lse)), max(1, _MERGED_AT_ONCE // padded(width))
-    grid, args = (
-        (cdiv(rows, at_once),),
-        (*merged, *first, *second, rows, tokens, tokens - second.out.shape[2]),
-    )
-    constants = {"WIDTH": width, "ROWS": at_once}
-    if world.mode == "split":  # threads must take turns to load it
-        world._device.load_user_kernel(tilewire_local_merge, grid, args, constants)
-    tilewire_local_merge[grid](*args, **constants)
+    args = (*merged, *first, *second, rows, tokens, tokens - second.out.shape[2])
+    launch(world, tilewire_local_merge, cdiv(rows, at_once), args, {"WIDTH": width, "ROWS": at_once})
     return merged
+
+
+def launch(
+    world: World, kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, int]
+) -> None:
+    """A kernel that ranks need not launch together."""
+    if world.mode == "split":  # threads must take turns to load it
+        world._device.load_user_kernel(kernel, (programs,), args, constants)
+    kernel[(programs,)](*args, **constants)
 
 
 def blank_result(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
