@@ -1,10 +1,12 @@
 """`attention` and its gradients, against torch's over the whole sequence in fp64."""
 
+import itertools
 import weakref
 from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -13,6 +15,7 @@ from tests.support import assert_equal
 from tests.test_faults import NEVER, provoke
 from tilewire.ops.attention import local
 from tilewire.ops.attention.relay import Relay
+from tilewire.runtime import Launch, PlanBuilder
 
 pytestmark = pytest.mark.kernels
 
@@ -110,6 +113,21 @@ def test_the_ring_is_free_of_races_and_takes_keys_of_any_size(ranks, mode):
     ranks(3, check=mode == "cpu" and tw.Check(seed=1), workspace_size=1 << 16).run(through_a_small_workspace)
 
 
+def without_barriers(world):
+    def copies_only(plan, *steps, call=PlanBuilder.call):
+        call(plan, *(step for step in steps if not isinstance(step, Launch)))
+
+    with mock.patch.object(PlanBuilder, "call", copies_only):
+        tw.attention(*torch.ones(3, 1, 2, 4, 8), world, algorithm="ring")
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_the_checker_sees_the_rings_copies(ranks):
+    with pytest.raises(tw.RaceError):
+        ranks(2, check=True).run(without_barriers)
+
+
 def watch_the_ring(world):
     """The most messages that are alive at once, and the transfers that had nothing beside them."""
     messages, most, exposed, send, receive = [], 0, 0, Relay.send, Relay.receive
@@ -198,9 +216,11 @@ def test_bad_arguments_are_named(ranks):
 
 
 def compiled(world):
-    attention = torch.compile(tw.attention, fullgraph=True, backend="aot_eager")
-    for algorithm in ALGORITHMS:
-        check(world, algorithm, causal=True, layout="zigzag", attention=attention)
+    compiler = CompileCounterWithBackend("aot_eager")
+    attention = torch.compile(tw.attention, fullgraph=True, dynamic=True, backend=compiler)
+    for algorithm, tokens in itertools.product(ALGORITHMS, (10, 14)):
+        check(world, algorithm, causal=True, layout="zigzag", tokens=(tokens, tokens), attention=attention)
+    assert compiler.frame_count == len(ALGORITHMS)
     q = torch.randn(1, 2, 4, 8, requires_grad=True)
     checks = [
         torch.library.opcheck(torch.ops.tilewire.local_attention.default, (q, q, q, True, 0.5)),

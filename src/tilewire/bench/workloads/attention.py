@@ -1,6 +1,5 @@
 """Attention over one sequence of `-m` tokens."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from tilewire.bench.workload import (
     round_up,
     total,
 )
-from tilewire.ops.attention import attention, layouts, local, sequence
+from tilewire.ops.attention import attention, layouts, local, sequence, ulysses
 from tilewire.runtime import Contender, Stopwatch
 
 # With even weights a result would be a mean of many values, so close to 0 that a lost block would not show.
@@ -118,7 +117,7 @@ class Attention(Workload):
 
     def by_head(self) -> list[Tensor]:
         """This rank's heads of the whole sequence, with copies of keys that several ranks' heads share."""
-        copies = self.world.size // math.gcd(self.world.size, self.options.kv_heads)
+        copies = ulysses.copies_of_keys(self.options.kv_heads, self.world.size)
         tensors = self.q, self.k.repeat_interleave(copies, 1), self.v.repeat_interleave(copies, 1), self.grad
         return [ops.all_to_all(x, self.world, scatter_dim=1, gather_dim=2) for x in tensors]
 

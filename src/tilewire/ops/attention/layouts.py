@@ -53,22 +53,20 @@ def chunks_of(rank: int, ranks: int, layout: str) -> list[int]:
     return [rank, 2 * ranks - 1 - rank] if layout == "zigzag" else [rank]
 
 
-def _rank_order(ranks: int, layout: str) -> list[int]:
-    return [chunk for rank in range(ranks) for chunk in chunks_of(rank, ranks, layout)]
-
-
-def _reordered(x: Tensor, dim: int, order: list[int]) -> Tensor:
-    if order == sorted(order):
-        return x
-    chunks = torch.unflatten(x, dim, (len(order), x.shape[dim] // len(order))).unbind(dim)
-    return torch.cat([chunks[index] for index in order], dim)
+def _zigzag_chunks(x: Tensor, dim: int, ranks: int) -> tuple[Tensor, ...]:
+    return torch.unflatten(x, dim, (2 * ranks, x.shape[dim] // (2 * ranks))).unbind(dim)
 
 
 def in_rank_order(x: Tensor, dim: int, ranks: int, layout: str) -> Tensor:
     """A whole sequence, with rank 0's tokens first, and so on."""
-    return _reordered(x, dim, _rank_order(ranks, layout))
+    if layout == "contiguous":
+        return x
+    chunks = _zigzag_chunks(x, dim, ranks)
+    return torch.cat([chunk for rank in range(ranks) for chunk in (chunks[rank], chunks[-1 - rank])], dim)
 
 
 def in_sequence_order(x: Tensor, dim: int, ranks: int, layout: str) -> Tensor:
-    order = _rank_order(ranks, layout)
-    return _reordered(x, dim, [order.index(chunk) for chunk in range(len(order))])
+    if layout == "contiguous":
+        return x
+    chunks = _zigzag_chunks(x, dim, ranks)
+    return torch.cat(chunks[::2] + chunks[::-2], dim)
