@@ -238,3 +238,23 @@ def test_spans_compile_to_nothing_unless_a_trace_is_on():
         return compile_loaded(world)[0].asm["ptx"].count("globaltimer")  # the GEMM, which never waits
 
     assert clock_reads(False) == 0 < clock_reads(True)
+
+
+@pytest.mark.parametrize("algorithm", ["sequential", "two_shot"])
+def test_every_tile_fits_when_rows_of_the_product_are_not_aligned(algorithm):
+    world = absent_world("sm_90", size=2, warms_up=True)
+    a, weight = blank(torch.bfloat16, 1, 4096), blank(torch.bfloat16, 1151, 4096)
+    tw.matmul_all_reduce(a, weight.T, world, bias=weight[:, 0], algorithm=algorithm)
+    world.loaded = {key: loaded for key, loaded in world.loaded.items() if "SPEC" in loaded[0].constants}
+    most = max(kernel.metadata.shared for kernel in compile_loaded(world))
+    assert 200_000 < most <= TARGETS["sm_90"][1].shared_memory - 2 * (1024 + 128)
+
+
+@pytest.mark.parametrize(("size", "top_k", "own_experts"), [(1, 1, 1), (1, 3, 3), (3, 2, 50), (8, 6, 1)])
+def test_routing_compiles_for_blocks_of_any_size(size, top_k, own_experts):
+    world, ids = absent_world("sm_90", size), blank(torch.int64, 5, top_k)
+    rows, route = tw.dispatch(
+        blank(torch.bfloat16, 5, 24), ids, world, experts=size * own_experts, max_tokens=5
+    )
+    tw.combine(rows, ids.float(), route, world)
+    assert len(compile_loaded(world)) == 3

@@ -96,14 +96,14 @@ def replay_everything(world, replays):
         return torch.cat([call(*case).flatten() for case in EVERY_ALGORITHM])
 
     first, wrong = everything(), torch.zeros((), dtype=torch.int64, device=world.device)
-    graph = world.capture(everything)
+    graph, reduced = world.capture(everything), call("all_reduce", "one_shot")
     for turn in range(replays):
         scale = (1, -2, 4)[turn % 3]
         torch.mul(x0, scale, out=x)
         graph.replay()
         wrong += (graph.result != scale * first).sum()
         if turn % 10 == 0:
-            wrong += (call("all_reduce", "low_latency").flatten() != scale * first[: x.numel()]).sum()
+            wrong += (call("all_reduce", "low_latency") != scale * reduced).sum()
     return wrong.item(), first.count_nonzero().item() > first.numel() // 2
 
 

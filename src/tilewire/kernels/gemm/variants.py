@@ -16,7 +16,7 @@ class Product(NamedTuple):
     """[segments, m, n]: a descriptor, or a pointer where rows are not 16-byte aligned."""
 
     c: Any
-    segment_stride: Any
+    segment_stride: Any  # of a pointer
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def window(schedule, row, column, stride, ROWS: tl.constexpr, COLUMNS: tl.conste
 
 @triton.jit
 def _store_block(schedule, product, total, unit, column):
-    if product.segment_stride is None:
+    if not isinstance(product.c, tl.tensor):
         block = total.to(product.c.dtype).reshape(1, total.shape[0], total.shape[1])
         product.c.store([unit.segment, unit.row, column], block)
     else:
@@ -55,10 +55,11 @@ def _store_block(schedule, product, total, unit, column):
 
 @triton.jit
 def _store_in_strips(schedule, product, total, unit, column):
-    """A descriptor's block is narrower than a tile, which leaves shared memory for another stage."""
+    """A tile passes through shared memory, and halves or quarters leave room there for another stage."""
+    WIDTH: tl.constexpr = 64 if isinstance(product.c, tl.tensor) else product.c.block_shape[2]
     strips = (total,)
-    for _ in tl.static_range(2 if product.segment_stride is None else 0):
-        if product.c.block_shape[2] < strips[0].shape[1]:
+    for _ in tl.static_range(2):
+        if strips[0].shape[1] > WIDTH:
             halves = ()
             for i in tl.static_range(len(strips)):
                 pairs = tl.reshape(strips[i], (total.shape[0], 2, strips[i].shape[1] // 2))
@@ -103,7 +104,7 @@ def tilewire_gemm(
     bias,
     partials,
     c,
-    segment_stride,
+    segment_stride: tl.int64,
     schedule,
     peers,
     launch_token: tl.int64,
@@ -122,7 +123,7 @@ def tilewire_gemm_producer(
     bias,
     partials,
     c,
-    segment_stride,
+    segment_stride: tl.int64,
     schedule,
     peers,
     launch_token: tl.int64,
@@ -144,7 +145,7 @@ def tilewire_gemm_consumer(
     bias,
     partials,
     c,
-    segment_stride,
+    segment_stride: tl.int64,
     schedule,
     gather,
     peers,

@@ -148,7 +148,9 @@ def _send_home(call, rows, places, inbox, strips, strip, RANKS, TOP_K, VECTOR, B
     token, column, width, hidden = _locate(strips, strip, VECTOR)
     cells, columns = tl.arange(0, padded(RANKS * TOP_K))[None, :], tl.arange(0, BLOCK)[None, :]
     place = _places_of(places, strips, cells // TOP_K, token, cells % TOP_K, cells < RANKS * TOP_K, TOP_K)
-    order = tl.where(place >= 0, tl.cumsum((place >= 0).to(tl.int32), 1), 0)
+    # Triton 3.6 cannot compile a cumsum over fewer elements than there are threads.
+    order = tl.sum(((place >= 0) & (cells <= cells.T)).to(tl.int32), 1)
+    order = tl.where(place >= 0, order[None, :], 0)
     count = tl.max(order)
     for first in range(0, count, ROWS_IN_FLIGHT):
         turn = first + 1 + tl.arange(0, ROWS_IN_FLIGHT)[:, None]

@@ -59,7 +59,7 @@ def tilewire_grouped_gemm(
     """`a @ b[expert]`, or with `up` the activation of that times `a @ up[expert]`."""
     schedule = with_rows(schedule, tl.minimum(tl.load(offsets + experts - 1), schedule.m))
     call, rows = on_its_own(peers), (a, offsets, experts)
-    weights, product = Weights(b, up, None, None), Product(c, None)
+    weights, product = Weights(b, up, None, None), Product(c, 0)
     if up is None:
         multiply(call, schedule, rows, weights, product, SPEC, _with_its_expert, store, True)
     else:

@@ -130,10 +130,8 @@ class Gemm:
             block = [narrow, block_k] if self._spec.b_transposed else [block_k, narrow]
             narrow_b = describe(self.b.base, self.b.shape, self.b.strides, block)
         strides = descriptor_strides(c) if schedule.n * c.element_size() % 16 == 0 else None
-        product = (
-            (describe(c, list(c.shape), strides, [1, block_m, narrow]), None) if strides else (c, c.stride(0))
-        )
-        return self.b, narrow_b, self.bias, self.partials(), *product, schedule
+        product = describe(c, list(c.shape), strides, [1, block_m, narrow]) if strides else c
+        return self.b, narrow_b, self.bias, self.partials(), product, c.stride(0), schedule
 
     def alone(self, c: Tensor) -> Launch:
         return Launch(tilewire_gemm, self.schedule.programs, (self.a, *self.arguments(c)), self.constants)

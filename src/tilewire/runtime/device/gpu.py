@@ -52,6 +52,8 @@ def _neutral(arg: Any) -> Any:
 
 
 def compile_launch(launch: Launch, args: tuple[Any, ...], hardware: Hardware) -> Any:
+    for arg, parameter in zip(args, launch.kernel.params, strict=False):  # `kernel_key` relies on this
+        assert type(arg) is not int or parameter.do_not_specialize, f"{parameter.name} needs an integer type"
     options = {"enable_fp_fusion": True, **launch.constants}
     if not hardware.arch.startswith("sm_"):
         options.pop("maxnreg", None)
