@@ -1,6 +1,7 @@
 """`analyze` and its result."""
 
 import functools
+import html
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -22,6 +23,7 @@ from tilewire.timeline.readers.sources import Progress, Source, load
 
 SCHEMA = 1
 
+_FRAME_STYLE = "width: 100%; height: 640px; border: 0"
 _UNSEEN_OVERLAP = {
     "fused_ns": (
         "fused kernels count as compute, and a profiler cannot see the overlap inside them; "
@@ -54,7 +56,15 @@ class Report(dict[str, Any]):
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page with the figures and a zoomable timeline."""
-        self._write(path, page.html_text(self | {"devices": self._with_causes()}, self._devices))
+        self._write(path, self._page())
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the page. The frame keeps its styles and scripts from the notebook's."""
+        source = html.escape(self._page().encode(errors="backslashreplace").decode())
+        return f'<iframe sandbox="allow-scripts" style="{_FRAME_STYLE}" srcdoc="{source}"></iframe>'
+
+    def _page(self) -> str:
+        return page.html_text(self | {"devices": self._with_causes()}, self._devices)
 
     def _write(self, path: str | os.PathLike[str], text: str) -> None:
         target = Path(path)
