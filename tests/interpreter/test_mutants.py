@@ -14,7 +14,7 @@ import torch
 
 import tilewire as tw
 from examples.find_a_race import pass_right
-from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Experts, Workload
+from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Experts, make_workload
 from tilewire import kernels as _kernels
 from tilewire.interpreter.checker.accesses import Accesses
 from tilewire.interpreter.core import sites as _sites
@@ -101,11 +101,10 @@ def everyones(world, items):
 
 def scenarios(world):
     """Each is a function to run, and the workload that it calls."""
-    for case in [(*case, symmetric) for symmetric in (False, True) for case in EVERY_ALGORITHM]:
-        workload = Workload(world, *case)
+    cases = [(*case, symmetric) for symmetric in (False, True) for case in EVERY_ALGORITHM]
+    for case in [*cases, *zip(Experts.STAGES)]:
+        workload = make_workload(world, *case)
         yield (lambda w=workload: (w(), w.take_over_the_workspace())), case
-    experts = Experts(world)
-    yield (lambda: (experts(), experts.take_over_the_workspace())), ()
     inbox, flag, out = world.zeros(128), world.zeros(1, dtype=torch.int32), torch.empty(128)
     arguments = out, inbox, flag, world.peers, 128, True
     yield (lambda: [world.launch(pass_right, (1,), *arguments) for _ in range(2)]), None
@@ -142,7 +141,7 @@ def test_weakening_any_step_but_a_handshake_is_a_race(mutants):
 
 
 def call_without(world, step, case, ranks_differ):
-    workload = (Workload if case else Experts)(world, *case, num_stages=1 + world.rank * ranks_differ)
+    workload = make_workload(world, *case, num_stages=1 + world.rank * ranks_differ)
     install(Mutator(step, remove=True))
     try:
         workload()

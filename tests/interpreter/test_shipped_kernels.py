@@ -44,8 +44,8 @@ def test_a_product_that_is_summed_where_it_lies(ranks):
 
 
 def experts(world):
-    workload = Experts(world)
-    for _ in range(2):
+    stages = [Experts(world, stage) for stage in Experts.STAGES]
+    for workload in 2 * stages:
         workload()
     workload.take_over_the_workspace()
     test_moe.layer(world, "skipped slots", "sequential")

@@ -6,6 +6,8 @@ import torch
 
 import tilewire as tw
 from tests.support import ALGORITHMS, GEMM_OPERATIONS
+from tilewire.ops.core.eager import run
+from tilewire.ops.experts import exchange, route
 
 # The smallest workspace, so that small inputs take more rounds than there are slots.
 SMALL_WORLD = {"workspace_size": 1 << 16}
@@ -59,19 +61,26 @@ class Workload:
 
 
 class Experts(Workload):
-    """Routing, dispatch and combine, with more rounds than slots. Every rank sends to every other."""
+    """One of the `STAGES` of expert parallelism, in which every rank sends to every other."""
 
-    def __init__(self, world, num_stages=None):
-        self._world, self._config = world, tw.Config(num_stages=num_stages)
-        self._x, self._ids = torch.empty(20, 256), torch.empty(20, 2, dtype=torch.int64)
-        self._many_ids = torch.arange(500).view(10, 50) % world.size
+    STAGES = ("route", "dispatch", "combine")
+
+    def __init__(self, world, stage, num_stages=None):
+        self._world, self._x, config = world, torch.ones(20, 256), tw.Config(num_stages=num_stages)
+        few, many = (torch.arange(20 * top_k).view(20, top_k) % world.size for top_k in (2, 25))
+        rows, routed = tw.dispatch(self._x, few, world, experts=world.size, max_tokens=20)
+        world.barrier()
+        self._call = {
+            "route": lambda: route.place_slots(many, world, world.size, 20, 1, config),
+            "dispatch": lambda: run(
+                exchange.DISPATCH, world, (self._x, *routed[:4]), (routed.rows, 0), config=config
+            ),
+            "combine": lambda: tw.combine(rows, torch.ones(20, 2), routed, world, config=config),
+        }[stage]
 
     def __call__(self):
-        world, how = self._world, {"experts": self._world.size, "config": self._config}
-        tw.dispatch(torch.ones(10, 1), self._many_ids, world, max_tokens=10, **how)
-        self.take_over_the_workspace()
-        self._x.fill_(world.rank)
-        self._ids.copy_(torch.arange(40).view(20, 2) % world.size)
-        rows, route = tw.dispatch(self._x, self._ids, world, max_tokens=20, **how)
-        self._x.zero_()
-        tw.combine(rows, torch.ones(20, 2), route, world, out=self._x, config=self._config)
+        self._call()
+
+
+def make_workload(world, *case, **options):
+    return (Experts if case[0] in Experts.STAGES else Workload)(world, *case, **options)
