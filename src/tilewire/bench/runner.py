@@ -151,16 +151,22 @@ def _world_of(options: Options) -> tuple[Any, ...]:
     return options.num_ranks, options.mode, options.link, options.heap_size, options.sms_per_rank
 
 
+def _prepare(world: World) -> None:
+    world._device.compiles = False  # each configuration has one token count, so none is compiled ahead
+    world.barrier()
+
+
 @contextlib.contextmanager
 def start_ranks(size: int, settings: Settings) -> Iterator[Callable[[Job, Options], Any]]:
     """New ranks, or the launcher's. Gives a function that runs a job on all, and returns one's result."""
     if not under_launcher():
         with Ranks(size, settings) as ranks:
-            ranks.run(World.barrier)  # so that a failure to start is raised here
+            ranks.run(_prepare)  # so that a failure to start is raised here
             yield lambda job, options: ranks.run(job, options)[0]
         return
     sizes = {"heap_size": settings.heap_size, "workspace_size": settings.workspace_size}
     with init(mode=settings.mode, link=settings.link, **sizes) as world:  # type: ignore[arg-type]
+        _prepare(world)
 
         def run(job: Job, options: Options) -> Any:
             try:
