@@ -78,7 +78,7 @@ PARTS = {"merge": merge, "all-to-all": all_to_all, "causal": causal, "ring": rin
 
 
 def on_each_rank(world, part, timed):
-    world._device.compiles = False  # no other number of tokens will come, so none is compiled for
+    world._device.compiles_ahead = False  # no other number of tokens will come, so none is compiled for
     results = [
         result | {"part": part, "ranks": world.size, "timed": timed} for result in PARTS[part](world, timed)
     ]

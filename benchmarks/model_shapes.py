@@ -58,11 +58,11 @@ def gemm(world):
             results.append(time_gemm(world, normal(world, m, k), weight.T, tag="forward", m=m, n=n, k=k))
         if (n, k) in WEIGHTS:
             x, grad = normal(world, BACKWARD_TOKENS, k), normal(world, BACKWARD_TOKENS, n)
-            world._device.compiles = False  # no other number of tokens will come
+            world._device.compiles_ahead = False  # no other number of tokens will come
             results += [
                 time_gemm(world, *pair, tag="backward", n=n, k=k) for pair in [(grad, weight), (grad.T, x)]
             ]
-            world._device.compiles = True
+            world._device.compiles_ahead = True
     return results
 
 
@@ -141,7 +141,7 @@ def scale_model_cases(ranks):
 
 
 def measured(world, options, **about):
-    world._device.compiles = False  # no other number of tokens will come
+    world._device.compiles_ahead = False  # no other number of tokens will come
     about["speeds"] = vars(world._launcher.speeds)
     return [result | about for result in compare(world, options)]
 

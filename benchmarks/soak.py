@@ -102,7 +102,7 @@ class Soak:
     def capture(self):
         """A graph for each seed."""
         # Every size comes in the first batches, so no others are compiled for.
-        self.world._device.compiles = False
+        self.world._device.compiles_ahead = False
         batches = [partial(self.batch, seed) for seed in range(BATCHES)]
         for batch in batches:
             batch()

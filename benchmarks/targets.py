@@ -79,7 +79,7 @@ def balanced(world, options):
 
 
 def run_one(world, tag, options):
-    world._device.compiles = False  # no other number of tokens will come, so none is compiled for
+    world._device.compiles_ahead = False  # no other number of tokens will come, so none is compiled for
     options = options.with_defaults(warmup=1)
     results = compare(world, balanced(world, options) if tag == "balanced" else options)
     extra = {"tag": tag, "speeds": vars(world._launcher.speeds)}

@@ -32,7 +32,7 @@ class AbsentGpu:
     torch_device, has_atomics = torch.device("meta"), True
 
     def __init__(self, hardware, heap_bytes, compiles):
-        self.hardware, self.compiles, self.loaded = hardware, compiles, {}
+        self.hardware, self.compiles_ahead, self.loaded = hardware, compiles, {}
         self.heaps = [torch.empty(heap_bytes, dtype=torch.uint8, device="meta")] * 8
 
     def load(self, launch, args):

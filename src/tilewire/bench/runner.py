@@ -152,7 +152,7 @@ def _world_of(options: Options) -> tuple[Any, ...]:
 
 
 def _prepare(world: World) -> None:
-    world._device.compiles = False  # each configuration has one token count, so none is compiled ahead
+    world._device.compiles_ahead = False  # each configuration has one token count
     world.barrier()
 
 

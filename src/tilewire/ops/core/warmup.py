@@ -18,7 +18,7 @@ def compile_for_every_token_count(
     launcher: Launcher, problem: Problem, inputs: Sequence[Any], algorithm: str, config: Config | None
 ) -> None:
     first, op = inputs[0], problem.op
-    if not launcher.device.compiles or first.ndim == 0 or problem.token_dim is None:
+    if not launcher.device.compiles_ahead or first.ndim == 0 or problem.token_dim is None:
         return
     family = (buckets.family(problem), first.stride(-1) == 1, algorithm, config)
     if family in launcher.warmed_up:

@@ -65,7 +65,7 @@ class Device(ABC):
     torch_device: torch.device
     hardware: Hardware
     has_atomics: bool
-    compiles: bool
+    compiles_ahead: bool  # the kernels of other token counts
     heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
 
     @abstractmethod

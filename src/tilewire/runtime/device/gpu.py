@@ -83,7 +83,7 @@ def kernel_key(launch: Launch, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class GpuDevice(Device):
-    compiles = True
+    compiles_ahead = True
 
     def __init__(
         self,

@@ -184,7 +184,7 @@ class PlanBuilder:
 
     def compile_once(self, family: Hashable, launches: Callable[[], Iterable[Launch]]) -> None:
         """Load kernels that later calls may need, unless that has been done for this `family` of calls."""
-        if self._device.compiles and family not in self._launcher.warmed_up:
+        if self._device.compiles_ahead and family not in self._launcher.warmed_up:
             with self._device.loading_together():
                 for launch in launches():
                     self._device.load(launch, (*launch.args, self._launcher.peers, 1 << 32))
