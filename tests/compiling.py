@@ -32,7 +32,7 @@ class AbsentGpu:
     torch_device, has_atomics = torch.device("meta"), True
 
     def __init__(self, hardware, heap_bytes, compiles):
-        self.hardware, self.compiles, self.loaded = hardware, compiles, {}
+        self.hardware, self.compiles_ahead, self.loaded = hardware, compiles, {}
         self.heaps = [torch.empty(heap_bytes, dtype=torch.uint8, device="meta")] * 8
 
     def load(self, launch, args):
@@ -67,6 +67,8 @@ def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **optio
 
     x = blank(8 if algorithm == "low_latency" else tokens, 4096)
     operands = {"all_reduce_rms_norm": (x, x, blank(4096))}.get(operation, (x,))
+    if operation == "merge_attention":
+        operands = (x.view(-1, 32, 128), blank(len(x), 32).float())
     if "matmul" in operation:
         operands = (x, blank(2048, 4096).T)
     getattr(tw, operation)(*operands, world, algorithm=algorithm, **options)

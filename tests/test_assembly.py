@@ -22,6 +22,7 @@ from tests.compiling import (
 )
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
+from tilewire.kernels.local_merge import tilewire_local_merge
 from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
@@ -44,7 +45,12 @@ def shipped(arch):
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
     call_moe(world)
-    return compile_loaded(world)
+    with compiling_for(arch):  # attention launches it between torch's kernels
+        halves, lse = blank(torch.bfloat16), blank(torch.float32)
+        merge = tilewire_local_merge.warmup(
+            lse, lse, *[halves, lse] * 2, 1, 1, 0, WIDTH=128, ROWS=32, grid=(1,)
+        )
+    return [*compile_loaded(world), merge]
 
 
 @functools.cache
@@ -75,7 +81,9 @@ def named(*parts):
 
 
 def talking_to_peers():
-    return named("all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "moe")
+    return named(
+        "all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "moe", "merge_attention"
+    )
 
 
 def gemms_beside_a_collective():
@@ -164,12 +172,13 @@ def test_no_two_warps_hold_the_same_flag():
 
 
 def test_data_moves_128_bits_at_a_time():
-    moving = [*talking_to_peers(), *named("sum_shares")]
+    moving = [*talking_to_peers(), *named("sum_shares", "local_merge")]
     # Packets are 64 bits, and the pull moves whole tiles through descriptors.
     for kernel in (kernel for kernel in moving if not kernel.name.endswith(("low_latency", "pull"))):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
-        assert not [i for i in found if re.match(r"(ld|st)\.global\.(v2\.)?b(16|32)", i)], kernel.name
+        narrow = "16" if "merge" in kernel.name else "16|32"  # a log-sum-exp is one word
+        assert not [i for i in found if re.match(rf"(ld|st)\.global\.(v2\.)?b({narrow})", i)], kernel.name
     assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(instructions(users("sm_90")[0]))
     assert any(".v8.bf16" in instruction for instruction in instructions(named("atomic")[0]))
 
@@ -238,3 +247,23 @@ def test_spans_compile_to_nothing_unless_a_trace_is_on():
         return compile_loaded(world)[0].asm["ptx"].count("globaltimer")  # the GEMM, which never waits
 
     assert clock_reads(False) == 0 < clock_reads(True)
+
+
+@pytest.mark.parametrize("algorithm", ["sequential", "two_shot"])
+def test_every_tile_fits_when_rows_of_the_product_are_not_aligned(algorithm):
+    world = absent_world("sm_90", size=2, warms_up=True)
+    a, weight = blank(torch.bfloat16, 1, 4096), blank(torch.bfloat16, 1151, 4096)
+    tw.matmul_all_reduce(a, weight.T, world, bias=weight[:, 0], algorithm=algorithm)
+    world.loaded = {key: loaded for key, loaded in world.loaded.items() if "SPEC" in loaded[0].constants}
+    most = max(kernel.metadata.shared for kernel in compile_loaded(world))
+    assert 200_000 < most <= TARGETS["sm_90"][1].shared_memory - 2 * (1024 + 128)
+
+
+@pytest.mark.parametrize(("size", "top_k", "own_experts"), [(1, 1, 1), (1, 3, 3), (3, 2, 50), (8, 6, 1)])
+def test_routing_compiles_for_blocks_of_any_size(size, top_k, own_experts):
+    world, ids = absent_world("sm_90", size), blank(torch.int64, 5, top_k)
+    rows, route = tw.dispatch(
+        blank(torch.bfloat16, 5, 24), ids, world, experts=size * own_experts, max_tokens=5
+    )
+    tw.combine(rows, ids.float(), route, world)
+    assert len(compile_loaded(world)) == 3
