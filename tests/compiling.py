@@ -72,13 +72,13 @@ def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **optio
     getattr(tw, operation)(*operands, world, algorithm=algorithm, **options)
 
 
-def call_moe(world, tokens=4096):
+def call_moe(world, tokens=4096, algorithm="sequential"):
     def blank(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     ids, weights = blank(tokens, 8, dtype=torch.int64), blank(tokens, 8, dtype=torch.float32)
     experts = blank(8, 4096, 7168), blank(8, 7168, 2048)
-    tw.moe(blank(tokens, 7168), ids, weights, *experts, world, max_tokens=tokens)
+    tw.moe(blank(tokens, 7168), ids, weights, *experts, world, max_tokens=tokens, algorithm=algorithm)
 
 
 @contextmanager

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.compiling import absent_world, call
-from tests.support import ALGORITHMS, forget_calls
+from tests.compiling import absent_world, call, call_moe
+from tests.support import ALGORITHMS, GEMM_OPERATIONS, forget_calls
 from tilewire import cli
+from tilewire.ops.experts.layer import _suits_torch
 from tilewire.runtime.device.base import Speeds
 from tilewire.runtime.measure import tuning_cache
 
@@ -160,3 +161,24 @@ def test_copy_engines_are_not_chosen_for_many_short_rows():
     assert not choice("reduce_scatter", (1 << 20, 64), dim=1)
     assert choice("matmul_reduce_scatter", (1, 8192, 64), (64, 8192))
     assert not choice("matmul_reduce_scatter", (1 << 20, 8, 64), (64, 8))
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "gfx942", "gfx950"])
+@pytest.mark.parametrize("operation", GEMM_OPERATIONS)
+def test_beyond_hopper_auto_takes_our_gemm_only_for_batch_invariance(operation, arch):
+    world = absent_world(arch, 8)
+    world._launcher.speeds = Speeds(3e12, 1e11, 1e11, 3e-6)  # so slow that overlap would seem to pay
+    for tokens in (64, 4096, 16384):
+        call(world, operation, "auto", tokens)
+        assert world._launcher.last_choice.algorithm == "unfused"
+    call(world, operation, "auto", config=tw.Config(batch_invariant=True))
+    assert world._launcher.last_choice.algorithm != "unfused"
+
+
+@pytest.mark.parametrize(("arch", "ours"), [("sm_90", True), ("sm_100", False), ("gfx942", True)])
+def test_beyond_hopper_moe_takes_our_gemm_only_to_keep_the_host_from_waiting(arch, ours):
+    world = absent_world(arch)
+    call_moe(world, algorithm="auto")
+    kernels = {launch.kernel.__name__ for launch, _ in world.loaded.values()}
+    assert ("tilewire_grouped_gemm" in kernels) == ours
+    assert _suits_torch(world._launcher, torch.float16, is_trained=False, may_wait=True) == (arch != "sm_90")

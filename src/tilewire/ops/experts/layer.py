@@ -10,8 +10,9 @@ from tilewire.ops import core
 from tilewire.ops.config import Config, require_config
 from tilewire.ops.experts import exchange, grouped_gemm, route
 from tilewire.ops.matmul.common import vendor_can_run
-from tilewire.ops.op import cdiv
+from tilewire.ops.op import Machine, cdiv
 from tilewire.ops.tuning.buckets import bucket
+from tilewire.ops.tuning.cost_model import is_competitive
 from tilewire.runtime import World, one_of, require_world, whole_number
 
 _BATCH_INVARIANT_TILE_ROWS = 64
@@ -184,6 +185,16 @@ def _with_aligned_rows(x: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor
     return pad(x, (0, more_h)), gate_up, pad(down, (0, more_i, 0, more_h))
 
 
+def _suits_torch(machine: Machine, dtype: torch.dtype, is_trained: bool, may_wait: bool) -> bool:
+    """torch's grouped GEMM makes the host wait, except in bf16 on sm_90 and sm_10x."""
+    if not vendor_can_run(machine):
+        return False
+    if is_trained and dtype == torch.bfloat16:
+        return True
+    never_waits = dtype == torch.bfloat16 and machine.hardware.arch.startswith("sm_10")
+    return not is_competitive(machine) and (may_wait or never_waits)
+
+
 def moe(
     x: Tensor,
     ids: Tensor,
@@ -220,8 +231,8 @@ def moe(
         ("auto", "sequential") if is_invariant else ("auto", "sequential", "unfused"),
     )
     is_trained = torch.is_grad_enabled() and (x.requires_grad or gate_up.requires_grad or down.requires_grad)
-    if algorithm == "auto":  # only in bf16 does torch's keep the host from waiting
-        suits_torch = is_trained and x.dtype == torch.bfloat16 and vendor_can_run(world._launcher)
+    if algorithm == "auto":
+        suits_torch = _suits_torch(world._launcher, x.dtype, is_trained, may_wait=max_tokens is None)
         algorithm = "unfused" if suits_torch and not is_invariant else "sequential"
 
     hidden, capacity = x.shape[1], max_tokens or _most_tokens(len(x), world)

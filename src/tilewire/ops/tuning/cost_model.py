@@ -21,6 +21,11 @@ _COPY_ROW_BYTES = 256  # starting a row costs a copy engine as much as these
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
 
+def is_competitive(machine: Machine) -> bool:
+    """Whether our GEMM is known to keep up with the vendor's. The interpreter is there to run ours."""
+    return machine.hardware.arch in ("sm_90", "cpu")
+
+
 def obstacle_to(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> str | None:
     if config.batch_invariant and (algorithm.vendor_gemm or not algorithm.automatic):
         return "is not batch-invariant"
@@ -183,4 +188,6 @@ def cheapest(problem: Problem, config: Config, machine: Machine) -> str:
     if problem.gemm is None and machine.link == "host":
         # Its tensors may lie on the heap, and then every copy would cross the link twice.
         candidates = {name: one for name, one in candidates.items() if not one.traffic.copies}
+    if not is_competitive(machine):
+        candidates = {name: one for name, one in candidates.items() if one.vendor_gemm} or candidates
     return min(candidates, key=lambda name: estimate(problem, candidates[name], config, machine))
