@@ -22,6 +22,7 @@ from tests.compiling import (
 )
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
+from tilewire.kernels import internode
 from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
@@ -92,9 +93,16 @@ def test_every_kernel_compiles(arch):
         importlib.import_module(m.name) for m in pkgutil.walk_packages(_kernels.__path__, "tilewire.kernels.")
     ]
     written = {name for module in modules for name in vars(module) if name.startswith("tilewire_")}
-    assert {kernel.name for kernel in shipped(arch)} == written
-    assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
     peers = blank(torch.int64)
+    with compiling_for(arch):
+        across_nodes = [
+            internode.tilewire_compare_nodes.warmup(
+                blank(torch.int32), 1, peers, 3, 4, grid=(1,), num_warps=1
+            ),
+            internode.tilewire_poison_after_fault.warmup(blank(torch.uint8), 1, peers, grid=(1,)),
+        ]
+    assert {kernel.name for kernel in [*shipped(arch), *across_nodes]} == written
+    assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
     with compiling_for(arch):
         runtime = [
             user_kernels.tilewire_local_count_launch.warmup(peers, peers, 1, grid=(1,)),

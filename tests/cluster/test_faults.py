@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,23 @@ def warm_calls_differ(init):
         reduce(world, 128)
         reduce(world, 64 if world.rank < 2 else 128)
         world.barrier()
+
+
+def only_the_kernels_compare(init):
+    """As in a graph's replay on a GPU, where the hosts neither compare calls nor wait for a verdict."""
+    world = init()
+    x = torch.ones(4, 16, dtype=torch.int32, device=world.device)
+    for op in ("sum", "max"):
+        tw.reduce_scatter(x, world, op=op)
+    world.barrier()
+    with (
+        mock.patch.object(world._internode, "record"),
+        mock.patch.object(world._control, "raise_if_failed"),
+    ):
+        result = tw.reduce_scatter(x, world, op="max" if world.rank >= 2 else "sum").tolist()
+    with pytest.raises(tw.MismatchError) as raised, world:
+        tw.reduce_scatter(x, world)
+    return result, str(raised.value)
 
 
 def one_node_finishes_early(init):
@@ -71,7 +89,13 @@ def one_node_dies(init):
 def job(mode, tmp_path_factory):
     # What only the hosts take part in needs no GPU's time.
     on_hosts = [one_node_finishes_early, one_node_is_late, one_rank_raises] * (mode == "cpu")
-    scenarios = [*on_hosts, kernel_reaches_too_far, warm_calls_differ, one_node_dies]
+    scenarios = [
+        *on_hosts,
+        kernel_reaches_too_far,
+        warm_calls_differ,
+        only_the_kernels_compare,
+        one_node_dies,
+    ]
     return torchrun(scenarios, mode, tmp_path_factory.mktemp("job"), nodes=2, ranks_per_node=2)
 
 
@@ -83,6 +107,12 @@ def assert_all_say(errors, kind, *phrases):
 @pytest.mark.slow
 def test_different_calls_are_a_mismatch(job):
     assert_all_say(job.errors(warm_calls_differ), "MismatchError", "all_reduce((64,)", "all_reduce((128,)")
+
+
+def test_a_mismatch_poisons_the_output_without_the_hosts(job):
+    for result, error in job.values(only_the_kernels_compare):
+        assert result == [[-1] * 16]
+        assert "nodes make different calls" in error and "op='sum'" in error and "op='max'" in error
 
 
 def test_remote_to_another_node_is_an_error(job):

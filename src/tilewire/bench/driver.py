@@ -5,6 +5,7 @@ import dataclasses
 import secrets
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import torch
 import triton
@@ -69,7 +70,9 @@ class _Trial:
         self._fill()
         eager, results = workload.subjects(), {}
         for name, subject in eager.items():
-            with interpreter.record_launches() as kernels:
+            with ExitStack() as stack:
+                is_interpreted = self._world.mode == "cpu"
+                kernels = stack.enter_context(interpreter.record_launches()) if is_interpreted else []
                 subject(Stopwatch(self._world))
             results[name] = workload.used(name) | {"kernels": ", ".join(dict.fromkeys(kernels)) or None}
         subjects = self._in_graphs(eager)

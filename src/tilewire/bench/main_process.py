@@ -5,10 +5,13 @@ import os
 import sys
 from datetime import timedelta
 
+from tilewire._launchers import launched_as_rank
+
 
 def is_main_process() -> bool:
     """Whether this is the process that prints, and writes the files."""
-    return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+    process = launched_as_rank()
+    return process is None or process.rank == 0
 
 
 def wait_for_the_report() -> None:

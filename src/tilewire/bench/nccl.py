@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 
-from tilewire.runtime import World, under_launcher
+from tilewire.runtime import World, connect_to_launcher, under_launcher
 
 _until_leaving = ExitStack()
 
@@ -24,7 +24,10 @@ def join(world: World, backend: str = "nccl") -> None:
     if dist.is_initialized():
         return
     if under_launcher():
-        dist.init_process_group(backend)
+        store, rank, size = connect_to_launcher()
+        dist.init_process_group(
+            backend, store=dist.PrefixStore("baselines", store), rank=rank, world_size=size
+        )
         return
     os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")  # spawned ranks share one machine
     own = _until_leaving.enter_context(tempfile.TemporaryDirectory(prefix="tilewire-"))

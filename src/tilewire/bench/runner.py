@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import math
-import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 
+from tilewire._launchers import launched_as_rank
 from tilewire.bench import nccl
 from tilewire.bench.catalog import WORKLOADS
 from tilewire.bench.driver import compare
@@ -50,8 +50,8 @@ class _DryRunWorld:
 def settle_ranks(options: Options) -> Options:
     """The same options, with the number of ranks and the mode decided."""
     gpus, mode = torch.cuda.device_count(), options.mode or "auto"
-    if under_launcher():
-        ranks = int(os.environ["WORLD_SIZE"])
+    if process := launched_as_rank():
+        ranks = process.size
         if options.sms_per_rank:
             raise ValueError(
                 "--sms_per_rank divides one GPU among ranks that we start; run it without a launcher"

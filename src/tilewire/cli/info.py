@@ -2,7 +2,6 @@
 
 import argparse
 import platform
-from importlib import metadata
 from typing import Any
 
 import tilewire as tw
@@ -22,10 +21,11 @@ def _describe(world: Any) -> str:
 
 def run(args: argparse.Namespace) -> int:
     import torch
+    import triton
 
     print(f"tilewire {tw.__version__}, Python {platform.python_version()}, {platform.platform()}")
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'absent'}"
-    print(f"torch {torch.__version__} ({runtime}), triton {metadata.version('triton')}")
+    print(f"torch {torch.__version__} ({runtime}), triton {triton.__version__}")
     gpus = torch.cuda.device_count()
     for index in range(gpus):
         card = torch.cuda.get_device_properties(index)

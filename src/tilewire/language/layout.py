@@ -59,6 +59,7 @@ NO_EPOCH = tl.constexpr(6)
 CONCURRENT_CALLS = tl.constexpr(7)
 NO_SUCH_EXPERT = tl.constexpr(8)
 TOO_MANY_TOKENS = tl.constexpr(9)
+NODES_DIFFER = tl.constexpr(10)
 
 # A span: start, end, program and kind, tile, and two words of name.
 SPAN_WORDS = tl.constexpr(6)

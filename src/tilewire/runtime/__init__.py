@@ -1,11 +1,14 @@
 """Starting ranks, the symmetric heap, launching, faults and the timer. Other packages import from here."""
 
 from tilewire.runtime.benchmarking import do_bench
-from tilewire.runtime.bootstrap.init import connect_to_launcher, init, under_launcher
-from tilewire.runtime.bootstrap.spawn import Ranks, spawn
+from tilewire.runtime.bootstrap.init import choose_gpu, connect_to_launcher, init, under_launcher
+from tilewire.runtime.bootstrap.spawn import Ranks, modules_to_preload, spawn
 from tilewire.runtime.cluster import Cluster
+from tilewire.runtime.control.shm_store import signature_of
 from tilewire.runtime.device.base import COLD_CAPTURE, Hardware, Speeds
 from tilewire.runtime.device.cpu import INTERPRETER
+from tilewire.runtime.device.cuda_driver import has_peer_atomics
+from tilewire.runtime.device.mapping import COUNTS_RENDEZVOUS
 from tilewire.runtime.device.network import NetworkGroup, Transfer
 from tilewire.runtime.launch.graph import Graph
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
@@ -28,6 +31,7 @@ from tilewire.runtime.world import World, require_world, world_named
 
 __all__ = [
     "COLD_CAPTURE",
+    "COUNTS_RENDEZVOUS",
     "DEFAULT_HEAP_SIZE",
     "DEFAULT_TIMEOUT",
     "INTERPRETER",
@@ -57,19 +61,23 @@ __all__ = [
     "World",
     "aligned",
     "cache_path",
+    "choose_gpu",
     "chrome_trace",
     "compare_times",
     "connect_to_launcher",
     "describe",
     "do_bench",
+    "has_peer_atomics",
     "init",
     "make_settings",
+    "modules_to_preload",
     "one_of",
     "plan_launch",
     "read_clock_together",
     "require_world",
     "resolve_mode",
     "save_winner",
+    "signature_of",
     "spawn",
     "time_once",
     "under_launcher",

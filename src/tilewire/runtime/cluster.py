@@ -9,6 +9,7 @@ from torch._C._distributed_c10d import Store
 from tilewire.errors import TilewireError
 from tilewire.language import layout
 from tilewire.runtime.control.internode import InternodeControl
+from tilewire.runtime.control.shm_store import signature_of
 from tilewire.runtime.device.base import COLD_CAPTURE
 from tilewire.runtime.device.network import NetworkGroup
 from tilewire.runtime.launch.cache import BoundedCache
@@ -59,20 +60,20 @@ class Cluster(World):
         """The world of the ranks on this machine."""
         return self._node
 
-    def _announce(self, call: str) -> None:
-        """Compare a call with the other nodes'. On a GPU only its first use waits for their answer.
-
-        On a CPU every use waits: the call does anyway, and gloo aborts the process if sizes differ.
-        """
+    def _announce(self, call: str) -> int:
+        """Tell the other nodes of a call, and return its signature. Only its first use waits for them."""
         known = call in self._known_calls
         if not known and self._device.is_capturing():
             raise TilewireError(f"{call} {COLD_CAPTURE}")
         self._history = zlib.crc32(call.encode(), self._history)
-        if known and self.mode != "cpu":
+        signature = signature_of(call)
+        if known:
             self._internode.record(call)
-            return
-        self._internode.exchange(call, None)
-        self._known_calls[call] = None
+        else:
+            self._control.shm.remember_call(signature, call)
+            self._internode.exchange(call, None)
+            self._known_calls[call] = None
+        return signature
 
     def _exchange(self, topic: str, value: _T) -> list[_T]:
         by_node = self._internode.exchange(topic, self._node._exchange(topic, value))

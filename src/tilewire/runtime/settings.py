@@ -1,6 +1,8 @@
 """The options of `spawn` and `init`, checked once."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -45,6 +47,19 @@ def whole_number(name: str, value: Any, lowest: int, highest: int | None = None)
         span = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise ValueError(f"{name} must be {span}; got {number}")
     return number
+
+
+@contextmanager
+def setting_variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Environment variables for a call into torch. Afterwards the user's are as they were."""
+    users = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(users)
 
 
 def resolve_mode(mode: str) -> str:
@@ -92,6 +107,8 @@ def make_settings(
             raise ValueError(f"sms_per_rank sizes the partitions of mode='split'; got mode={mode!r}")
         mode = "split"
     mode = resolve_mode("cpu" if check and mode == "auto" else mode)
+    if mode == "cpu":
+        interpreter.require_usable_triton()
     one_of("link", link, LINKS)
     heap_size = whole_number("heap_size", heap_size, 1)
     if workspace_size is None:

@@ -4,15 +4,33 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from tilewire.kernels.internode import tilewire_compare_nodes, tilewire_poison_after_fault
 from tilewire.ops.config import Config, require_config
 from tilewire.ops.core.arguments import Outs, flatten, require_outs, require_tensors
 from tilewire.ops.core.memory import is_writable
 from tilewire.ops.core.work import Work
 from tilewire.ops.op import Op, Placement
-from tilewire.ops.transport.hierarchical import Hierarchy, interleave
+from tilewire.ops.transport.hierarchical import Hierarchy, flat, interleave
 from tilewire.runtime import Cluster, one_of
 
 HIERARCHICAL = "hierarchical"
+
+
+def _compare_with_other_nodes(world: Cluster, signature: int) -> None:
+    """Before any data moves: transfers whose sizes differ hang NCCL, and make gloo abort the process."""
+    signatures = world._network.gather_signatures(signature)
+    tilewire_compare_nodes[(1,)](signatures, signature, world._table, *signatures.shape, num_warps=1)
+    world._device.settle()
+
+
+def _poison_after_fault(world: Cluster, outputs: Sequence[Tensor]) -> None:
+    for out in outputs:
+        if out.numel():
+            tilewire_poison_after_fault[(1,)](flat(out).view(torch.uint8), out.nbytes, world._table)
+    world._device.settle()
 
 
 def run_across_nodes(
@@ -44,12 +62,14 @@ def run_across_nodes(
     launcher.begin()
     launcher.device.settle()
     description = f"{problem}, algorithm={algorithm!r}" + (f", config={config}" if config else "")
-    world._announce(description)
+    signature = world._announce(description)
     asked = op.algorithms.get(algorithm)
     overlaps = problem.gemm is None or asked is None or asked.placement is not Placement.IN_TURN
     chunks = op.multinode(Hierarchy(world, asked, config, overlaps), *inputs, *targets, **problem.arguments)
     with launcher.on_async_stream() if async_op else nullcontext() as stream:
+        _compare_with_other_nodes(world, signature)
         interleave(world._network, chunks)
+        _poison_after_fault(world, targets)
         for out, target in zip(outs, targets, strict=True):
             if out is not None and out is not target:
                 out.copy_(target)

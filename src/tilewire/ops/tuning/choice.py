@@ -1,7 +1,6 @@
 """Deciding how a call runs: as the user asks, or as `tw.tune` measured, or as the cost model estimates."""
 
 import warnings
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from tilewire.ops.op import Problem
 from tilewire.ops.tuning import buckets
 from tilewire.ops.tuning.cost_model import automatic, cheapest, cheapest_collective, obstacle_to, usable
 from tilewire.ops.tuning.heuristics import resolve_config, warn_of_limits
-from tilewire.runtime import Launcher
+from tilewire.runtime import Launcher, signature_of
 
 _OPEN = Config()
 
@@ -103,6 +102,4 @@ def choose(
     if config and given_fields(config):
         description += f", config={config}"
         warn_of_limits(config, settled)
-    return Choice(
-        problem, name, collective, settled, description, zlib.crc32(description.encode()) >> 2 | 1 << 30
-    )
+    return Choice(problem, name, collective, settled, description, signature_of(description))

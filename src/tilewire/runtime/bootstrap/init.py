@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import warnings
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
@@ -17,15 +18,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.rendezvous import rendezvous
 
 from tilewire import interpreter
-from tilewire.errors import WaitTimeout
+from tilewire._launchers import TORCHRUN_VARIABLES, launched, launched_as_rank
+from tilewire.errors import TilewireError, WaitTimeout
 from tilewire.runtime.cluster import Cluster
-from tilewire.runtime.control.shared_memory import SharedMemory
+from tilewire.runtime.control.shared_memory import ONE_USER, SharedMemory
 from tilewire.runtime.control.shm_store import ShmStore, create_shm_store, name_ranks
 from tilewire.runtime.control.watchdog import end_process
 from tilewire.runtime.settings import DEFAULT_HEAP_SIZE, DEFAULT_TIMEOUT, MAX_RANKS, Settings, make_settings
 from tilewire.runtime.world import World
-
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 _worlds_made: Counter[str] = Counter()  # by group, so that each world has keys of its own in the store
 _open_worlds: list[World] = []
@@ -41,11 +41,12 @@ def init(
     timeout: float = DEFAULT_TIMEOUT,
     check: "bool | interpreter.Check" = False,
 ) -> World:
-    """The `World` of a process that torchrun started. Collective. Use it in `with`, or `close()` it.
+    """The `World` of a process of torchrun, srun or mpirun. Collective. Use it in `with`, or `close()` it.
 
     `group` is a process group or a one-dimensional `DeviceMesh`; by default the default group, or if there
     is none, all of the launcher's ranks. Only the group's store is used: no collective runs on it. The other
     options are those of `tw.spawn`. The ranks may lie on several machines, with as many on each.
+    A rank keeps the GPU that the caller has chosen or used, and otherwise takes that of its local rank.
     """
     if (
         mode == "split"
@@ -53,17 +54,41 @@ def init(
     ):
         raise ValueError("tw.init cannot use mode='split', whose ranks are threads; start them with tw.spawn")
     store, rank, size = _find_store(group)
-    if settings.mode == "gpu" and torch.cuda.current_device() == 0:  # otherwise the caller has chosen
-        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank() if dist.is_initialized() else rank))
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    if settings.mode == "gpu":
+        torch.cuda.set_device(choose_gpu(rank))
 
     patience = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
-    store.set(f"node/{rank}", _node_identity())
-    nodes = _ranks_by_node([_fetch(store, f"node/{peer}", patience, f"rank {peer}") for peer in range(size)])
+    store.set(f"node/{rank}", json.dumps([_node_identity(), _user_identity()]))
+    places = [json.loads(_fetch(store, f"node/{peer}", patience, f"rank {peer}")) for peer in range(size)]
+    nodes = _ranks_by_node([node for node, _ in places])
+    for ranks in nodes:
+        if len({places[peer][1] for peer in ranks}) > 1:
+            raise TilewireError(f"{name_ranks(ranks)} cannot open each other's memory: {ONE_USER}")
     join = _join_node if len(nodes) == 1 else _join_cluster
     world = join(settings, store, rank, nodes, patience)
     _open_worlds[:] = [*(other for other in _open_worlds if not other._launcher.closed), world]
+    if world._launcher.hardware.ranks_per_card > 1 and torch.cuda.device_count() >= world.node.size:
+        warnings.warn(
+            f"ranks share a GPU although another is free, and rank {rank} is on {world.device}; call "
+            "torch.cuda.set_device(local_rank) before anything uses a GPU",
+            stacklevel=2,
+        )
     return world
+
+
+def choose_gpu(rank: int) -> int:
+    """Device 0 is current by default, but only the caller's choice or use gives it a context."""
+    current = torch.cuda.current_device()
+    if current != 0 or torch._C._cuda_hasPrimaryContext(0):  # type: ignore[attr-defined]
+        return current
+    if dist.is_initialized():
+        bound = dist.distributed_c10d._get_default_group().bound_device_id
+        if bound is not None and bound.index is not None:
+            return bound.index
+        rank = dist.get_rank()
+    process = launched()
+    local_rank = os.environ.get("LOCAL_RANK", process and process.local_rank)
+    return int(rank if local_rank is None else local_rank) % torch.cuda.device_count()
 
 
 def _find_store(group: Any) -> tuple[Store, int, int]:
@@ -85,17 +110,24 @@ def _find_store(group: Any) -> tuple[Store, int, int]:
 
 
 def under_launcher() -> bool:
-    return all(name in os.environ for name in _LAUNCHER_VARIABLES)
+    return launched_as_rank() is not None
 
 
 @functools.cache
 def connect_to_launcher() -> tuple[Store, int, int]:
-    if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
+    process = launched()
+    if process is None:
+        missing = [name for name in TORCHRUN_VARIABLES if name not in os.environ]
         raise ValueError(
             f"tw.init found no process group and no launcher ({', '.join(missing)} not set); "
-            "run the script with torchrun, or start the ranks with tw.spawn"
+            "run the script with torchrun, srun or mpirun, or start the ranks with tw.spawn"
         )
-    store, rank, size = next(rendezvous("env://"))
+    if process.host is None:
+        raise ValueError(
+            f"{process.launcher} does not say where rank 0 runs; set MASTER_ADDR to that machine"
+        )
+    url = "env://" if process.launcher == "torchrun" else f"tcp://{process.host}:{process.port}"
+    store, rank, size = next(rendezvous(url, process.rank, process.size))
     return store, rank, size
 
 
@@ -103,6 +135,12 @@ def _node_identity() -> str:
     """Equal for processes that can open each other's memory and that the launcher calls one node."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return json.dumps([boot, str(Path("/proc/self/ns/pid").readlink()), os.environ.get("GROUP_RANK")])
+
+
+def _user_identity() -> str:
+    """Linux opens a process's files in /proc only to those for which this is equal."""
+    namespace = Path("/proc/self/ns/user")
+    return f"{os.geteuid()} {namespace.readlink() if namespace.is_symlink() else ''}"
 
 
 def _fetch(store: Store, key: str, timeout: timedelta, whose: str) -> str:

@@ -49,6 +49,11 @@ def _detach(duplicate: Any) -> int:
     return int(duplicate.detach())
 
 
+def modules_to_preload(mode: str) -> list[str]:
+    interpreted = ["tilewire.interpreter.heap", "tilewire.interpreter.triton.launch"] if mode == "cpu" else []
+    return ["tilewire.ops", *interpreted, "tilewire.runtime.bootstrap.forkserver"]
+
+
 class Ranks:
     """A set of ranks that runs one function after another in the same world. Any failure ends it."""
 
@@ -58,7 +63,7 @@ class Ranks:
         self._connections: dict[int, Connection] = {}
         self._processes: dict[int, Any] = {}  # by rank; in `split` mode they are all one
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tilewire.ops", "tilewire.runtime.bootstrap.forkserver"])
+        context.set_forkserver_preload(modules_to_preload(settings.mode))
         self._output = Output()
         everyone = range(self.size)
         try:

@@ -99,6 +99,9 @@ class Control:
             sides = sorted([(rank, wanted), (flag, seen)])
             lines = (f"  rank {side}: {self.shm.recall_call(side, signature)}" for side, signature in sides)
             return MismatchError("\n".join(["ranks make different calls:", *lines]))
+        if fault == layout.NODES_DIFFER.value:
+            ours, theirs = (self.shm.recall_call(rank, signature) for signature in (wanted, seen))
+            return MismatchError(f"nodes make different calls:\n  this node: {ours}\n  node {flag}: {theirs}")
         if fault == layout.NEEDS_ATOMICS.value:
             return TilewireError(
                 f"{who} called tw.signal(op='add'), but world.has_atomics is False on this link; "

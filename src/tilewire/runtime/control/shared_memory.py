@@ -14,6 +14,11 @@ import torch
 
 from tilewire.errors import TilewireError
 
+ONE_USER = (
+    "the ranks of a machine must have one user and one user namespace; with rootless containers, start one "
+    "for each machine, and run torchrun inside it"
+)
+
 _libc = ctypes.CDLL(None)
 _libc_holding_gil = ctypes.PyDLL(None)  # for calls that never block, where a thread switch costs the most
 
@@ -40,7 +45,10 @@ class SharedMemory:
 
     @classmethod
     def open(cls, path: str) -> "SharedMemory":
-        return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC))
+        try:
+            return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC))
+        except PermissionError as error:
+            raise TilewireError(f"cannot open another rank's memory at {path}: {ONE_USER}") from error
 
     @property
     def path(self) -> str:

@@ -8,6 +8,7 @@ import math
 import os
 import pickle
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -192,6 +193,11 @@ class ShmStore:
         for slot in np.flatnonzero(self._slots["signatures"][rank] == signature):
             return str(self._slots["descriptions"][rank, slot].decode(errors="replace"))
         return f"an operation with signature {signature:#x}"
+
+
+def signature_of(call: str) -> int:
+    """31 bits of a call's description, and never 0, for kernels to compare."""
+    return zlib.crc32(call.encode()) >> 2 | 1 << 30
 
 
 def name_ranks(ranks: list[int]) -> str:

@@ -11,8 +11,12 @@ _IGNORE_CLUSTERS = 1  # a flag of the split, whose name differs between releases
 
 
 def _driver() -> Any:
-    from cuda.bindings import driver  # only CUDA builds of torch bring it
-
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise TilewireError(
+            "NVIDIA GPUs need cuda-bindings, which this torch did not bring; install tilewire[cuda]"
+        ) from error
     return driver
 
 

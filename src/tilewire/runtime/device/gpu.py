@@ -103,9 +103,14 @@ class GpuDevice(Device):
         card = torch.cuda.get_device_properties(self._index)
         cards = control.exchange("start-up", (str(card.uuid), card.multi_processor_count, card.name))
         uuids = [uuid for uuid, _, _ in cards]
+        arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+        # Grids and tiles follow from it, and a call's signature covers neither.
+        control.require_equal(
+            "the GPUs of a world must have one architecture", control.exchange("start-up", arch)
+        )
         self.hardware = Hardware(
             name=cards[0][2],
-            arch=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
+            arch=arch,
             sms=partition.sms if partition else min(sms for _, sms, _ in cards),
             shared_memory=getattr(card, "shared_memory_per_block_optin", 1 << 16),
             ranks_per_card=max(map(uuids.count, uuids)),
@@ -114,8 +119,7 @@ class GpuDevice(Device):
         if settings.mode == "split":
             self.heaps = mapping.map_threads(control, regions.end, settings.link)
         else:
-            shared_cards = self.hardware.ranks_per_card > 1
-            self.heaps = mapping.map_processes(control, regions.end, settings.link, shared_cards)
+            self.heaps = mapping.map_processes(control, regions.end, settings.link)
         self.heaps[control.rank][: regions.workspace].zero_()
         self.has_atomics = all(control.exchange("start-up", self._reaches_with_atomics(settings.link, uuids)))
 

@@ -1,6 +1,6 @@
 """Giving a GPU rank its heap, and a tensor on every peer's."""
 
-import os
+import itertools
 import tempfile
 import uuid
 import weakref
@@ -8,14 +8,26 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 from tilewire.errors import TilewireError
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.device.base import map_host_heaps
+from tilewire.runtime.settings import setting_variables
 
 _PORTABLE_AND_MAPPED = 3
 NO_PEER_ACCESS = 'use link="host" (--link host), which needs no peer access'
+# torch tells GPUs apart by index, which is 0 on all ranks that each see one. Multicast, which we do not use,
+# can hang where the fabric manager is unwell.
+_RENDEZVOUS_VARIABLES = {
+    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
+}
+
+# Then torch names its keys by one counter for the whole process, and ranks whose counts differ never meet.
+COUNTS_RENDEZVOUS = TorchVersion(torch.__version__) < (2, 14)
+_rendezvous_made = itertools.count()
 
 
 class _Span:
@@ -54,18 +66,26 @@ def map_threads(control: Control, nbytes: int, link: str) -> list[torch.Tensor]:
     return [torch.as_tensor(_Span(address, nbytes, own), device="cuda") for address in addresses]
 
 
-def map_processes(control: Control, nbytes: int, link: str, shared_cards: bool) -> list[torch.Tensor]:
+def map_processes(control: Control, nbytes: int, link: str) -> list[torch.Tensor]:
     if link == "host":
         return [pin(heap, nbytes) for heap in map_host_heaps(control, nbytes)]
     if control.size == 1:
         return [torch.empty(nbytes, dtype=torch.uint8, device="cuda")]
-    if shared_cards:
-        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder:
+    _require_equal_history(control)
+    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder, setting_variables(_RENDEZVOUS_VARIABLES):
         name, path = control.exchange("start-up", (f"tilewire-{uuid.uuid4()}", f"{folder}/store"))[0]
         heaps = _map_with_torch(name, dist.FileStore(path, -1), control, nbytes)
         control.exchange("start-up", None)  # nobody needs the store any more
     return heaps
+
+
+def _require_equal_history(control: Control) -> None:
+    counts = control.exchange("start-up", next(_rendezvous_made))
+    if COUNTS_RENDEZVOUS and len(set(counts)) > 1:
+        raise TilewireError(
+            f"torch {torch.__version__} cannot map the heaps of ranks that have made different numbers of "
+            f'worlds, here {counts}; make the larger world first, or use link="host"'
+        )
 
 
 def _map_with_torch(name: str, store: dist.Store, control: Control, nbytes: int) -> list[torch.Tensor]:
@@ -83,7 +103,8 @@ def _map_with_torch(name: str, store: dist.Store, control: Control, nbytes: int)
         handle = memory.rendezvous(own, name)
     except RuntimeError as error:
         raise TilewireError(
-            f"rank {control.rank} cannot map its peers' heaps ({error}); {NO_PEER_ACCESS}"
+            f"rank {control.rank} cannot map its peers' heaps ({error}); make all of the node's GPUs "
+            f"visible to every rank and give the ranks one TMPDIR, or {NO_PEER_ACCESS}"
         ) from error
     finally:
         c10d._unregister_process_group(name)  # type: ignore[arg-type]

@@ -1,6 +1,5 @@
 """The data plane between nodes: NCCL or gloo, among the ranks that have the same local rank on each."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +12,11 @@ from torch._C._distributed_c10d import Store
 
 from tilewire.errors import RankFailure
 from tilewire.runtime.control.node import Control
+from tilewire.runtime.settings import setting_variables
 
 _NEVER = timedelta(days=365)  # internode control keeps the time, and knows who is late
 _LONGEST_NAP_SECONDS = 0.02
 _CONTROL_FIRST_SECONDS = 2.0
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 _captured_groups: list[Any] = []  # NCCL cannot shut down while a CUDA graph refers to it
 
@@ -33,14 +32,8 @@ class Transfer(NamedTuple):
 
 def _nccl_group(store: Store, node: int, nodes: int) -> Any:
     """It must leave errors to us: by default torch's watchdog would abort the process when a peer dies."""
-    users = os.environ.get(_ERROR_HANDLING)
-    os.environ[_ERROR_HANDLING] = "0"  # a group reads it once, as it is made
-    try:
+    with setting_variables({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}):  # a group reads it once, as it is made
         return dist.ProcessGroupNCCL(store, node, nodes, _NEVER)  # type: ignore[arg-type]
-    finally:
-        del os.environ[_ERROR_HANDLING]
-        if users is not None:
-            os.environ[_ERROR_HANDLING] = users
 
 
 class NetworkGroup:
@@ -60,6 +53,12 @@ class NetworkGroup:
         self.align()
         with self.carrying([Transfer("all_to_all", sent, received), Transfer("broadcast", sent, sent)]):
             pass
+
+    def gather_signatures(self, own: int) -> torch.Tensor:
+        """A row for each node. It has the size of `align`, so it also ends if another node makes that."""
+        sent, received = torch.full_like(self._tokens[0, 0], own), torch.zeros_like(self._tokens[1])
+        with self.carrying([Transfer("all_gather", sent, received)]):
+            return received
 
     def align(self) -> None:
         """A barrier between the nodes, on the current stream."""
