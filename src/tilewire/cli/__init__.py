@@ -16,12 +16,14 @@ _COMMANDS = {
     "info": "show versions, devices and usable modes, and test peer access",
     "overlap": "show how kernels overlap in a profiler's file",
     "run": "run a GPU script as it is: on NVIDIA, on one card or on a CPU",
+    "selftest": "check that everything works on this machine, and how fast",
     "tune": "measure an operation's algorithms, and keep the fastest",
 }
 
 _EXAMPLES = """\
 examples:
   tilewire info
+  tilewire selftest
   tilewire bench gemm-all-reduce -r 4
   tilewire overlap trace.json --html timeline.html
   tilewire run --check script.py

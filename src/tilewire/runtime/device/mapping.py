@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.torch_version import TorchVersion
 
 from tilewire.errors import TilewireError
 from tilewire.runtime.control.node import Control
@@ -26,7 +25,7 @@ _RENDEZVOUS_VARIABLES = {
 }
 
 # Then torch names its keys by one counter for the whole process, and ranks whose counts differ never meet.
-COUNTS_RENDEZVOUS = TorchVersion(torch.__version__) < (2, 14)
+COUNTS_RENDEZVOUS = torch.__version__ < "2.14"  # it compares as a version
 _rendezvous_made = itertools.count()
 
 
