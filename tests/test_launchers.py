@@ -12,6 +12,7 @@ import tilewire as tw
 from tests.cluster.launching import free_port
 from tilewire._launchers import launched, launched_as_rank
 from tilewire.runtime import choose_gpu
+from tilewire.runtime.bootstrap.init import _warn_of_containers
 from tilewire.runtime.settings import setting_variables
 
 pytestmark = pytest.mark.cpu
@@ -90,6 +91,14 @@ def test_a_rank_keeps_the_gpu_that_the_caller_chose(monkeypatch, current, has_co
     monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda index: has_context, raising=False)
     with setting_variables(srun(13, 16, LOCALID=4)):
         assert choose_gpu(13) == wanted
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pid_namespace_for_each_rank_gets_a_warning():
+    _warn_of_containers([["boot", "a", None], ["boot", "a", None], ["other", "b", None]])
+    _warn_of_containers([["boot", "a", "0"], ["boot", "b", "1"]])
+    with pytest.warns(UserWarning, match="different PID namespaces"):
+        _warn_of_containers([["boot", "a", None], ["boot", "b", None]])
 
 
 SCRIPT = """

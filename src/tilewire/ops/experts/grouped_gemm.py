@@ -17,7 +17,7 @@ from tilewire.ops.matmul.gemm import precision, schedule_tiles
 from tilewire.ops.op import LOCAL, Algorithm, GemmShape, Machine, Op, Problem, Spec
 from tilewire.ops.tuning import cost_model
 from tilewire.ops.tuning.heuristics import stages_that_fit
-from tilewire.ops.tuning.tiles import Tile
+from tilewire.ops.tuning.tiles import Tile, holds_large_tiles
 from tilewire.runtime import Launch, World, describe
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -82,7 +82,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _settle(asked: KernelConfig, block_m: int, blocks: int, itemsize: int, machine: Machine) -> KernelConfig:
     """The gate and the up projection are two `blocks`, which together are as wide as a tile."""
-    is_tuned = machine.hardware.supports_pdl and itemsize == 2
+    is_tuned = holds_large_tiles(machine) and itemsize == 2
     usual = _TILES.get(block_m, _PLAIN_TILE) if is_tuned else _PLAIN_TILE
     tile = Tile(block_m, blocks * (asked.block_n or usual.n // blocks), asked.block_k or usual.k)
     stages = asked.num_stages or stages_that_fit(tile, itemsize, machine)

@@ -18,6 +18,7 @@ _SM_BYTES = 3.6e10  # a second, that an epilogue stores or loads
 _UNIT_SECONDS = 3e-7  # between two tiles
 _SPLIT_SECONDS = 2e-6  # for the round trips of the partial sums and their counter
 _MOST_SPLITS = 6
+_LARGE_SHARED_MEMORY = 200 << 10
 
 
 class Tile(NamedTuple):
@@ -45,12 +46,17 @@ _MENU = (
 )
 
 
+def holds_large_tiles(machine: Machine) -> bool:
+    """sm_120 has Hopper's instructions, but in its 99 KiB they would get one stage, and so no pipeline."""
+    return machine.hardware.supports_pdl and machine.hardware.shared_memory >= _LARGE_SHARED_MEMORY
+
+
 def _menu(problem: Problem, machine: Machine) -> tuple[Tile, ...]:
     if machine.hardware.arch == "cpu":
         return (Tile(64, 64, 64),)
     if problem.dtype.itemsize == 4:
         return (Tile(128, 128, 32) if problem.option("precision") == "tf32" else Tile(64, 64, 32),)
-    return _MENU if machine.hardware.supports_pdl else (Tile(128, 128, 64), Tile(64, 128, 64, 0.7))
+    return _MENU if holds_large_tiles(machine) else (Tile(128, 128, 64), Tile(64, 128, 64, 0.7))
 
 
 def first_block(width: int) -> int:

@@ -64,6 +64,8 @@ def init(
     for ranks in nodes:
         if len({places[peer][1] for peer in ranks}) > 1:
             raise TilewireError(f"{name_ranks(ranks)} cannot open each other's memory: {ONE_USER}")
+    if rank == 0:
+        _warn_of_containers([json.loads(node) for node, _ in places])
     join = _join_node if len(nodes) == 1 else _join_cluster
     world = join(settings, store, rank, nodes, patience)
     _open_worlds[:] = [*(other for other in _open_worlds if not other._launcher.closed), world]
@@ -141,6 +143,16 @@ def _user_identity() -> str:
     """Linux opens a process's files in /proc only to those for which this is equal."""
     namespace = Path("/proc/self/ns/user")
     return f"{os.geteuid()} {namespace.readlink() if namespace.is_symlink() else ''}"
+
+
+def _warn_of_containers(identities: list[list[str | None]]) -> None:
+    unnamed = {(boot, namespace) for boot, namespace, agent in identities if agent is None}
+    if len({boot for boot, _ in unnamed}) < len(unnamed):
+        warnings.warn(
+            "ranks of one machine are in different PID namespaces, so they count as different nodes and talk "
+            "over the network; start one container for each machine, and run torchrun inside it",
+            stacklevel=3,
+        )
 
 
 def _fetch(store: Store, key: str, timeout: timedelta, whose: str) -> str:
