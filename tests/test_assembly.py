@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
@@ -23,7 +24,7 @@ from tests.compiling import (
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
 from tilewire.kernels import internode
-from tilewire.runtime import user_kernels
+from tilewire.runtime import Hardware, user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
 
@@ -266,3 +267,14 @@ def test_routing_compiles_for_blocks_of_any_size(size, top_k, own_experts):
     )
     tw.combine(rows, ids.float(), route, world)
     assert len(compile_loaded(world)) == 3
+
+
+@pytest.mark.other_targets
+def test_the_gemm_keeps_a_pipeline_in_the_small_shared_memory_of_sm_120(monkeypatch):
+    monkeypatch.setitem(
+        TARGETS, "sm_120", (GPUTarget("cuda", 120, 32), Hardware("RTX", "sm_120", 170, 101376))
+    )
+    world = absent_world("sm_120", size=1)
+    call(world, "matmul_all_reduce", "sequential")
+    (gemm,) = compile_loaded(world)
+    assert gemm.metadata.num_stages > 1 and gemm.metadata.shared <= 101376

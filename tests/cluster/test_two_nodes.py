@@ -208,9 +208,16 @@ def test_all_ranks_get_the_same_timing(job):
 def test_each_rank_sends_its_share_of_a_chunk_while_it_multiplies_another(job):
     product, operand = 16 * 32 * 4, 16 * 16 * 4  # bytes in a chunk
     for own in job.values(methods):
-        share = product // 2
-        assert own["matmul_all_reduce"] == [(0, 1), (share, 1), (share, 1), (share, 0), (0, 0)]
-        assert own["all_gather_matmul"] == [(operand, 0), (operand, 1), (operand, 1), (0, 1), (0, 0)]
+        share, signature = product // 2, (16, 0)
+        assert own["matmul_all_reduce"] == [signature, (0, 1), (share, 1), (share, 1), (share, 0), (0, 0)]
+        assert own["all_gather_matmul"] == [
+            signature,
+            (operand, 0),
+            (operand, 1),
+            (operand, 1),
+            (0, 1),
+            (0, 0),
+        ]
 
 
 def test_bench_runs_under_torchrun(job):
