@@ -66,6 +66,7 @@ class Device(ABC):
     hardware: Hardware
     has_atomics: bool
     compiles: bool
+    store_address: int  # where kernels find the hosts' shared memory
     heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
 
     @abstractmethod

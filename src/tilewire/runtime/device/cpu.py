@@ -32,7 +32,7 @@ class CpuDevice(Device):
 
     def __init__(self, settings: Settings, control: Control, regions: Regions) -> None:
         self.torch_device = torch.device("cpu")
-        self.hardware = INTERPRETER
+        self.hardware, self.store_address = INTERPRETER, control.shm.memory.address
         # The host link stands in for PCIe, so that a laptop refuses what such a machine would.
         self.has_atomics = settings.link == "device"
         self.heaps = [heap.tensor() for heap in map_host_heaps(control, regions.end)]

@@ -99,6 +99,7 @@ class GpuDevice(Device):
         self._deferred: dict[Any, tuple[Launch, tuple[Any, ...]]] | None = None
         self._event = self.current_stream().record_event()
         self._pinned_store = mapping.pin(control.shm.memory, DEVICE_PART_BYTES)
+        self.store_address = self._pinned_store.data_ptr()
 
         card = torch.cuda.get_device_properties(self._index)
         cards = control.exchange("start-up", (str(card.uuid), card.multi_processor_count, card.name))

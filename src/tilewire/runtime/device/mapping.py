@@ -1,5 +1,6 @@
 """Giving a GPU rank its heap, and a tensor on every peer's."""
 
+import ctypes
 import itertools
 import tempfile
 import uuid
@@ -42,6 +43,17 @@ class _Span:
         }
 
 
+def _device_pointer(registered: int) -> int:
+    """On AMD a GPU may map registered memory at another address than the host's."""
+    if not torch.version.hip:
+        return registered
+    hip, pointer = ctypes.CDLL(torch._C.__file__), ctypes.c_void_p()  # so it is the runtime that torch loaded
+    if status := hip.hipHostGetDevicePointer(ctypes.byref(pointer), ctypes.c_void_p(registered), 0):
+        raise TilewireError(f"hipHostGetDevicePointer failed with error {status}")
+    assert pointer.value is not None
+    return pointer.value
+
+
 def pin(memory: SharedMemory, nbytes: int) -> torch.Tensor:
     """The first `nbytes` of host memory as a GPU tensor, pinned for as long as that lives."""
     cudart = torch.cuda.cudart()
@@ -50,7 +62,7 @@ def pin(memory: SharedMemory, nbytes: int) -> torch.Tensor:
         raise TilewireError(
             f"could not pin {nbytes:,} bytes of host memory (error {status}); lower heap_size"
         )
-    span = _Span(memory.address, nbytes, memory)
+    span = _Span(_device_pointer(memory.address), nbytes, memory)
     weakref.finalize(span, cudart.cudaHostUnregister, memory.address).atexit = False
     return torch.as_tensor(span, device="cuda")
 

@@ -30,6 +30,7 @@ def as_counted(peers: torch.Tensor) -> torch.Tensor:
 
 def build_table(device: Device, control: Control) -> torch.Tensor:
     shm, own = control.shm, device.heaps[control.rank].data_ptr()
+    to_device = device.store_address - shm.memory.address
     table = torch.zeros(layout.DISTANCES.value + layout.MAX_RANKS.value, dtype=torch.int64, device="cpu")
     for field, value in [
         (layout.RANK, control.rank),
@@ -37,8 +38,8 @@ def build_table(device: Device, control: Control) -> torch.Tensor:
         (layout.HAS_ATOMICS, device.has_atomics),
         (layout.TIMEOUT_NS, int(control.timeout * 1e9)),
         (layout.HEADER, own),
-        (layout.ABORT_FLAG, shm.abort_flag.ctypes.data),  # pinned memory has one address for host and GPU
-        (layout.REPORT, shm.reports[control.rank].ctypes.data),
+        (layout.ABORT_FLAG, shm.abort_flag.ctypes.data + to_device),
+        (layout.REPORT, shm.reports[control.rank].ctypes.data + to_device),
     ]:
         table[field.value] = value
     for peer, heap in enumerate(device.heaps):
