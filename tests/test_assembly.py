@@ -278,3 +278,11 @@ def test_the_gemm_keeps_a_pipeline_in_the_small_shared_memory_of_sm_120(monkeypa
     call(world, "matmul_all_reduce", "sequential")
     (gemm,) = compile_loaded(world)
     assert gemm.metadata.num_stages > 1 and gemm.metadata.shared <= 101376
+
+
+@pytest.mark.other_targets
+def test_on_amd_an_all_reduce_of_8_ranks_loads_128_bits():
+    world = absent_world("gfx942", size=8)
+    call(world, "all_reduce", "one_shot")
+    (kernel,) = compile_loaded(world)
+    assert kernel.asm["amdgcn"].count("global_load_dwordx4") >= 8

@@ -75,6 +75,7 @@ def partition(
 
 
 def constants(machine: Machine, vector: int, *, beside_gemm: bool = False) -> dict[str, Any]:
-    block = 4096 if machine.hardware.arch == "cpu" else WARPS * 32 * LOADS_IN_FLIGHT.value * vector
+    threads = WARPS * machine.hardware.warp_size
+    block = 4096 if machine.hardware.arch == "cpu" else threads * LOADS_IN_FLIGHT.value * vector
     registers = REGISTERS_BESIDE_GEMM if beside_gemm else 128
     return {"VECTOR": vector, "BLOCK": block, "num_warps": WARPS, "num_stages": 1, "maxnreg": registers}

@@ -30,6 +30,10 @@ class Hardware:
     ranks_per_card: int = 1
 
     @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
     def supports_pdl(self) -> bool:
         return self.arch.startswith("sm_") and int(self.arch[3:]) >= 90
 
