@@ -71,6 +71,7 @@ class Problem(NamedTuple):
     token_multiple: int = 1
     gemm: GemmShape | None = None
     collective: "Problem | None" = None  # the communication of a fused GEMM, as a call of its own
+    on_all_ranks: "Problem | None" = None  # where ranks' sizes may differ: the rest, which gives the text
 
     @property
     def input_bytes(self) -> int:
@@ -95,6 +96,8 @@ class Problem(NamedTuple):
         return dict(self.options).get(name)
 
     def __str__(self) -> str:
+        if self.on_all_ranks:
+            return str(self.on_all_ranks)
         shapes = ", ".join([str(tuple(shape)) for shape in self.shapes])
         options = "".join([f", {name}={value!r}" for name, value in self.options])
         return f"{self.op.name}({shapes}, dtype={self.dtype}{options})"
@@ -171,10 +174,12 @@ class Op:
         backward: `backward(ctx, *grads)` gives the inputs' gradients. `ctx` has `options`, `world`, and as
             `saved_tensors` what `save(result, *inputs, *options)` picked.
         multinode: `multinode(hierarchy, *inputs, *outputs, **options)` gives a cluster's chunks of work.
-        samples: for a number of ranks, keyword arguments of `function`, with a shape in place of each tensor.
+        samples: for a number of ranks, keyword arguments of `function`, with a shape or `Spec` for a tensor.
         degenerate: the steps of a GEMM that has nothing to overlap, with one rank or no elements.
         in_place: for each output, the index of an input whose memory the kernels may overwrite with it.
         token_inputs: how many of the first inputs have a row for each token.
+        inputs_like: where those differ in shape, `inputs_like(problem, first, inputs)` gives a call's inputs
+            as meta tensors, from a `first` with another token count.
         ragged: whether sizes may differ between ranks. `Problem.shapes` then has only those that may not.
         communicates_first: whether the GEMM waits for the communication, and not the other way round.
         extra_result: an option that only adds a result, and the algorithms that need more work to make it.
@@ -193,6 +198,7 @@ class Op:
     degenerate: Callable[..., None] | None = None
     in_place: tuple[int, ...] = ()
     token_inputs: int = 1
+    inputs_like: Callable[[Problem, Any, Sequence[Any]], list[Any]] | None = None
     ragged: bool = False
     communicates_first: bool = False
     extra_result: tuple[str, tuple[str, ...]] | None = None
@@ -209,7 +215,9 @@ class Op:
         self.input_names = [arg.name for arg in parsed.arguments if "Tensor" in str(arg.type)]
         self.option_names = [arg.name for arg in parsed.arguments[len(self.input_names) :]]
         self.optional = {arg.name for arg in parsed.arguments if "Optional" in str(arg.type)}
-        self.list_names = {arg.name for arg in parsed.arguments if "List" in str(arg.type)}
+        self.list_names = {arg.name for arg in parsed.arguments if "List" in str(arg.type)} & {
+            *self.input_names
+        }
         self.takes_lists = bool(self.list_names)
         self.result_type: type | None = None  # that holds the outputs, unless there is one
         if len(parsed.returns) > 1 or "List" in str(parsed.returns[0].type):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewire.ops import Config
-from tilewire.ops.op import OPS, Algorithm, Op
+from tilewire.ops.op import OPS, Algorithm, Op, Spec
 from tilewire.ops.tuning.cost_model import usable
 from tilewire.runtime import World
 from tilewire.selftest.options import Options
@@ -18,14 +18,26 @@ from tilewire.selftest.step import Failed, Findings
 
 _LARGE = 129  # times a sample's tokens
 _SKEW_SECONDS = 0.005
+_FAST_MATH_ERROR = 1e-4
 
 
 def _samples(op: Op, world: World) -> Iterator[dict[str, Any]]:
-    samples = op.samples(world.size)
+    """With a `Spec` for each tensor."""
+    samples = [
+        {
+            name: Spec(value, torch.bfloat16) if name in op.input_names and type(value) is tuple else value
+            for name, value in sample.items()
+        }
+        for sample in op.samples(world.size)
+    ]
     yield from samples
     if world.mode != "cpu":
-        first, with_tokens = samples[0], op.input_names[: op.token_inputs]
-        yield first | {name: (first[name][0] * _LARGE, *first[name][1:]) for name in with_tokens}
+        tokens = samples[0][op.input_names[0]].shape[0]
+        yield samples[0] | {
+            name: spec._replace(shape=(tokens * _LARGE, *spec.shape[1:]))
+            for name, spec in samples[0].items()
+            if isinstance(spec, Spec) and spec.shape[0] == tokens
+        }
 
 
 def _draw(op: Op, sample: dict[str, Any], world: World) -> tuple[dict[str, Any], Any]:
@@ -33,7 +45,8 @@ def _draw(op: Op, sample: dict[str, Any], world: World) -> tuple[dict[str, Any],
     generator, parameters = torch.Generator().manual_seed(0), inspect.signature(op.reference).parameters
     own, everyones = dict(sample), sample | ({"rank": world.rank} if "rank" in parameters else {})
     for name in filter(sample.__contains__, op.input_names):
-        drawn = torch.randint(-1, 2, (world.size, *sample[name]), generator=generator).bfloat16()
+        shape, dtype = sample[name]
+        drawn = torch.randint(-1, 2, (world.size, *shape), generator=generator).to(dtype)
         differs_by_rank = "Sequence" in str(parameters[name].annotation)
         own[name] = drawn[world.rank if differs_by_rank else 0].to(world.device, copy=True)
         everyones[name] = drawn.unbind() if differs_by_rank else drawn[0]
@@ -46,8 +59,9 @@ def _each(result: Any) -> list[Tensor]:
 
 def _require_match(got: Any, wanted: Any, case: str) -> None:
     for ours, theirs in zip(_each(got), _each(wanted), strict=True):
-        rounding = 0 if torch.equal(theirs, theirs.round()) else 2 * torch.finfo(theirs.dtype).eps
-        if wrong := int((~torch.isclose(ours.cpu(), theirs, rtol=rounding, atol=0)).sum()):
+        is_inexact = not torch.equal(theirs, theirs.round())  # as after a norm or a softmax
+        rtol, atol = is_inexact * 2 * torch.finfo(theirs.dtype).eps, is_inexact * _FAST_MATH_ERROR
+        if wrong := int((~torch.isclose(ours.cpu(), theirs, rtol, atol)).sum()):
             raise Failed(f"{case}: {wrong} of {theirs.numel()} values are wrong")
 
 

@@ -19,7 +19,7 @@ from tilewire.runtime import Cluster, one_of
 HIERARCHICAL = "hierarchical"
 
 
-def _compare_with_other_nodes(world: Cluster, signature: int) -> None:
+def compare_with_other_nodes(world: Cluster, signature: int) -> None:
     """Before any data moves: transfers whose sizes differ hang NCCL, and make gloo abort the process."""
     signatures = world._network.gather_signatures(signature)
     tilewire_compare_nodes[(1,)](signatures, signature, world._table, *signatures.shape, num_warps=1)
@@ -67,7 +67,7 @@ def run_across_nodes(
     overlaps = problem.gemm is None or asked is None or asked.placement is not Placement.IN_TURN
     chunks = op.multinode(Hierarchy(world, asked, config, overlaps), *inputs, *targets, **problem.arguments)
     with launcher.on_async_stream() if async_op else nullcontext() as stream:
-        _compare_with_other_nodes(world, signature)
+        compare_with_other_nodes(world, signature)
         interleave(world._network, chunks)
         _poison_after_fault(world, targets)
         for out, target in zip(outs, targets, strict=True):

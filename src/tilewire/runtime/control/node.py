@@ -102,6 +102,11 @@ class Control:
         if fault == layout.NODES_DIFFER.value:
             ours, theirs = (self.shm.recall_call(rank, signature) for signature in (wanted, seen))
             return MismatchError(f"nodes make different calls:\n  this node: {ours}\n  node {flag}: {theirs}")
+        if fault == layout.SIZES_DIFFER.value:
+            return MismatchError(
+                "ranks disagree about the sizes of an all-to-all; rank r's gather_sizes[s] must be "
+                "rank s's scatter_sizes[r]"
+            )
         if fault == layout.NEEDS_ATOMICS.value:
             return TilewireError(
                 f"{who} called tw.signal(op='add'), but world.has_atomics is False on this link; "
