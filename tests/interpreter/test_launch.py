@@ -173,7 +173,8 @@ def test_an_error_keeps_its_type_and_ends_the_waiting_programs(interpreted):
 
 def test_the_compiler_is_imported_before_anything_is_patched():
     """It notes `tl.static_assert` on import. Noting ours, it would later compile every assertion away."""
-    program = "import sys, tilewire.interpreter; print('triton.compiler.code_generator' in sys.modules)"
+    program = "from tilewire.interpreter import activate; import sys; "
+    program += "print('triton.compiler.code_generator' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 
 
