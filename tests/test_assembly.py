@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
@@ -22,8 +23,9 @@ from tests.compiling import (
 )
 from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
+from tilewire.kernels import internode
 from tilewire.kernels.local_merge import tilewire_local_merge
-from tilewire.runtime import user_kernels
+from tilewire.runtime import Hardware, user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
 
@@ -100,9 +102,16 @@ def test_every_kernel_compiles(arch):
         importlib.import_module(m.name) for m in pkgutil.walk_packages(_kernels.__path__, "tilewire.kernels.")
     ]
     written = {name for module in modules for name in vars(module) if name.startswith("tilewire_")}
-    assert {kernel.name for kernel in shipped(arch)} == written
-    assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
     peers = blank(torch.int64)
+    with compiling_for(arch):
+        across_nodes = [
+            internode.tilewire_compare_nodes.warmup(
+                blank(torch.int32), 1, peers, 3, 4, grid=(1,), num_warps=1
+            ),
+            internode.tilewire_poison_after_fault.warmup(blank(torch.uint8), 1, peers, grid=(1,)),
+        ]
+    assert {kernel.name for kernel in [*shipped(arch), *across_nodes]} == written
+    assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
     with compiling_for(arch):
         runtime = [
             user_kernels.tilewire_local_count_launch.warmup(peers, peers, 1, grid=(1,)),
@@ -267,3 +276,22 @@ def test_routing_compiles_for_blocks_of_any_size(size, top_k, own_experts):
     )
     tw.combine(rows, ids.float(), route, world)
     assert len(compile_loaded(world)) == 3
+
+
+@pytest.mark.other_targets
+def test_the_gemm_keeps_a_pipeline_in_the_small_shared_memory_of_sm_120(monkeypatch):
+    monkeypatch.setitem(
+        TARGETS, "sm_120", (GPUTarget("cuda", 120, 32), Hardware("RTX", "sm_120", 170, 101376))
+    )
+    world = absent_world("sm_120", size=1)
+    call(world, "matmul_all_reduce", "sequential")
+    (gemm,) = compile_loaded(world)
+    assert gemm.metadata.num_stages > 1 and gemm.metadata.shared <= 101376
+
+
+@pytest.mark.other_targets
+def test_on_amd_an_all_reduce_of_8_ranks_loads_128_bits():
+    world = absent_world("gfx942", size=8)
+    call(world, "all_reduce", "one_shot")
+    (kernel,) = compile_loaded(world)
+    assert kernel.asm["amdgcn"].count("global_load_dwordx4") >= 8

@@ -60,6 +60,7 @@ CONCURRENT_CALLS = tl.constexpr(7)
 NO_SUCH_EXPERT = tl.constexpr(8)
 TOO_MANY_TOKENS = tl.constexpr(9)
 SIZES_DIFFER = tl.constexpr(10)
+NODES_DIFFER = tl.constexpr(11)
 
 # A span: start, end, program and kind, tile, and two words of name.
 SPAN_WORDS = tl.constexpr(6)

@@ -18,11 +18,22 @@ import torch
 from torch import Tensor
 
 from tilewire.kernels.stream_sync import tilewire_finish, tilewire_handshake
+from tilewire.ops.core.multinode import compare_with_other_nodes
 from tilewire.ops.core.work import Work
 from tilewire.ops.transport.hierarchical import flat
 from tilewire.ops.transport.ranges import ranges
-from tilewire.ops.tuning.choice import signature_of
-from tilewire.runtime import Cluster, Copy, Launch, LaunchPlan, PlanBuilder, Transfer, Wait, World, aligned
+from tilewire.runtime import (
+    Cluster,
+    Copy,
+    Launch,
+    LaunchPlan,
+    PlanBuilder,
+    Transfer,
+    Wait,
+    World,
+    aligned,
+    signature_of,
+)
 
 _CURRENT, _FETCH = range(2)  # streams
 _SMALL = {"num_warps": 4}
@@ -56,7 +67,7 @@ class Relay:
         self._launcher.begin()
         self._launcher.device.settle()
         if isinstance(world, Cluster):
-            world._announce(description)
+            compare_with_other_nodes(world, world._announce(description))
 
     def source(self, turn: int) -> int:
         """The rank whose tensor arrives when all send by `turn`. Turns 0 to W - 1 name every rank once."""

@@ -30,6 +30,10 @@ class Hardware:
     ranks_per_card: int = 1
 
     @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
     def supports_pdl(self) -> bool:
         return self.arch.startswith("sm_") and int(self.arch[3:]) >= 90
 
@@ -66,6 +70,7 @@ class Device(ABC):
     hardware: Hardware
     has_atomics: bool
     compiles_ahead: bool  # the kernels of other token counts
+    store_address: int  # where kernels find the hosts' shared memory
     heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
 
     @abstractmethod
