@@ -29,7 +29,7 @@ check: $(VENV)/oldest-triton
 	$(PYTEST) -m slow
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
-	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not other_targets'
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not slow or compiles and not other_targets'
 
 # Every architecture of transformers that has a plan, sharded and compared with the whole model.
 sweep: setup

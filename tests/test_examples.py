@@ -39,6 +39,7 @@ def test_kernel_example_is_right_and_free_of_races(ranks, mode, name):
     assert [line.split()[1] for line in lines] == [str(rank) for rank in range(len(lines))]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", [*KERNEL_EXAMPLES, "profile_overlap"])
 def test_main_prints_a_line_for_each_rank(name, capsys):

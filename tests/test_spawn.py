@@ -78,6 +78,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_a_seed_at_the_top_of_the_script_holds_on_every_rank(tmp_path):
     (tmp_path / "script.py").write_text(SEEDED_ON_IMPORT)
@@ -174,6 +175,7 @@ def test_a_misused_world_names_the_mistake_and_stays_usable(ranks):
     assert ranks(2).run(misuse) == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_a_script_without_a_guard_is_told_so(tmp_path):
     program = "import tilewire as tw\ndef main(world): pass\ntw.spawn(main, 1, mode='cpu')"

@@ -50,6 +50,7 @@ def script(name, *args):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_table_of_targets_passes_no_old_speedup_off_as_a_new_one():
     (old,) = [r for r in json.loads(SCHEMA_1.read_text()) if r["tag"] == "fused"]
     table = script("targets.py", "--load", SCHEMA_1)
@@ -57,6 +58,7 @@ def test_the_table_of_targets_passes_no_old_speedup_off_as_a_new_one():
     assert f"| device link, `vendor_speedup` | {old['speedup']:.2f} |" in table
 
 
+@pytest.mark.slow
 def test_the_projection_draws_schema_1(tmp_path):
     stored = json.loads(SCHEMA_1.read_text())
     stored[0] |= {"m": 3840, "n": 3840, "k": 4352}  # the plot has places only for the targets' shapes

@@ -75,6 +75,7 @@ def with_no_kernels_on_the_last_call(world, options):
         return measure(world, options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_validation_fails_if_nothing_is_transferred_after_the_timing(ranks, workload):
     for result in ranks(2).run(with_no_kernels_on_the_last_call, small(workload, baselines=False)):

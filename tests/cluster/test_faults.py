@@ -109,6 +109,7 @@ def test_different_calls_are_a_mismatch(job):
     assert_all_say(job.errors(warm_calls_differ), "MismatchError", "all_reduce((64,)", "all_reduce((128,)")
 
 
+@pytest.mark.slow
 def test_a_mismatch_poisons_the_output_without_the_hosts(job):
     for result, error in job.values(only_the_kernels_compare):
         assert result == [[-1] * 16]

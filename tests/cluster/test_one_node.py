@@ -118,6 +118,7 @@ def test_both_links_work_without_a_process_group(job):
     ]
 
 
+@pytest.mark.slow
 def test_split_mode_is_refused(job):
     assert all("ValueError: tw.init cannot use mode='split'" in error for error in job.errors(split_mode))
 
@@ -160,6 +161,7 @@ def test_ranks_recover_from_errors_of_their_own_and_exit_without_waiting(mode, t
     assert job.values(run_on_alone, range(2)) == [5, 5] and job.exit_codes == [0]
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_ends_the_others(doomed_job):
     assert doomed_job.errors(one_raises, range(2)) == [
         "RankFailure: rank 1 raised KeyError: 'no such sample'",

@@ -23,6 +23,7 @@ def back_to_back(world, operation, algorithm):
     return len(scheduler.observers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation, algorithm", EVERY_ALGORITHM)
 def test_calls_back_to_back(ranks, operation, algorithm):
     assert ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(back_to_back, operation, algorithm) == [1] * 3

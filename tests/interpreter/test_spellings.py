@@ -104,6 +104,7 @@ def test_compare_and_swap_takes_numbers_for_their_values(interpreted):
     assert x.tolist() == [3, 10]
 
 
+@pytest.mark.slow
 def test_tritons_own_switch_for_its_interpreter_does_no_harm():
     command = "bench gemm-all-reduce -r 2 -m 32 -n 32 -k 32 --mode cpu --algorithm two_shot --no-benchmark"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
