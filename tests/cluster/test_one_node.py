@@ -52,7 +52,7 @@ def train_tensor_within_data_parallel(world, replicas):
     model(x).square().sum().backward()
     sharded(x[replicas.rank()]).square().sum().backward()
     for parameter in sharded.parameters():
-        dist.all_reduce(parameter.grad, group=replicas)
+        dist.all_reduce(parameter.grad.to_local(), group=replicas)
     gradients = whole_gradients(sharded)
     for name, parameter in model.named_parameters():
         assert_close(gradients[name], parameter.grad, name)

@@ -35,6 +35,7 @@ def misuse(world):
         tw.nn.cross_entropy(logits, labels.float(), world)
     with pytest.raises(ValueError, match="reduction must be 'mean' or 'sum' or 'none'; got 'avg'"):
         tw.nn.cross_entropy(logits, labels, world, reduction="avg")
+    torch.manual_seed(0)
     embedding = tw.nn.parallelize(nn.Sequential(nn.Embedding(8, 4)), world, {"0": "embedding_rowwise"})
     with pytest.raises(RuntimeError, match="a token id is not in the vocabulary"):
         embedding(labels)
