@@ -119,7 +119,7 @@ def copy_rows(dst, src, lengths, longest, VECTOR, BLOCK, dst_strided=None, src_s
     DEPTH: tl.constexpr = 2 if backend() == "cpu" else LOADS_IN_FLIGHT
     COLUMNS: tl.constexpr = max(BLOCK // (DEPTH * lengths.shape[0]), VECTOR)
     lengths = known_multiple(lengths, VECTOR)
-    if backend() != "hip" or lengths.shape[0] > 1:  # AMD's compiler would fold the hint onto a scalar
+    if lengths.shape[0] > 1:  # or the compiler may fold the hint onto a scalar, and fail
         lengths = tl.multiple_of(lengths, [VECTOR, VECTOR])
     for first in range(0, longest, DEPTH * COLUMNS):
         values = ()
