@@ -182,11 +182,11 @@ def test_no_two_warps_hold_the_same_flag():
 
 def test_data_moves_128_bits_at_a_time():
     moving = [*talking_to_peers(), *named("sum_shares", "local_merge")]
-    # Packets are 64 bits, and the pull moves whole tiles through descriptors.
-    for kernel in (kernel for kernel in moving if not kernel.name.endswith(("low_latency", "pull"))):
+    # Packets are 64 bits, the pull moves whole tiles through descriptors, and routing moves no rows.
+    for kernel in (kernel for kernel in moving if not kernel.name.endswith(("low_latency", "pull", "route"))):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
-        narrow = "16" if "merge" in kernel.name else "16|32"  # a log-sum-exp is one word
+        narrow = "16" if re.search("merge|moe", kernel.name) else "16|32"  # a word: a log-sum-exp, an index
         assert not [i for i in found if re.match(rf"(ld|st)\.global\.(v2\.)?b({narrow})", i)], kernel.name
     assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(instructions(users("sm_90")[0]))
     assert any(".v8.bf16" in instruction for instruction in instructions(named("atomic")[0]))
@@ -199,7 +199,9 @@ def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
         assert "wgmma.mma_async" in kernel.asm["ptx"] and kernel.metadata.shared <= hardware.shared_memory
         assert re.search(r"pendings = [1-9]", ir), "no product is in flight while the next loads are issued"
         stages = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", ir)
-        assert min(map(int, stages)) == kernel.metadata.num_stages >= 4
+        if "1" in stages:
+            stages.remove("1")  # the product's tile, which a descriptor stores as a batch of one
+        assert len(stages) >= 2 and min(map(int, stages)) == kernel.metadata.num_stages >= 4
         (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
         command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr

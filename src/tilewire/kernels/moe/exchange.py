@@ -119,6 +119,7 @@ def tilewire_moe_dispatch(
         start = tl.load(offsets + expert - 1, mask=expert > 0, other=0) + tl.load(counts + expert)
         _zero_rows(call, rows, start, tl.load(offsets + expert), strips, VECTOR, BLOCK)
     _zero_rows(call, rows, tl.load(offsets + experts - 1), zero_until, strips, VECTOR, BLOCK)
+    tl.debug_barrier()  # a release covers other warps' stores only after a barrier
     agreed, _, _ = handshake(call, NOT_SYMMETRIC, NOT_SYMMETRIC)
     for round in range(tl.where(agreed, count_rounds(call, message), 0)):
         first, count = chunk_of(call, message, round)
