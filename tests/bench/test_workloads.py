@@ -49,6 +49,11 @@ def test_every_workload_passes_and_gives_a_flat_result(ranks, mode, workload):
     assert all(isinstance(value, str | int | float | None) for value in result.values())
 
 
+def test_the_baselines_of_moe_take_widths_that_are_not_aligned(ranks):
+    result = run(ranks, "moe", m=8, n=44, k=23)
+    assert result["success"] is True and result["unfused_ms"] > 0
+
+
 @contextmanager
 def patched(world, owner, name, value):
     """Threads share their classes, so one of them patches for all."""

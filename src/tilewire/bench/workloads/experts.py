@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.functional import normalize, silu
 
 from tilewire import ops
 from tilewire.bench.baselines import unfused_figures
@@ -12,6 +13,7 @@ from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, Workload, gb_per_second, total
 from tilewire.ops.experts import exchange, grouped_gemm, route
+from tilewire.ops.experts.layer import with_aligned_rows
 from tilewire.ops.matmul.common import vendor_can_run
 from tilewire.runtime import Contender
 
@@ -62,7 +64,8 @@ class Routed(Workload):
 
     def fill(self, inputs: Inputs) -> None:
         self.x.copy_(inputs.normal("x", self.world.rank, self.x))
-        self.weights.copy_(inputs.normal("weights", self.world.rank, self.weights, self.options.top_k**-0.5))
+        # Of length 1 for each token, as tolerances are for results of unit variance.
+        self.weights.copy_(normalize(inputs.normal("weights", self.world.rank, self.weights), dim=1))
 
     @abstractmethod
     def call(self, **how: Any) -> object: ...
@@ -152,10 +155,8 @@ class Moe(Routed):
         for rank in range(self.world.size):
             for index, (gate_up, down) in enumerate(zip(*self.experts_of(inputs, rank), strict=True)):
                 tokens, slots = (self.ids == rank * self.own_experts + index).nonzero(as_tuple=True)
-                gate, up = (self.x[tokens] @ gate_up.T).chunk(2, -1)
-                wanted[tokens] += self.weights[tokens, slots, None] * (
-                    (torch.nn.functional.silu(gate) * up) @ down.T
-                )
+                gate, up = (self.x[tokens].float() @ gate_up.float().T).chunk(2, -1)
+                wanted[tokens] += self.weights[tokens, slots, None] * ((silu(gate) * up) @ down.float().T)
         return [Check("result", self.y, wanted, tolerance(self.y, self.options.top_k))]
 
     def call(self, **how: Any) -> object:
@@ -167,16 +168,16 @@ class Moe(Routed):
         options, world = self.options, self.world
         block_m = grouped_gemm.tile_rows(options.m * options.top_k / self.own_experts)
         (rows, routed), (in_tiles, tiled) = self.dispatch(align=8), self.dispatch(align=block_m)
+        rows, gate_up, down = with_aligned_rows(rows, self.gate_up, self.down)
+        in_tiles, _, _ = with_aligned_rows(in_tiles, self.gate_up, self.down)
 
         def ours(_: object) -> torch.Tensor:
-            hidden = grouped_gemm.by_our_gemm(
-                in_tiles, self.gate_up, tiled.offsets, "silu", world, block_m, None
-            )
-            return grouped_gemm.by_our_gemm(hidden, self.down, tiled.offsets, None, world, block_m, None)
+            hidden = grouped_gemm.by_our_gemm(in_tiles, gate_up, tiled.offsets, "silu", world, block_m, None)
+            return grouped_gemm.by_our_gemm(hidden, down, tiled.offsets, None, world, block_m, None)
 
         def vendors(_: object) -> torch.Tensor:
-            hidden = grouped_gemm.by_torch(rows, self.gate_up, routed.offsets, "silu")
-            return grouped_gemm.by_torch(hidden, self.down, routed.offsets, None)
+            hidden = grouped_gemm.by_torch(rows, gate_up, routed.offsets, "silu")
+            return grouped_gemm.by_torch(hidden, down, routed.offsets, None)
 
         def communicate(_: object) -> torch.Tensor:
             sent, its_route = self.dispatch()

@@ -176,7 +176,7 @@ def _require_experts(
         raise ValueError(f"moe: weights must be {tuple(ids.shape)}, like ids; got {tuple(weights.shape)}")
 
 
-def _with_aligned_rows(x: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def with_aligned_rows(x: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Grouped GEMMs take rows of whole 16-byte units. Zeros change neither a sum nor a gated product."""
     more_h, more_i = (-length % (16 // x.element_size()) for length in down.shape[1:])
     if not more_h and not more_i:
@@ -236,7 +236,7 @@ def moe(
         algorithm = "unfused" if suits_torch and not is_invariant else "sequential"
 
     hidden, capacity = x.shape[1], max_tokens or _most_tokens(len(x), world)
-    x, gate_up, down = _with_aligned_rows(x, gate_up, down)
+    x, gate_up, down = with_aligned_rows(x, gate_up, down)
     if algorithm == "unfused":
         align = 16 // x.element_size()
     else:
