@@ -158,6 +158,66 @@ def test_every_activation(ranks, activation):
     ranks(2).run(layer, "even", "sequential", activation, torch.float32, 16)
 
 
+def clamped(product):
+    """gpt-oss's gate: the two projections' columns alternate."""
+    gate, up = product[..., ::2].clamp(max=1), product[..., 1::2].clamp(-1, 1)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+def biased(world, algorithm, activation, replicated, routing="even", dtype=torch.float32, **shape):
+    """The weights are stored transposed, as gpt-oss's are."""
+    x, ids, weights, *experts = map(torch.cat, layer_inputs(world, routing, dtype, **shape))
+    generator, counts = torch.Generator().manual_seed(2), [len(own) for own in batch(world, routing)[0]]
+    experts += [torch.randn(weight.shape[:2], generator=generator).to(dtype) for weight in experts]
+    wide = [tensor.double().requires_grad_() for tensor in (x, weights, *experts)]
+    first = torch.einsum("th,tkih->tki", wide[0], wide[2][ids]) + wide[4][ids]
+    gate, up = first.chunk(2, -1)
+    gated = activation(first) if callable(activation) else ACTIVATIONS[activation](gate) * up
+    results = torch.einsum("tki,tkhi->tkh", gated, wide[3][ids]) + wide[5][ids]
+    whole = (results * torch.where(ids >= 0, wide[1], 0)[..., None]).sum(1)
+    whole.square().sum().backward()
+
+    def our_tokens(tensor):
+        return tensor if replicated else tensor.split(counts)[world.rank]
+
+    def our_parts(x, weights, *experts):
+        return [our_tokens(x), our_tokens(weights), *(each.chunk(world.size)[world.rank] for each in experts)]
+
+    ours = [tensor.to(world.device, copy=True) for tensor in our_parts(x, weights, *experts)]
+    ours[2:4] = [weight.mT.contiguous().mT for weight in ours[2:4]]
+    x, weights, gate_up, down, gate_up_bias, down_bias = (tensor.requires_grad_() for tensor in ours)
+    how = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "activation": activation}
+    how |= {"replicated": replicated, "algorithm": algorithm}
+    y = tw.moe(x, our_tokens(ids).to(world.device), weights, gate_up, down, world, **how)
+    y.square().sum().backward()
+    wanted = [our_tokens(whole.detach()), *our_parts(*(tensor.grad for tensor in wide))]
+    for index, got in enumerate([y.detach(), *(tensor.grad for tensor in ours)]):
+        assert_near(got, wanted[index], (index, algorithm, activation, routing, dtype))
+
+
+def with_biases(world, algorithm, replicated):
+    biased(world, algorithm, "silu", replicated, "skipped slots", hidden=7, width=5)
+    biased(world, algorithm, clamped, replicated)
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+@pytest.mark.parametrize("algorithm", ["sequential", "unfused"])
+def test_biases_and_any_gate_on_each_ranks_own_batch_or_on_one_for_all(ranks, algorithm, replicated):
+    ranks(2).run(with_biases, algorithm, replicated)
+
+
+def replicated_batches(world, algorithm):
+    for routing in ROUTINGS:
+        biased(world, algorithm, clamped, True, routing, hidden=7, width=5)
+    biased(world, algorithm, "silu", True, dtype=torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["sequential", "unfused"])
+def test_one_batch_for_all_ranks_with_every_routing(ranks, algorithm):
+    ranks(3).run(replicated_batches, algorithm)
+
+
 def odd_sizes(world, algorithm):
     layer(world, "even", algorithm, hidden=7, width=5)
 

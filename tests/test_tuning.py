@@ -9,7 +9,7 @@ import tilewire as tw
 from tests.compiling import absent_world, call, call_moe
 from tests.support import ALGORITHMS, GEMM_OPERATIONS, forget_calls
 from tilewire import cli
-from tilewire.ops.experts.layer import _suits_torch
+from tilewire.ops.experts.moe import _suits_torch
 from tilewire.runtime.device.base import Speeds
 from tilewire.runtime.measure import tuning_cache
 

@@ -10,7 +10,8 @@ from tilewire.ops.collectives.broadcast import broadcast
 from tilewire.ops.collectives.reduce_scatter import reduce_scatter
 from tilewire.ops.config import Config
 from tilewire.ops.core.work import Work
-from tilewire.ops.experts.layer import Route, combine, dispatch, moe
+from tilewire.ops.experts.moe import moe
+from tilewire.ops.experts.tokens import Route, combine, dispatch
 from tilewire.ops.matmul.all_gather_matmul import all_gather_matmul
 from tilewire.ops.matmul.descriptors import gemm_operand
 from tilewire.ops.matmul.matmul_all_gather import matmul_all_gather

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from torch.nn.functional import normalize, silu
+from torch.nn.functional import normalize, pad, silu
 
 from tilewire import ops
 from tilewire.bench.baselines import unfused_figures
@@ -13,7 +13,7 @@ from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, Workload, gb_per_second, total
 from tilewire.ops.experts import exchange, grouped_gemm, route
-from tilewire.ops.experts.layer import with_aligned_rows
+from tilewire.ops.experts.weights import Experts
 from tilewire.ops.matmul.common import vendor_can_run
 from tilewire.runtime import Contender
 
@@ -168,16 +168,18 @@ class Moe(Routed):
         options, world = self.options, self.world
         block_m = grouped_gemm.tile_rows(options.m * options.top_k / self.own_experts)
         (rows, routed), (in_tiles, tiled) = self.dispatch(align=8), self.dispatch(align=block_m)
-        rows, gate_up, down = with_aligned_rows(rows, self.gate_up, self.down)
-        in_tiles, _, _ = with_aligned_rows(in_tiles, self.gate_up, self.down)
+        gate_up, down, *_ = Experts(self.gate_up, self.down, None, None, "silu").with_aligned_rows()
+        rows, in_tiles = (pad(each, (0, down.shape[1] - options.n)) for each in (rows, in_tiles))
 
         def ours(_: object) -> torch.Tensor:
-            hidden = grouped_gemm.by_our_gemm(in_tiles, gate_up, tiled.offsets, "silu", world, block_m, None)
-            return grouped_gemm.by_our_gemm(hidden, down, tiled.offsets, None, world, block_m, None)
+            hidden = grouped_gemm.by_our_gemm(
+                in_tiles, gate_up, None, tiled.offsets, "silu", world, block_m, None
+            )
+            return grouped_gemm.by_our_gemm(hidden, down, None, tiled.offsets, None, world, block_m, None)
 
         def vendors(_: object) -> torch.Tensor:
-            hidden = grouped_gemm.by_torch(rows, gate_up, routed.offsets, "silu")
-            return grouped_gemm.by_torch(hidden, down, routed.offsets, None)
+            hidden = grouped_gemm.by_torch(rows, gate_up, None, routed.offsets, "silu")
+            return grouped_gemm.by_torch(hidden, down, None, routed.offsets, None)
 
         def communicate(_: object) -> torch.Tensor:
             sent, its_route = self.dispatch()

@@ -1,5 +1,7 @@
 """The grouped GEMM: each tile's rows belong to one expert, as the experts' rows are aligned to tiles."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,16 +13,27 @@ from tilewire.kernels.protocol import kernel, on_its_own
 SEARCH_STEPS = tl.constexpr(10)
 
 
+class Experts(NamedTuple):
+    offsets: Any
+    count: Any
+    bias: Any  # [count, n], or twice as wide with a gate; or None
+
+
 @triton.jit
-def _with_its_expert(call, schedule, a, unit, SPEC):
+def _expert_of(experts, row):
     """A binary search with no loop or reduction, either of which would stop the loop from being flattened."""
-    rows, offsets, experts = a
     expert = 0
     for step in tl.static_range(SEARCH_STEPS):
         later = expert + 2 ** (SEARCH_STEPS - 1 - step)
-        start = tl.load(offsets + later - 1, mask=later < experts, other=2**31 - 1)
-        expert = tl.where(start <= unit.row, later, expert)
-    return rows, expert, True
+        start = tl.load(experts.offsets + later - 1, mask=later < experts.count, other=2**31 - 1)
+        expert = tl.where(start <= row, later, expert)
+    return expert
+
+
+@triton.jit
+def _with_its_expert(call, schedule, a, unit, SPEC):
+    rows, experts = a
+    return rows, _expert_of(experts, unit.row), True
 
 
 @triton.jit
@@ -37,9 +50,23 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _gate_and_store(call, schedule, c, totals, unit, complete, timed):
-    """`c` is the product and the activation's name."""
-    store(call, schedule, c[0], (_activate(totals[0], c[1]) * totals[1],), unit, complete, timed)
+def _conclude(schedule, experts, totals, unit, ACTIVATION: tl.constexpr):
+    """Two `totals` are the gate and the up projection."""
+    biased = ()
+    for i in tl.static_range(len(totals)):
+        total = totals[i]
+        if experts.bias is not None:
+            bias = experts.bias + (_expert_of(experts, unit.row) * len(totals) + i) * schedule.n
+            at = unit.column + tl.arange(0, total.shape[1])
+            total += tl.load(bias + at, mask=at < schedule.n).to(tl.float32)[None, :]
+        biased += (total,)
+    return (_activate(biased[0], ACTIVATION) * biased[1],) if len(totals) == 2 else biased
+
+
+@triton.jit
+def _store(call, schedule, c, totals, unit, complete, timed):
+    """`c` is the product, the experts and the activation's name."""
+    store(call, schedule, c[0], _conclude(schedule, c[1], totals, unit, c[2]), unit, complete, timed)
 
 
 @kernel
@@ -47,9 +74,10 @@ def tilewire_grouped_gemm(
     a,
     b,
     up,
+    bias,
     c,
     offsets,
-    experts: tl.int32,
+    count: tl.int32,
     schedule,
     peers,
     launch_token: tl.int64,
@@ -57,20 +85,17 @@ def tilewire_grouped_gemm(
     ACTIVATION: tl.constexpr,
 ):
     """`a @ b[expert]`, or with `up` the activation of that times `a @ up[expert]`."""
-    schedule = with_rows(schedule, tl.minimum(tl.load(offsets + experts - 1), schedule.m))
-    call, rows = on_its_own(peers), (a, offsets, experts)
-    weights, product = Weights(b, up, None, None), Product(c, 0)
-    if up is None:
-        multiply(call, schedule, rows, weights, product, SPEC, _with_its_expert, store, True)
-    else:
-        multiply(
-            call,
-            schedule,
-            rows,
-            weights,
-            (product, ACTIVATION),
-            SPEC,
-            _with_its_expert,
-            _gate_and_store,
-            True,
-        )
+    schedule = with_rows(schedule, tl.minimum(tl.load(offsets + count - 1), schedule.m))
+    call, experts, weights = on_its_own(peers), Experts(offsets, count, bias), Weights(b, up, None, None)
+    product = Product(c, 0)
+    multiply(
+        call,
+        schedule,
+        (a, experts),
+        weights,
+        (product, experts, ACTIVATION),
+        SPEC,
+        _with_its_expert,
+        _store,
+        True,
+    )

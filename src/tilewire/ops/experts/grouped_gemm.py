@@ -37,16 +37,34 @@ def tile_rows(mean_rows: float) -> int:
 
 
 def infer(
-    ranks: int, rows: Shaped, weight: Shaped, offsets: Shaped, block_m: int, activation: str | None
+    ranks: int,
+    rows: Shaped,
+    weight: Shaped,
+    bias: Shaped | None,
+    offsets: Shaped,
+    block_m: int,
+    activation: str | None,
 ) -> Problem:
     result = Spec((rows.shape[0], weight.shape[1] // (2 if activation else 1)), rows.dtype)
     options = (("block_m", block_m), ("activation", activation))
     return Problem(OP, rows.dtype, (tuple(weight.shape),), options, (result,), token_dim=None)
 
 
-def by_torch(rows: Tensor, weight: Tensor, offsets: Tensor, activation: str | None) -> Tensor:
+def _ones(rows: Tensor) -> Tensor:
+    """A bias is the weight of an input that is 1. A grouped GEMM takes no narrower input than this."""
+    return rows.new_ones(len(rows), 16 // rows.element_size())
+
+
+def by_torch(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, activation: str | None
+) -> Tensor:
     """`weight` is (experts, N, K). With an activation it is the gate and then the up projection."""
     product = torch._grouped_mm(rows, weight.mT, offsets)
+    if bias is not None:
+        ones = _ones(rows)
+        product = product + by_torch(
+            ones, functional.pad(bias[..., None], (0, ones.shape[1] - 1)), None, offsets, None
+        )
     if activation is None:
         return product
     gate, up = product.chunk(2, -1)
@@ -56,6 +74,7 @@ def by_torch(rows: Tensor, weight: Tensor, offsets: Tensor, activation: str | No
 def by_our_gemm(
     rows: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     offsets: Tensor,
     activation: str | None,
     world: World,
@@ -63,21 +82,28 @@ def by_our_gemm(
     config: Config | None,
 ) -> Tensor:
     """Every offset is a multiple of `block_m`."""
-    result: Tensor = dispatch(OP, world, (rows, weight, offsets), (block_m, activation), None, "auto", config)
+    result: Tensor = dispatch(
+        OP, world, (rows, weight, bias, offsets), (block_m, activation), None, "auto", config
+    )
     return result
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """It multiplies by the gate and up projections again, as their products were never stored."""
-    (rows, weight, offsets), (for_rows, for_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    (rows, weight, bias, offsets), (for_rows, for_weight, for_bias, *_) = (
+        ctx.saved_tensors,
+        ctx.needs_input_grad,
+    )
     activation = ctx.options[1]
     grad = grad.contiguous()
     if activation:
-        gate, up = by_torch(rows, weight, offsets, None).chunk(2, -1)
+        gate, up = by_torch(rows, weight, bias, offsets, None).chunk(2, -1)
         pull_back = torch.func.vjp(lambda gate, up: ACTIVATIONS[activation](gate) * up, gate, up)[1]
         grad = torch.cat(pull_back(grad), -1)
     grad_rows = torch._grouped_mm(grad, weight, offsets) if for_rows else None
-    return grad_rows, torch._grouped_mm(grad.T, rows, offsets) if for_weight else None, None
+    grad_weight = torch._grouped_mm(grad.T, rows, offsets) if for_weight else None
+    grad_bias = torch._grouped_mm(grad.T, _ones(rows), offsets)[..., 0] if for_bias else None
+    return grad_rows, grad_weight, grad_bias, None
 
 
 def _settle(asked: KernelConfig, block_m: int, blocks: int, itemsize: int, machine: Machine) -> KernelConfig:
@@ -96,12 +122,14 @@ def _grouped(
     plan: Plan,
     rows: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     offsets: Tensor,
     out: Tensor,
     block_m: int,
     activation: str | None,
 ) -> None:
     blocks = weight.chunk(2, 1) if activation else (weight,)
+    bias = None if bias is None else plan.dense(bias)
 
     def launch(block_m: int) -> Launch:
         config = _settle(plan.config, block_m, len(blocks), rows.element_size(), plan)
@@ -114,7 +142,16 @@ def _grouped(
         schedule = schedule_tiles(shape, config, shards=1, first_shard=None, halves=False, slow_link=False)
         exact = "ieee" if plan.mode == "cpu" else precision(rows)
         spec = GemmSpec(*config[:3], a_transposed, transposed[0], exact, gated=activation is not None)
-        args = (a, bs[0], bs[1] if activation else None, c, offsets, len(offsets), schedule._replace(paced=0))
+        args = (
+            a,
+            bs[0],
+            bs[1] if activation else None,
+            bias,
+            c,
+            offsets,
+            len(offsets),
+            schedule._replace(paced=0),
+        )
         constants = {
             "SPEC": spec,
             "ACTIVATION": activation,
@@ -125,16 +162,19 @@ def _grouped(
 
     plan.call(launch(block_m))
     if not plan.config.block_m:
-        plan.compile_once((OP, rows.dtype, activation, plan.config), lambda: map(launch, _TILES))
+        plan.compile_once(
+            (OP, rows.dtype, activation, bias is None, plan.config), lambda: map(launch, _TILES)
+        )
 
 
 OP = register(
     Op(
-        "moe_experts(Tensor rows, Tensor weight, Tensor offsets, SymInt block_m, str? activation) -> Tensor",
+        "moe_experts(Tensor rows, Tensor weight, Tensor? bias, Tensor offsets, SymInt block_m, "
+        "str? activation) -> Tensor",
         infer=infer,
         reference=by_torch,
         backward=_backward,
-        save=lambda result, rows, weight, offsets, *_: (rows, weight, offsets),
+        save=lambda result, *inputs: inputs[:4],
         algorithms={"sequential": Algorithm(_grouped, LOCAL, cost_model.collective)},
         token_inputs=0,
         ragged=True,
