@@ -51,7 +51,7 @@ def _on_own_slots(
         torch.where(is_own[:, None], results[places], 0).float()
         * torch.where(is_own, weights.flatten(), 0)[:, None]
     )
-    return terms.unflatten(0, ids.shape).sum(1).to(x.dtype)
+    return torch.sum(terms.view(*ids.shape, results.shape[1]), 1).to(x.dtype)
 
 
 def moe(
