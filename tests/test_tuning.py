@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.compiling import absent_world, call, call_moe
+from tests.compiling import TARGETS, absent_world, call, call_moe
 from tests.support import ALGORITHMS, GEMM_OPERATIONS, forget_calls
 from tilewire import cli
 from tilewire.ops.experts.moe import _suits_torch
@@ -161,6 +161,45 @@ def test_copy_engines_are_not_chosen_for_many_short_rows():
     assert not choice("reduce_scatter", (1 << 20, 64), dim=1)
     assert choice("matmul_reduce_scatter", (1, 8192, 64), (64, 8192))
     assert not choice("matmul_reduce_scatter", (1 << 20, 8, 64), (64, 8))
+
+
+def grids(operation, algorithm, speeds, arch="sm_90", link="device"):
+    world = absent_world(arch, 8, link=link)
+    world._launcher.speeds = speeds
+    call(world, operation, algorithm)
+    return world._launcher.last_choice.config
+
+
+@pytest.mark.parametrize("operation", ["all_reduce", "matmul_all_reduce"])
+def test_peers_over_pcie_get_the_grids_of_the_host_link(operation):
+    over_pcie = grids(operation, "two_shot", PCIE)
+    assert over_pcie == grids(operation, "two_shot", PCIE, link="host")
+    assert over_pcie.comm_sms < grids(operation, "two_shot", NVLINK).comm_sms
+
+
+def test_a_winner_over_nvlink_does_not_serve_the_same_cards_over_pcie(cache):
+    launcher = absent_world("sm_90", 2)._launcher
+    launcher.mode, launcher.speeds = "gpu", NVLINK
+    tuning_cache.save_winner(launcher, "call", {"algorithm": "one_shot"})
+    assert tuning_cache.load_winners(launcher)
+    launcher.speeds = PCIE
+    assert not tuning_cache.load_winners(launcher)
+
+
+def test_on_a_mesh_shards_are_not_fetched_from_one_peer_at_a_time():
+    def choice(speeds):
+        world = absent_world("sm_90", 8)
+        world._launcher.speeds = speeds
+        call(world, "all_gather_matmul", "auto")
+        return world._launcher.last_choice.algorithm, world._launcher.last_choice.collective
+
+    assert choice(NVLINK)[0] == "overlapped"
+    assert choice(Speeds(3e12, 3.7e11, 3.7e11 / 7, 3e-6, one_peer=1 / 7)) == ("unfused", "one_shot")
+
+
+@pytest.mark.parametrize(("arch", "free"), [("sm_90", 0), ("sm_100", 1), ("gfx942", 1)])
+def test_beyond_hopper_a_gemm_that_waits_for_copies_leaves_them_an_sm(arch, free):
+    assert grids("all_gather_matmul", "pipelined", NVLINK, arch).gemm_sms == TARGETS[arch][1].sms - free
 
 
 @pytest.mark.parametrize("arch", ["sm_100", "gfx942", "gfx950"])

@@ -86,10 +86,10 @@ class World(Factories):
         self._heap = SymmetricHeap(self._device, control, regions, self._sync_and_gather)
         self._user_kernels = UserKernels(self)
         self._name = registry.add(self, self.size, self.mode)
+        self._launcher.speeds = measure_speeds(self)
         self._launcher.tuned = self._sync_and_gather(
             "start-up", load_winners(self._launcher) if self.rank == 0 else {}
         )[0]
-        self._launcher.speeds = measure_speeds(self)
         self._table[layout.TIMEOUT_NS.value] = int(settings.timeout * 1e9)
         self._sync_and_gather("start-up", None)
         control.timeout = settings.timeout

@@ -7,7 +7,7 @@ from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.op import Algorithm, Machine, Problem, Traffic, cdiv, to_everyone
 from tilewire.ops.transport.chunks import CHUNK_BYTES
 from tilewire.ops.transport.copy_engine import copy_pause, count_chunks
-from tilewire.ops.tuning.heuristics import gemm_shape, resolve_config
+from tilewire.ops.tuning.heuristics import gemm_shape, has_slow_link, resolve_config
 from tilewire.ops.tuning.tiles import gemm_seconds, least_seconds, tile_of
 
 LAUNCH = 2e-6
@@ -16,7 +16,7 @@ _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been t
 _RATE_BESIDE_GEMM = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
 _STALL_BY_PCIE = 0.3  # the part of a kernel's transfer over PCIe for which it stalls a GEMM on its SMs
-_HOST_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags in host memory
+_PCIE_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags
 _COPY_ROW_BYTES = 256  # starting a row costs a copy engine as much as these
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
@@ -62,7 +62,7 @@ def memory_time(problem: Problem, traffic: Traffic, machine: Machine) -> float:
 
 
 def barrier_time(machine: Machine, programs: int) -> float:
-    queue = programs * machine.hardware.ranks_per_card / _HOST_FLAGS_AT_ONCE if machine.link == "host" else 1
+    queue = programs * machine.hardware.ranks_per_card / _PCIE_FLAGS_AT_ONCE if has_slow_link(machine) else 1
     return machine.speeds.latency * max(1, queue)
 
 
@@ -81,8 +81,8 @@ def overhead(problem: Problem, traffic: Traffic, programs: int, machine: Machine
     if traffic.copies:
         copies = 3 + _chunks(problem, traffic, machine) * traffic.copies(machine.size)
         return traffic.barriers * machine.speeds.latency + copies * copy_pause(machine)
-    waits_between_rounds = machine.link == "host" and not _one_way(traffic, machine)
-    rounds = problem.message_bytes // (programs * CHUNK_BYTES["host"]) if waits_between_rounds else 0
+    waits_between_rounds = has_slow_link(machine) and not _one_way(traffic, machine)
+    rounds = problem.message_bytes // (programs * CHUNK_BYTES[machine.link]) if waits_between_rounds else 0
     barriers = traffic.barriers + _is_staged(problem, traffic, machine)
     return (barriers + rounds / _ROUNDS_PER_BARRIER) * barrier_time(machine, programs)
 
@@ -166,9 +166,11 @@ def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, ma
     exposed = _exposed(problem, traffic, config, machine)
     left_over = 0 if gemm_waits else exposed  # a GEMM that waits starts on its own shard
     lost = memory_time(problem, traffic, machine) * (1 if gemm_waits else _INTERFERENCE)
-    if machine.link == "host" and not traffic.copies:
+    if gemm_waits and not traffic.copies:  # its shards are fetched in turn
+        transfer /= machine.speeds.one_peer
+    if has_slow_link(machine) and not traffic.copies:
         lost += _STALL_BY_PCIE * transfer
-        if gemm_waits:  # a whole shard is staged before any peer reads it
+        if gemm_waits and machine.link == "host":  # a whole shard is staged before any peer reads it
             transfer += problem.input_bytes / (machine.speeds.link * machine.speeds.link_one_way)
     elif not traffic.copies and problem.message_bytes:
         # Programs that the GEMM has held back regain their speed when it ends.

@@ -17,6 +17,15 @@ _WORTH_A_NEW_GROUP = 0.9
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
 
 
+def _spans_cards(machine: Machine) -> bool:
+    return machine.hardware.ranks_per_card < machine.size and machine.hardware.arch != "cpu"
+
+
+def has_slow_link(machine: Machine) -> bool:
+    """Host memory, or peer access that is no faster than PCIe."""
+    return machine.link == "host" or (_spans_cards(machine) and machine.speeds.is_slow)
+
+
 def runs_alone(algorithm: Algorithm, machine: Machine) -> bool:
     """Whether the GEMM has no communication beside it, and so no shards to keep apart."""
     return algorithm.placement is Placement.IN_TURN or machine.size == 1
@@ -68,22 +77,38 @@ def _programs_for_a_slow_link(problem: Problem, machine: Machine) -> int:
     return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, machine.hardware.sms))
 
 
+def _programs_for_a_fast_link(problem: Problem, algorithm: Algorithm, machine: Machine) -> int:
+    sms, alone = machine.hardware.sms, algorithm.placement is Placement.IN_TURN
+    if machine.mode == "split" or machine.size == 1:  # the link is the card's memory, and nothing else waits
+        return 2 * sms if alone else sms
+    if problem.op.communicates_first and not alone:  # its GEMM waits on every SM in any case
+        return sms
+    # NCCL's programs need whole SMs. And as an SM holds two of ours, three worlds' collectives fit at once.
+    return max(1, 2 * sms // 3)
+
+
 def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: Machine) -> tuple[int, int]:
     """The programs that multiply and that communicate. A side that waits leaves room for the other."""
     hardware, placement, gemm_waits = machine.hardware, algorithm.placement, problem.op.communicates_first
     sms, interpreted, copies = hardware.sms, hardware.arch == "cpu", algorithm.traffic.copies is not None
-    slow_link = machine.link == "host" and not interpreted
-    movers = _programs_for_a_slow_link(problem, machine) if slow_link else sms
+    slow_link = has_slow_link(machine) and not interpreted
+    if interpreted:
+        movers = sms
+    elif slow_link:
+        movers = _programs_for_a_slow_link(problem, machine)
+    else:
+        movers = _programs_for_a_fast_link(problem, algorithm, machine)
     if placement is Placement.IN_TURN:
-        comm = movers if slow_link or interpreted else 2 * sms
-        return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or comm, MAX_PROGRAMS)
+        return min(config.gemm_sms or sms, MAX_PROGRAMS), min(config.comm_sms or movers, MAX_PROGRAMS)
     one_kernel = machine.size == 1 or placement in (Placement.ONE_KERNEL, Placement.ONE_WAVE)
     if one_kernel or interpreted or (placement is Placement.SHARED_SMS and hardware.supports_pdl):
         if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
             movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
         if slow_link and gemm_waits:  # and those that only read queue the most
             movers = min(movers, max(2, sms // 4))
-        most = sms if placement is Placement.ONE_WAVE or (gemm_waits and copies) else MAX_PROGRAMS
+        most = sms if placement is Placement.ONE_WAVE else MAX_PROGRAMS
+        if gemm_waits and copies:  # CUDA may copy with a kernel, though it has not been seen to on Hopper
+            most = sms if hardware.arch in ("sm_90", "cpu") else sms - 1
         return min(config.gemm_sms or sms, most), min(config.comm_sms or movers, MAX_PROGRAMS)
     comm = min(config.comm_sms or (1 if copies else max(1, sms // 8)), sms // 2)
     return min(config.gemm_sms or sms - comm, sms - comm if gemm_waits else MAX_PROGRAMS), comm
@@ -103,7 +128,7 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
         return KernelConfig(**asked | {"gemm_sms": gemm_sms, "comm_sms": comm_sms})
     shape, sms = gemm_shape(problem, algorithm, machine), min(gemm_sms, machine.hardware.sms)
     tile, splits = choose_tile(problem, algorithm, shape, config, sms, machine)
-    over_slow_link = machine.link == "host" and not runs_alone(algorithm, machine)
+    over_slow_link = has_slow_link(machine) and not runs_alone(algorithm, machine)
     return KernelConfig(
         block_m=tile.m,
         block_n=tile.n,

@@ -16,6 +16,8 @@ COLD_CAPTURE = (
     "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
 )
 
+_FASTEST_PCIE = 7e10  # bytes a second; PCIe 5 carries at most 64e9
+
 Stream = Any  # a torch.cuda.Stream, or the interpreter's stand-in for one
 
 
@@ -43,12 +45,17 @@ class Speeds:
     """One rank's share of the machine, with all ranks at work. The cost model chooses algorithms from it."""
 
     memory: float  # bytes a second, read plus written
-    link: float  # bytes a second that kernels pass to a peer, while as many come back
-    copies: float  # the same, by copy engines
+    link: float  # bytes a second that kernels pass to all peers at once, while as many come back
+    copies: float  # the same by copy engines, to one peer after another
     latency: float  # seconds for a barrier on the device
     # How many times faster kernels, and copy engines, read host memory while nothing is written there.
     link_one_way: float = 1
     copies_one_way: float = 1
+    one_peer: float = 1  # the part of `link` that serves one peer at a time: all on a switch, less on a mesh
+
+    @property
+    def is_slow(self) -> bool:
+        return self.link < _FASTEST_PCIE
 
     @classmethod
     def nominal(cls, hardware: Hardware, link: str) -> "Speeds":

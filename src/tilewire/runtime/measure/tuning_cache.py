@@ -24,10 +24,12 @@ def cache_path() -> Path:
 
 
 def _machine(launcher: Launcher) -> str:
+    """Cards of one kind may have NVLink or only PCIe between them, even within one machine."""
+    over_pcie = (launcher.mode, launcher.link) == ("gpu", "device") and launcher.speeds.is_slow
     return (
         f"{launcher.size} x {launcher.hardware.name} with {launcher.hardware.sms} SMs, mode={launcher.mode}, "
-        f"link={launcher.link}, tilewire {__version__}, torch {torch.__version__}, "
-        f"triton {triton.__version__}"
+        f"link={launcher.link}{' over PCIe' * over_pcie}, tilewire {__version__}, "
+        f"torch {torch.__version__}, triton {triton.__version__}"
     )
 
 
