@@ -77,7 +77,8 @@ def test_reduce_scatter_and_all_gather(ranks, size, link, operation, algorithm):
 def moves(world):
     for rows, columns in [(0, 4), (1, 1), (3, 7), (9, 1000)]:
         check(world, "all_to_all", (rows * world.size, columns))
-        check(world, "broadcast", (rows, columns), src=rows % world.size)
+        for algorithm in ["one_shot", "two_shot"]:
+            check(world, "broadcast", (rows, columns), algorithm=algorithm, src=rows % world.size)
 
 
 @pytest.mark.parametrize(("size", "link"), WORLDS)
@@ -116,6 +117,7 @@ EVERY_ALGORITHM = [
     ),
     ("all_to_all", "one_shot"),
     ("broadcast", "one_shot"),
+    ("broadcast", "two_shot"),
 ]
 
 

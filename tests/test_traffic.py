@@ -50,6 +50,11 @@ def test_each_rank_sends_what_the_algorithm_declares(ranks, operation, algorithm
     if operation == "merge_attention":  # a row's log-sum-exp goes with it, but not with a merged row
         lses = declared[0] / COLUMNS / (2 if algorithm == "two_shot" else 1)
         sent = [nbytes - lses for nbytes in sent]
-    assert sent == ([3 * declared[0], 0, 0] if operation == "broadcast" else list(declared))
+    if operation == "broadcast":
+        whole = ROWS * COLUMNS * 4
+        assert sum(sent) == sum(declared)
+        assert sent == ([2 * whole, 0, 0] if algorithm == "one_shot" else [whole, whole / 2, whole / 2])
+        return
+    assert sent == list(declared)
     if algorithm in ("two_shot", "ring"):
         assert sent[0] == Fraction(2 * 2, 3) * ROWS * COLUMNS * 4

@@ -122,6 +122,9 @@ NVLINK, PCIE = Speeds(3e12, 3.7e11, 3.7e11, 3e-6), Speeds(3e12, 4e10, 4e10, 4e-6
         ("matmul_reduce_scatter", 16384, 2, "host", "pipelined"),
         ("all_reduce", 8192, 2, "host", "two_shot"),
         ("all_gather_matmul", 4096, 8, "device", "overlapped"),
+        ("broadcast", 4096, 8, "device", "two_shot"),
+        ("broadcast", 4096, 2, "device", "one_shot"),
+        ("broadcast", 4096, 8, "host", "one_shot"),
         ("matmul_all_reduce", 4096, 1, "device", "unfused"),
     ],
 )

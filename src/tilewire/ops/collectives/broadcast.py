@@ -1,19 +1,22 @@
 """Broadcast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewire.kernels.broadcast import tilewire_broadcast
+from tilewire.kernels.broadcast import tilewire_broadcast, tilewire_broadcast_two_shot
 from tilewire.ops.collectives import all_gather
-from tilewire.ops.config import Config
+from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.core import Plan, Shaped, dispatch, own_slice, register, same_as, shared
-from tilewire.ops.op import Algorithm, Op, Problem, Traffic, scattered
+from tilewire.ops.op import Algorithm, Machine, Op, Problem, Traffic, scattered, to_everyone
 from tilewire.ops.transport import chunks
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_rank
 from tilewire.ops.tuning import cost_model
+from tilewire.ops.tuning.heuristics import spans_cards
 from tilewire.runtime import Launch, Transfer, World, whole_number, world_named
 
 
@@ -29,7 +32,8 @@ def broadcast(
 ) -> Any:
     """Give every rank the `x` of rank `src`. On the other ranks `x` gives only the shape and type.
 
-    Any shape and type. `out` may be `x`. The algorithm is "one_shot". With `async_op` it returns a `Work`.
+    Any shape and type. `out` may be `x`. The algorithms are "one_shot" and "two_shot". With `async_op` it
+    returns a `Work`.
     """
     return dispatch(OP, world, (x,), (src,), None if out is None else (out,), algorithm, config, async_op)
 
@@ -48,12 +52,36 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (torch.where(rank == ctx.options[0], shared(grad, ctx.world), 0),)
 
 
-def _one_shot(plan: Plan, x: Tensor, out: Tensor, src: int) -> None:
+def _in_chunks(plan: Plan, x: Tensor, out: Tensor) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
+    """The programs, first arguments and constants of either kernel."""
     x, out = (chunks.as_words(tensor, x.numel()) for tensor in (plan.dense(x), out))
     vector = chunks.vector(x, len(x))
     programs, message = chunks.partition(plan, x, len(x), plan.config.comm_sms, vector)
-    args = (x, out, plan.workspace(x.dtype), message, plan.offset_of(x), src)
-    plan.call(Launch(tilewire_broadcast, programs, args, chunks.constants(plan, vector)))
+    return programs, (x, out, plan.workspace(x.dtype), message), chunks.constants(plan, vector)
+
+
+def _one_shot(plan: Plan, x: Tensor, out: Tensor, src: int) -> None:
+    programs, args, constants = _in_chunks(plan, x, out)
+    plan.call(Launch(tilewire_broadcast, programs, (*args, plan.offset_of(args[0]), src), constants))
+
+
+def _two_shot(plan: Plan, x: Tensor, out: Tensor, src: int) -> None:
+    if plan.size == 1:
+        _one_shot(plan, x, out, src)
+        return
+    programs, args, constants = _in_chunks(plan, x, out)
+    plan.call(Launch(tilewire_broadcast_two_shot, programs, (*args, src), {"RANKS": plan.size, **constants}))
+
+
+def _cost(root_sends: Callable[[int], Fraction]) -> Callable[..., float]:
+    """Between GPUs the root's link is the limit. Host memory, or one card's, serves all ranks alike."""
+
+    def cost(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
+        if machine.link == "device" and spans_cards(machine):
+            algorithm = replace(algorithm, traffic=replace(algorithm.traffic, link=root_sends))
+        return cost_model.collective(problem, algorithm, config, machine)
+
+    return cost
 
 
 def across_nodes(levels: Hierarchy, x: Tensor, out: Tensor, src: int) -> Stages:
@@ -64,7 +92,8 @@ def across_nodes(levels: Hierarchy, x: Tensor, out: Tensor, src: int) -> Stages:
     all_gather.in_node(levels, share, out)
 
 
-_TRAFFIC = Traffic(scattered, memory=lambda ranks: 2, staging=lambda ranks: 2 / ranks, barriers=2)
+_ONE_SHOT = Traffic(scattered, memory=lambda ranks: 2, staging=lambda ranks: 2 / ranks, barriers=2)
+_TWO_SHOT = Traffic(scattered, memory=lambda ranks: 2 + 2 / ranks, staging=lambda ranks: 0, barriers=3)
 
 OP = register(
     Op(
@@ -73,7 +102,10 @@ OP = register(
         infer=infer,
         reference=reference,
         backward=backward,
-        algorithms={"one_shot": Algorithm(_one_shot, _TRAFFIC, cost_model.collective)},
+        algorithms={
+            "one_shot": Algorithm(_one_shot, _ONE_SHOT, _cost(root_sends=to_everyone)),
+            "two_shot": Algorithm(_two_shot, _TWO_SHOT, _cost(root_sends=lambda ranks: Fraction(1))),
+        },
         multinode=lambda levels, x, out, src: [across_nodes(levels, x, out, src)],
         in_place=(0,),
         samples=lambda ranks: [{"x": (5, 24)}, {"x": (3, 2, 7), "src": ranks - 1}],

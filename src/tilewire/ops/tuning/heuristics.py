@@ -17,13 +17,13 @@ _WORTH_A_NEW_GROUP = 0.9
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
 
 
-def _spans_cards(machine: Machine) -> bool:
+def spans_cards(machine: Machine) -> bool:
     return machine.hardware.ranks_per_card < machine.size and machine.hardware.arch != "cpu"
 
 
 def has_slow_link(machine: Machine) -> bool:
     """Host memory, or peer access that is no faster than PCIe."""
-    return machine.link == "host" or (_spans_cards(machine) and machine.speeds.is_slow)
+    return machine.link == "host" or (spans_cards(machine) and machine.speeds.is_slow)
 
 
 def runs_alone(algorithm: Algorithm, machine: Machine) -> bool:
