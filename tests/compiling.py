@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import tilewire as tw
 from tests.support import ALGORITHMS
+from tilewire.ops.fp8 import fp8_types
 from tilewire.runtime.device.base import Hardware
 from tilewire.runtime.device.gpu import compile_launch, kernel_key, prepare_compiler
 from tilewire.runtime.launch.launcher import Launcher
@@ -16,8 +17,11 @@ from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import make_settings
 
 TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Hardware("A100", "sm_80", 108, 166912)),
+    "sm_89": (GPUTarget("cuda", 89, 32), Hardware("L40S", "sm_89", 142, 101376)),
     "sm_90": (GPUTarget("cuda", 90, 32), Hardware("H100", "sm_90", 132, 232448)),
     "sm_100": (GPUTarget("cuda", 100, 32), Hardware("B200", "sm_100", 148, 232448)),
+    "sm_120": (GPUTarget("cuda", 120, 32), Hardware("RTX 5090", "sm_120", 170, 101376)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Hardware("MI300X", "gfx942", 304, 65536)),
     "gfx950": (GPUTarget("hip", "gfx950", 64), Hardware("MI355X", "gfx950", 256, 163840)),
 }
@@ -72,6 +76,17 @@ def call(world, operation, algorithm, tokens=4096, dtype=torch.bfloat16, **optio
     if "matmul" in operation:
         operands = (x, blank(2048, 4096).T)
     getattr(tw, operation)(*operands, world, algorithm=algorithm, **options)
+
+
+def call_scaled(world, operation, algorithm, kind, tokens=4096):
+    """`kind` is "block", "row", or "fast" for rows with fast accumulation."""
+    dtype, groups = fp8_types(world._launcher.hardware.arch)[0], 32 if kind == "block" else 1
+    a, weight = (torch.empty(rows, 4096, dtype=dtype, device="meta") for rows in (tokens, 4096))
+    a_scale, b_scale = (
+        torch.empty(rows, groups, device="meta") for rows in (tokens, 32 if kind == "block" else 4096)
+    )
+    scales = {"a_scale": a_scale, "b_scale": b_scale.T, "fast_accum": kind == "fast"}
+    getattr(tw, operation)(a, weight.T, world, **scales, algorithm=algorithm)
 
 
 def call_moe(world, tokens=4096, algorithm="sequential"):

@@ -8,7 +8,6 @@ import subprocess
 
 import pytest
 import torch
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tilewire as tw
@@ -18,6 +17,7 @@ from tests.compiling import (
     absent_world,
     call,
     call_moe,
+    call_scaled,
     compile_loaded,
     compiling_for,
 )
@@ -25,7 +25,9 @@ from tests.test_language import pass_right, tell_everyone
 from tilewire import kernels as _kernels
 from tilewire.kernels import internode
 from tilewire.kernels.local_merge import tilewire_local_merge
-from tilewire.runtime import Hardware, user_kernels
+from tilewire.kernels.quantize import tilewire_quantize
+from tilewire.ops.fp8 import fp8_types
+from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
 
@@ -104,13 +106,18 @@ def test_every_kernel_compiles(arch):
     written = {name for module in modules for name in vars(module) if name.startswith("tilewire_")}
     peers = blank(torch.int64)
     with compiling_for(arch):
-        across_nodes = [
+        unplanned = [
             internode.tilewire_compare_nodes.warmup(
                 blank(torch.int32), 1, peers, 3, 4, grid=(1,), num_warps=1
             ),
             internode.tilewire_poison_after_fault.warmup(blank(torch.uint8), 1, peers, grid=(1,)),
         ]
-    assert {kernel.name for kernel in [*shipped(arch), *across_nodes]} == written
+        for dtype in fp8_types(arch):
+            tensors = blank(torch.bfloat16), blank(dtype), blank(torch.float32)
+            quantize = tilewire_quantize.warmup(*tensors, 3, 4096, 128, 32, 128, "both", False, grid=(1,))
+            unplanned.append(quantize)
+    written -= set() if fp8_types(arch) else {"tilewire_quantize"}
+    assert {kernel.name for kernel in [*shipped(arch), *unplanned]} == written
     assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
     with compiling_for(arch):
         runtime = [
@@ -202,10 +209,7 @@ def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
         if "1" in stages:
             stages.remove("1")  # the product's tile, which a descriptor stores as a batch of one
         assert len(stages) >= 2 and min(map(int, stages)) == kernel.metadata.num_stages >= 4
-        (tmp_path / "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-        assert "registers" in report and "serialized" not in report
+        assert "serialized" not in ptxas_report(kernel, "sm_90", tmp_path)
 
 
 def test_descriptor_accesses_are_ordered_with_flags():
@@ -280,15 +284,58 @@ def test_routing_compiles_for_blocks_of_any_size(size, top_k, own_experts):
     assert len(compile_loaded(world)) == 3
 
 
+def ptxas_report(kernel, arch, folder):
+    (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
+    number = int(arch.removeprefix("sm_"))
+    command = [get_ptxas(number).path, "-v", f"--gpu-name={arch}{'a' * (number >= 90)}", "kernel.ptx"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    assert "registers" in report
+    return report
+
+
 @pytest.mark.other_targets
-def test_the_gemm_keeps_a_pipeline_in_the_small_shared_memory_of_sm_120(monkeypatch):
-    monkeypatch.setitem(
-        TARGETS, "sm_120", (GPUTarget("cuda", 120, 32), Hardware("RTX", "sm_120", 170, 101376))
+@pytest.mark.parametrize("arch", [arch for arch in TARGETS if arch != "sm_90"])
+def test_on_other_gpus_the_gemm_loads_128_bits_in_a_pipeline_and_spills_nothing(arch, tmp_path):
+    gemms = [kernel for kernel in shipped(arch) if kernel.name.startswith("tilewire_gemm")]
+    assert len(gemms) >= 3
+    for kernel in gemms:
+        ir = kernel.asm["ttgir"]
+        stages = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", ir)
+        assert kernel.metadata.num_stages > 1 and len(stages) >= 2, kernel.name
+        if arch.startswith("gfx"):
+            code = kernel.asm["amdgcn"]
+            assert re.search(r"global_load_(lds_)?dwordx4", code) and "global_load_ushort" not in code
+            assert ".vgpr_spill_count: 0" in code, kernel.name
+        else:
+            found = set(instructions(kernel))
+            assert any(i.startswith(("cp.async.cg", "cp.async.bulk.tensor")) for i in found), kernel.name
+            assert not {"ld.global.b16", "st.global.b16"} & found and max(map(int, stages)) > 1, kernel.name
+            assert " 0 bytes spill stores" in ptxas_report(kernel, arch, tmp_path), kernel.name
+
+
+@pytest.mark.parametrize("kind", ["fast", "row", "block"])
+def test_the_fp8_gemm_spills_nothing_and_leaves_room_for_a_collective(kind, tmp_path):
+    world = absent_world("sm_90")
+    for algorithm in ("sequential", "two_shot"):
+        call_scaled(world, "matmul_all_reduce", algorithm, kind)
+    alone, producer, collective = (k for k in compile_loaded(world) if k.metadata.maxnreg != 128)
+    report = ptxas_report(alone, "sm_90", tmp_path)
+    assert (
+        ".e4m3.e4m3" in alone.asm["ptx"] and " 0 bytes spill stores" in report and "serialized" not in report
     )
-    world = absent_world("sm_120", size=1)
-    call(world, "matmul_all_reduce", "sequential")
-    (gemm,) = compile_loaded(world)
-    assert gemm.metadata.num_stages > 1 and gemm.metadata.shared <= 101376
+    assert ("maxNumImpreciseAcc = 128 " in alone.asm["ttgir"]) == (kind == "row")
+    assert producer.metadata.shared + collective.metadata.shared + 2 * (1024 + 128) <= 228 * 1024
+
+
+@pytest.mark.other_targets
+@pytest.mark.parametrize("arch", [arch for arch in TARGETS if arch not in ("sm_80", "sm_90")])
+def test_the_fp8_gemm_compiles_for_other_gpus(arch):
+    world = absent_world(arch, size=1)
+    for kind in ("row", "block"):
+        call_scaled(world, "matmul_all_reduce", "sequential", kind)
+    assert [kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in compile_loaded(world)] == [
+        True
+    ] * 2
 
 
 @pytest.mark.other_targets

@@ -17,6 +17,7 @@ from tests.test_collectives import WORLDS
 from tilewire.ops.matmul import (
     all_gather_matmul,
     common,
+    descriptors,
     matmul_all_gather,
     matmul_all_reduce,
     matmul_reduce_scatter,
@@ -122,6 +123,19 @@ def awkward(world, operation, algorithm):
 @pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
 def test_awkward_shapes_and_strides(ranks, operation, algorithm):
     ranks(2).run(awkward, operation, algorithm)
+
+
+def without_tma(world, operation, algorithm):
+    forget_calls(world)
+    with mock.patch.object(descriptors, "has_tma", return_value=False):
+        for a_shape, n, lay in [((37, 48), 40, by_columns), ((2, 5, 13), 41, plain), ((16, 24), 8, plain)]:
+            check(world, operation, algorithm, a_shape, n, bias=True, lay_a=lay, lay_b=lay, seed=1)
+    forget_calls(world)
+
+
+@pytest.mark.parametrize(("operation", "algorithm"), FUSED)
+def test_every_algorithm_is_right_by_pointers_as_on_a_gpu_without_tma(ranks, operation, algorithm):
+    ranks(2).run(without_tma, operation, algorithm)
 
 
 def default_tiles(world, operation, algorithm, dtype):

@@ -16,7 +16,7 @@ _NAMES_BY_MODULE = {
     "tile_coords wait",
     "ops": "Config Route Work all_gather all_gather_matmul all_reduce all_reduce_rms_norm all_to_all "
     "broadcast combine dispatch gemm_operand matmul_all_gather matmul_all_reduce matmul_reduce_scatter moe "
-    "merge_attention reduce_scatter tune",
+    "merge_attention quantize reduce_scatter tune",
     "ops.attention": "attention join_sequence split_sequence",
     "runtime": "Graph Timing World do_bench init spawn",
 }

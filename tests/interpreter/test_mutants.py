@@ -102,7 +102,7 @@ def everyones(world, items):
 def scenarios(world):
     """Each is a function to run, and the workload that it calls."""
     cases = [(*case, symmetric) for symmetric in (False, True) for case in EVERY_ALGORITHM]
-    for case in [*cases, *zip(Experts.STAGES)]:
+    for case in [*cases, *zip(Experts.STAGES), ("split_k",)]:
         workload = make_workload(world, *case)
         yield (lambda w=workload: (w(), w.take_over_the_workspace())), case
     inbox, flag, out = world.zeros(128), world.zeros(1, dtype=torch.int32), torch.empty(128)

@@ -84,5 +84,13 @@ class Experts(Workload):
         self._call()
 
 
+class SplitK(Workload):
+    def __init__(self, world, *case, num_stages=None):
+        super().__init__(world, "matmul_all_reduce", "two_shot", False)
+        self._options["config"] = dataclasses.replace(_TILES, block_k=16, split_k=2, num_stages=num_stages)
+
+
 def make_workload(world, *case, **options):
+    if case == ("split_k",):
+        return SplitK(world, **options)
     return (Experts if case[0] in Experts.STAGES else Workload)(world, *case, **options)

@@ -6,7 +6,7 @@ import triton.language as tl
 from tilewire.kernels.all_gather import all_gather
 from tilewire.kernels.gemm.mainloop import Weights, multiply
 from tilewire.kernels.gemm.schedule import locate, with_vector_rows
-from tilewire.kernels.gemm.variants import Product, as_given, store, store_and_signal, window
+from tilewire.kernels.gemm.variants import as_given, store, store_and_signal, window
 from tilewire.kernels.low_latency import pack_rows, reduce_packets, row_of, send
 from tilewire.kernels.protocol import (
     NOT_SYMMETRIC,
@@ -21,7 +21,13 @@ from tilewire.kernels.protocol import (
     wait_peers,
 )
 from tilewire.language import remote, span_begin, span_end
-from tilewire.language.target import fence_descriptor_loads, finish_descriptor_stores
+from tilewire.language.blocks import StridedMatrix
+from tilewire.language.target import (
+    backend,
+    fence_descriptor_loads,
+    finish_descriptor_stores,
+    hopper_or_later,
+)
 
 
 @triton.jit
@@ -50,6 +56,7 @@ def tilewire_fused_gemm_atomic(
     a,
     b,
     bias,
+    scales,
     out,
     staging,
     schedule,
@@ -71,7 +78,9 @@ def tilewire_fused_gemm_atomic(
         signal_peers(call, 1)
         ok = wait_peers(call, 1)
     if ok:
-        multiply(call, schedule, a, Weights(b, None, bias, None), sums, SPEC, as_given, _add_to_all, False)
+        multiply(
+            call, schedule, a, Weights(b, None, bias, None, scales), sums, SPEC, as_given, _add_to_all, False
+        )
         if not symmetric_output:
             signal_peers(call, 2)
             wait_peers(call, 2)
@@ -82,7 +91,7 @@ def tilewire_fused_gemm_atomic(
 @triton.jit
 def _send_packets(call, schedule, inboxes, totals, unit, complete, timed):
     (total,) = totals
-    buffers, out, capacity = inboxes
+    own_rows, out = inboxes
     span_end(timed, call.peers, "compute", "multiply", unit.tile)
     if complete:
         timed, bits = span_begin(call.peers), pack_rows(total.to(out.dtype.element_ty))
@@ -90,10 +99,8 @@ def _send_packets(call, schedule, inboxes, totals, unit, complete, timed):
         rows = unit.row + tl.arange(0, bits.shape[0])[:, None]
         columns = unit.column // PER_PACKET + tl.arange(0, bits.shape[1])[None, :]
         mask = (rows < schedule.m) & (columns < schedule.n // PER_PACKET)
-        own = row_of(call, buffers, call.me, capacity)
-        for distance in range(call.ranks):
-            theirs = remote(own, (call.me + distance + 1) % call.ranks, call.peers)
-            send(call, theirs + rows * (schedule.n // PER_PACKET) + columns, bits, mask)
+        for i in tl.static_range(len(own_rows)):
+            send(call, own_rows[i] + rows * (schedule.n // PER_PACKET) + columns, bits, mask)
         span_end(timed, call.peers, "comm", "send", unit.tile)
 
 
@@ -103,6 +110,7 @@ def tilewire_fused_gemm_low_latency(
     b,
     bias,
     partials,
+    scales,
     out,
     buffers,
     schedule,
@@ -119,7 +127,12 @@ def tilewire_fused_gemm_low_latency(
     """
     call = begin(peers, launch_token)
     start_relaxed_handshake(call)
-    weights, inboxes = Weights(b, None, bias, partials), (buffers, out, CAPACITY)
+    own_rows = ()  # found now, as after the GEMM each load's latency would show
+    for distance in tl.static_range(RANKS):
+        own_rows += (
+            remote(row_of(call, buffers, call.me, CAPACITY), (call.me + distance + 1) % RANKS, peers),
+        )
+    weights, inboxes = Weights(b, None, bias, partials, scales), (own_rows, out)
     multiply(call, schedule, a, weights, inboxes, SPEC, as_given, _send_packets, True)
     reduce_packets(call, None, out, buffers, schedule.m * schedule.n, "sum", RANKS, CAPACITY, BLOCK)
 
@@ -144,6 +157,7 @@ def tilewire_fused_gemm_scatter(
     a,
     b,
     bias,
+    scales,
     out,
     staging,
     schedule,
@@ -163,7 +177,15 @@ def tilewire_fused_gemm_scatter(
     if agreed:
         outputs = (out, out if symmetric_output else staging)
         multiply(
-            call, schedule, a, Weights(b, None, bias, None), outputs, SPEC, as_given, _store_to_all, False
+            call,
+            schedule,
+            a,
+            Weights(b, None, bias, None, scales),
+            outputs,
+            SPEC,
+            as_given,
+            _store_to_all,
+            False,
         )
         if not symmetric_output:
             signal_peers(call, 1)
@@ -181,8 +203,8 @@ def tilewire_fused_gemm_specialized(
     narrow_b,
     bias,
     partials,
+    scales,
     c,
-    segment_stride: tl.int64,
     schedule,
     shard,
     out,
@@ -203,8 +225,8 @@ def tilewire_fused_gemm_specialized(
     program, producers = tl.program_id(0), schedule.programs
     if program < producers:
         call = begin_as(peers, launch_token, program, producers)
-        weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
-        multiply(call, schedule, a, weights, product, SPEC, as_given, store_and_signal, True)
+        weights = Weights(b, narrow_b, bias, partials, scales)
+        multiply(call, schedule, a, weights, c, SPEC, as_given, store_and_signal, True)
     else:
         call = begin_as(peers, launch_token, program - producers, tl.num_programs(0) - producers)
         all_gather(call, shard, out, workspace, message, schedule, shard_offset, RANKS, VECTOR, BLOCK)
@@ -212,14 +234,18 @@ def tilewire_fused_gemm_specialized(
 
 @triton.jit
 def _from_its_owner(call, schedule, a, unit, SPEC):
-    own, row_size = a
-    owner, row_size = unit.segment % schedule.shards, tl.cast(row_size, tl.int64)
-    shard = own if owner == call.me else source_of(call, owner, own)
-    rows = shard + unit.segment // schedule.shards * schedule.m * row_size
-    BLOCK_M: tl.constexpr = SPEC.block_m
-    BLOCK_K: tl.constexpr = SPEC.block_k
-    descriptor = tl.make_tensor_descriptor(rows, [schedule.m, schedule.k], [row_size, 1], [BLOCK_M, BLOCK_K])
-    return descriptor, 0, True
+    """`a` is our own shard. It is no descriptor, as only the kernel learns where the others lie."""
+    owner, batch = unit.segment % schedule.shards, unit.segment // schedule.shards
+    shard = a.base if owner == call.me else source_of(call, owner, a.base)
+    if hopper_or_later() or backend() == "cpu":
+        BLOCK_M: tl.constexpr = SPEC.block_m
+        BLOCK_K: tl.constexpr = SPEC.block_k
+        first, stride = shard + batch * tl.cast(a.batch_stride, tl.int64), tl.cast(a.row_stride, tl.int64)
+        rows = tl.make_tensor_descriptor(first, [schedule.m, schedule.k], [stride, 1], [BLOCK_M, BLOCK_K])
+    else:  # from our own pointer, whose alignment the compiler knows
+        vectors = (shard.to(tl.int64) - a.base.to(tl.int64)) // 16
+        rows = StridedMatrix(a.base + vectors * (128 // a.base.dtype.element_ty.primitive_bitwidth), *a[1:])
+    return rows, batch, True
 
 
 @kernel
@@ -229,12 +255,11 @@ def tilewire_fused_gemm_pull(
     narrow_b,
     bias,
     partials,
+    scales,
     c,
-    segment_stride: tl.int64,
     schedule,
     out,
     out_count: tl.int64,
-    row_size: tl.int32,
     x_offset: tl.int32,
     peers,
     launch_token: tl.int64,
@@ -242,14 +267,14 @@ def tilewire_fused_gemm_pull(
 ):
     """All-gather + GEMM with no gathered copy: it reads each shard where it lies, on its owner's heap.
 
-    `x` [batches, m, row_size] is our shard, which peers find at `x_offset`, and `c` is a part of `out`. The
+    `x` [batches, m, k] is our shard, which peers find at `x_offset`, and `c` is a part of `out`. The
     handshake says that a shard can be read, and `finish` that it has been.
     """
     call = begin(peers, launch_token)
     agreed, _, _ = handshake(call, x_offset, NOT_SYMMETRIC)
     if agreed:
         fence_descriptor_loads()
-        weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
-        multiply(call, schedule, (x, row_size), weights, product, SPEC, _from_its_owner, store, False)
+        weights = Weights(b, narrow_b, bias, partials, scales)
+        multiply(call, schedule, x, weights, c, SPEC, _from_its_owner, store, False)
         finish_descriptor_stores()
     finish(call, out, out_count)

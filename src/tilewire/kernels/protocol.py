@@ -228,6 +228,14 @@ def wait_progress(call, steps, mask):
 
 
 @triton.jit
+def progress_hint(call, step):
+    """Whether the first producer has signalled `step`. It orders nothing, so a wait must still follow."""
+    return tl.atomic_add(word(call.peers, layout.PROGRESS), 0, sem="relaxed", scope="gpu") >= _stamp(
+        call, step
+    )
+
+
+@triton.jit
 def poison(out, count):
     """Set every bit, which is NaN in every floating-point type."""
     start = out.to(tl.pointer_type(tl.int8))

@@ -26,7 +26,7 @@ FINISHED = tl.constexpr(40)  # counts likewise, as the calls end
 SPANS = tl.constexpr(48)  # the next span's place, from the buffer's end: it fits while negative
 PROGRESS = tl.constexpr(64)  # [program]: a producer kernel's progress, for a consumer on this rank
 WAVES = PROGRESS + MAX_PROGRAMS  # [program]: the wave of tiles that a GEMM's program is in
-SPLITS_DONE = WAVES + MAX_PROGRAMS  # [tile]: how many of its parts along K are ready; 0 between GEMMs
+SPLITS_DONE = WAVES + MAX_PROGRAMS  # [tile]: counts its parts along K as they become ready
 BARRIERS_PASSED = SPLITS_DONE + MAX_SPLIT_TILES  # [program]
 DISTANCES = BARRIERS_PASSED + MAX_BARRIER_PROGRAMS  # [peer]: from our heap to the peer's
 

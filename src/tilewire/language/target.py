@@ -204,6 +204,25 @@ def quiet_barrier():
         tl.debug_barrier()
 
 
+# A loop that never repeats. ptxas moves nothing across it.
+_SCHEDULING_BARRIER = tl.constexpr("""{ .reg .pred p; .reg .b32 bytes;
+    AGAIN: mov.u32 bytes, %dynamic_smem_size; setp.eq.u32 p, bytes, 1;
+    @p nanosleep.u32 1; @p bra.uni AGAIN; }""")
+
+
+@triton.jit
+def fma_before_next_dot(x, y, z):
+    """`x * y + z`. Otherwise ptxas starts the next `dot` first, and spills as it holds both products."""
+    if hopper_or_later():
+        z = tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [x, y, z], tl.float32, False, 1
+        )
+        _instruction(_SCHEDULING_BARRIER)
+    else:
+        z += x * y
+    return z
+
+
 @triton.jit
 def finish_descriptor_stores():
     """Before Triton 3.8, a release does not cover tensor-descriptor stores that are still in flight."""

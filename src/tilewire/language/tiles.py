@@ -1,9 +1,12 @@
 """The tile order and the GEMM loop that every fused kernel shares."""
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
+
+from tilewire.language.blocks import block_extent, load_block
+from tilewire.language.target import fma_before_next_dot
+
+SCALE_GROUP = tl.constexpr(128)  # elements along K that share a block's scale; and columns of `b`
 
 _IEEE = tl.constexpr("ieee")  # Triton 3.6 cannot take a bare string as a default
 
@@ -21,22 +24,8 @@ def tile_coords(tile, tiles_m, tiles_n, group_m):
 
 
 @triton.jit
-def _load_block(matrix, batch, row, column, TRANSPOSED: tl.constexpr):
-    if TRANSPOSED:
-        row, column = column, row
-    if len(matrix.block_shape) == 3:
-        block = matrix.load([batch, row, column]).reshape(matrix.block_shape[1], matrix.block_shape[2])
-    else:
-        block = matrix.load([row, column])
-    if TRANSPOSED:
-        block = block.T
-    return block
-
-
-@triton.constexpr_function
-def _extent(block_shape: Sequence[int], dim: int, transposed: bool) -> int:
-    """Of a block's rows (0) or columns (1)."""
-    return block_shape[len(block_shape) - 2 + (dim != transposed)]
+def _load(matrix, batch, row, column, TRANSPOSED: tl.constexpr):
+    return load_block(matrix, batch, column, row).T if TRANSPOSED else load_block(matrix, batch, row, column)
 
 
 @triton.jit
@@ -45,34 +34,55 @@ def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, SWAP: tl.constexpr):
 
 
 @triton.jit
-def _dot(left, right, total, PRECISION: tl.constexpr, SWAP: tl.constexpr):
-    return tl.dot(right.T, left.T, total, PRECISION) if SWAP else tl.dot(left, right, total, PRECISION)
+def _scales_at(block_scales, at):
+    """For each block of `b`, the factor of each row's product over the group that holds `at`."""
+    of_a, a_stride, of_bs, b_stride = block_scales
+    by_row, factors = tl.load(of_a + at // SCALE_GROUP * a_stride), ()
+    for i in tl.static_range(len(of_bs)):
+        factors += (by_row * tl.load(of_bs[i] + at // SCALE_GROUP * b_stride),)
+    return factors
 
 
 @triton.jit
-def gemm_tiles(
-    a, bs, row, columns, k, A_T: tl.constexpr, B_T: tl.constexpr, PRECISION: tl.constexpr, batch, k_start
-):
+def _dot(left, right, total, factors, BLOCK: tl.constexpr, PRECISION: tl.constexpr, SWAP: tl.constexpr):
+    """Hopper's tensor cores sum fp8 products in few bits, so "promoted" moves each 128 to an fp32 sum."""
+    if SWAP:
+        left, right = right.T, left.T
+    if len(factors) > 0:
+        product, factor = tl.dot(left, right), tl.expand_dims(factors[BLOCK], 0 if SWAP else 1)
+        total = fma_before_next_dot(product, factor, total) if BLOCK == 1 else total + product * factor
+    elif PRECISION == "promoted":
+        total = tl.dot(left, right, total, max_num_imprecise_acc=min(left.shape[1], SCALE_GROUP))
+    else:
+        total = tl.dot(left, right, total, PRECISION)
+    return total
+
+
+@triton.jit
+def gemm_tiles(a, bs, row, columns, k, A_T, B_T, PRECISION, batch, k_start, block_scales):
     """`gemm_tile` for one or two descriptors of `b`, each at its own column, which share the loads of `a`.
 
-    Triton's blocks are powers of two, so this is how a tile gets a width such as 160.
+    Triton's blocks are powers of two, so this is how a tile gets a width such as 160. `block_scales` is
+    empty, or pointers to each row's first scale, their stride along K, and the same for each block of `b`.
     """
-    BLOCK_M: tl.constexpr = _extent(a.block_shape, 0, A_T)
-    BLOCK_K: tl.constexpr = _extent(a.block_shape, 1, A_T)
+    BLOCK_M: tl.constexpr = block_extent(a, 0, A_T)
+    BLOCK_K: tl.constexpr = block_extent(a, 1, A_T)
     # Hopper's tensor cores take 64 rows or more but as few as 8 columns, so a flat tile is made transposed.
-    SWAP: tl.constexpr = BLOCK_M < 64 and _extent(bs[len(bs) - 1].block_shape, 1, B_T) >= 64
+    SWAP: tl.constexpr = BLOCK_M < 64 and block_extent(bs[len(bs) - 1], 1, B_T) >= 64
     totals = ()
     for i in tl.static_range(len(bs)):
-        totals += (_zeros(BLOCK_M, _extent(bs[i].block_shape, 1, B_T), SWAP),)
+        totals += (_zeros(BLOCK_M, block_extent(bs[i], 1, B_T), SWAP),)
     steps = tl.cdiv(k, BLOCK_K)
     tl.assume(steps > 0)  # a path round the loop would make ptxas serialise the tensor cores' instructions
     for step in range(steps):
         at = k_start + step * BLOCK_K
-        left, right = _load_block(a, batch, row, at, A_T), _load_block(bs[0], batch, at, columns[0], B_T)
+        factors = _scales_at(block_scales, at) if len(block_scales) > 0 else ()
+        left, right = _load(a, batch, row, at, A_T), _load(bs[0], batch, at, columns[0], B_T)
         rest = ()
         if len(bs) == 2:  # the wider product comes last, to keep the tensor cores busy while loads are issued
-            rest = (_dot(left, _load_block(bs[1], batch, at, columns[1], B_T), totals[1], PRECISION, SWAP),)
-        totals = (_dot(left, right, totals[0], PRECISION, SWAP),) + rest  # noqa: RUF005 (Triton has no such unpacking)
+            narrow = _load(bs[1], batch, at, columns[1], B_T)
+            rest = (_dot(left, narrow, totals[1], factors, 1, PRECISION, SWAP),)
+        totals = (_dot(left, right, totals[0], factors, 0, PRECISION, SWAP),) + rest  # noqa: RUF005 (no unpacking)
     results = ()
     for i in tl.static_range(len(bs)):
         results += (totals[i].T if SWAP else totals[i],)
@@ -100,4 +110,5 @@ def gemm_tile(
     `precision` is `tl.dot`'s, for fp32. For split-K, the sum runs over the `k` elements from `k_start`, in
     whole blocks.
     """
-    return gemm_tiles(a, (b,), row, (column,), k, a_transposed, b_transposed, precision, batch, k_start)[0]
+    bs, columns = (b,), (column,)
+    return gemm_tiles(a, bs, row, columns, k, a_transposed, b_transposed, precision, batch, k_start, ())[0]

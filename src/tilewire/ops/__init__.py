@@ -12,6 +12,7 @@ from tilewire.ops.config import Config
 from tilewire.ops.core.work import Work
 from tilewire.ops.experts.moe import moe
 from tilewire.ops.experts.tokens import Route, combine, dispatch
+from tilewire.ops.fp8 import quantize
 from tilewire.ops.matmul.all_gather_matmul import all_gather_matmul
 from tilewire.ops.matmul.descriptors import gemm_operand
 from tilewire.ops.matmul.matmul_all_gather import matmul_all_gather
@@ -36,6 +37,7 @@ __all__ = [
     "matmul_reduce_scatter",
     "merge_attention",
     "moe",
+    "quantize",
     "reduce_scatter",
     "tune",
 ]

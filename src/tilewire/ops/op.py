@@ -115,6 +115,7 @@ class Traffic:
     pcie_efficiency: float = 1
     mostly_reads: bool = False
     leaves_at_once: bool = False  # with no closing barrier
+    shard_by_shard: bool = False  # by a kernel, which then needs a staging pass on any link
 
 
 def to_everyone(ranks: int) -> Fraction:

@@ -88,8 +88,15 @@ def describe(
     return descriptor
 
 
+def holds_tensors(arg: Any) -> bool:
+    """A kernel's argument may be a named tuple: of integers only, or else with a tensor first."""
+    return isinstance(arg, tuple) and isinstance(arg[0], torch.Tensor | View)
+
+
 def resolve(arg: Any, tensors: Sequence[torch.Tensor]) -> Any:
     """A step's argument, with this call's tensor in place of any `View`."""
+    if holds_tensors(arg):
+        return arg._make(resolve(field, tensors) for field in arg)
     if type(arg) is TensorDescriptor:
         return describe(resolve(arg.base, tensors), arg.shape, arg.strides, arg.block_shape)
     return arg.of(tensors) if type(arg) is View else arg

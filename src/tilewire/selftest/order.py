@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.language import rank, remote, signal, size, wait
-from tilewire.ops import all_gather, all_reduce, gemm_operand
+from tilewire.ops import all_gather, all_reduce
 from tilewire.runtime import World
 from tilewire.selftest.options import Options
 from tilewire.selftest.step import Failed, Findings
@@ -87,7 +88,7 @@ def _by_kernel(world: World, pattern: Pattern, early: bool) -> Batch:
     """A batch goes through every distance, and so every pair of ranks."""
     box = world.zeros(ROWS.value, COLUMNS.value, dtype=torch.int32)
     flags, wrong = world.zeros(4, dtype=torch.int32), torch.zeros(1, dtype=torch.int32, device=world.device)
-    descriptor = gemm_operand(box, box.shape)[0] if pattern.by_descriptor else None
+    descriptor = TensorDescriptor.from_tensor(box, [*box.shape]) if pattern.by_descriptor else None
     # Ranks that share a card by time slice take milliseconds for a round.
     in_turns = world.mode == "cpu" or (world.mode == "gpu" and world._launcher.hardware.ranks_per_card > 1)
     rounds, constants = 2 if in_turns else 4096, (*pattern, early)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewire.kernels.chunks import known_multiple
-from tilewire.kernels.protocol import producer_ids, wait_progress
+from tilewire.kernels.protocol import producer_ids, progress_hint, wait_progress
 from tilewire.language import tile_coords
+from tilewire.language.blocks import known_multiple
 from tilewire.language.target import fence_descriptor_loads
 
 
@@ -104,20 +104,35 @@ def wait_tiles(call, schedule, stop, segment_size, shards):
 
 
 @triton.jit
-def wait_rows(call, schedule, gather, unit):
-    """Wait for the rows of `a` that this unit's whole wave needs; false after a fault.
-
-    Programs that start a wave together read the same operands at the same moment, and share them in L2.
-    """
-    tiles = tl.cdiv((unit.index // schedule.programs + 1) * schedule.programs, schedule.splits)
-    groups = tl.cdiv(tiles, schedule.group_m * schedule.tiles_n)
+def _gather_step(schedule, gather, units):
+    """The step of the gather that brings the rows of the first `units`; 0 if all are our own."""
+    groups = tl.cdiv(tl.cdiv(units, schedule.splits), schedule.group_m * schedule.tiles_n)
     last = tl.minimum(groups * schedule.group_m, schedule.segments * schedule.tiles_m) - 1
     turn, in_shard = last // schedule.tile_rows_per_turn, last % schedule.tile_rows_per_turn
     in_segment = tl.minimum((in_shard % schedule.tiles_m + 1) * schedule.block_m, schedule.m)
     rows = in_shard // schedule.tiles_m * schedule.m + in_segment
     row_size = tl.cast(gather.row_size, tl.int64)
     rounds = tl.cdiv(row_size * (schedule.segments // schedule.shards) * schedule.m, gather.round_size)
-    step = turn * rounds + tl.cdiv(row_size * rows, gather.round_size)
-    ok = wait_progress(call, step, (producer_ids() < gather.programs) & (turn > 0))
+    return tl.where(turn > 0, turn * rounds + tl.cdiv(row_size * rows, gather.round_size), 0)
+
+
+@triton.jit
+def next_units(call, schedule, gather, index):
+    """How far to go from unit `index` after one wait: through our own shard, to the end, or else one wave.
+
+    Programs that start a wave together read the same operands at the same moment, and share them in L2.
+    """
+    group = schedule.group_m * schedule.tiles_n * schedule.splits
+    own = schedule.tile_rows_per_turn // schedule.group_m * group // schedule.programs * schedule.programs
+    stop = tl.maximum(own, (index // schedule.programs + 1) * schedule.programs)
+    is_gathered = progress_hint(call, _gather_step(schedule, gather, schedule.units))
+    return tl.where(is_gathered, schedule.full_width_units, tl.minimum(stop, schedule.full_width_units))
+
+
+@triton.jit
+def wait_rows(call, schedule, gather, units):
+    """Wait for the rows of `a` that the first `units` need; false after a fault."""
+    step = _gather_step(schedule, gather, units)
+    ok = wait_progress(call, step, (producer_ids() < gather.programs) & (step > 0))
     fence_descriptor_loads()
     return ok

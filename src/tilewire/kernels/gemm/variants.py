@@ -1,22 +1,19 @@
 """The GEMM alone, feeding a collective, and fed by one."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
-from tilewire.kernels.gemm.mainloop import Weights, multiply
-from tilewire.kernels.gemm.schedule import wait_rows
+from tilewire.kernels.gemm.mainloop import Weights, multiply, multiply_half, multiply_units, start_multiplying
+from tilewire.kernels.gemm.schedule import next_units, wait_rows
 from tilewire.kernels.protocol import begin, kernel, on_its_own, signal_progress
 from tilewire.language import span_end
+from tilewire.language.blocks import block_extent, store_block
 from tilewire.language.target import finish_descriptor_stores, launch_dependents, wait_for_primary
 
 
-class Product(NamedTuple):
-    """[segments, m, n]: a descriptor, or a pointer where rows are not 16-byte aligned."""
-
-    c: Any
-    segment_stride: Any  # of a pointer
+@triton.jit
+def Product(c, _):
+    return c
 
 
 @triton.jit
@@ -25,15 +22,21 @@ def as_given(call, schedule, a, unit, SPEC):
 
 
 @triton.jit
-def _once_gathered(call, schedule, a, unit, SPEC):
+def _own_or_gathered(call, schedule, a, unit, SPEC):
     """Our own shard is read where it lies, so the first tiles wait for nothing."""
-    own, gathered, gather = a
-    ok = wait_rows(call, schedule, gather, unit)
+    own, gathered, ok = a
     if unit.segment % schedule.shards == call.me:
         rows, batch = own, unit.segment // schedule.shards
     else:
         rows, batch = gathered, unit.segment
     return rows, batch, ok
+
+
+@triton.jit
+def _once_gathered(call, schedule, a, unit, SPEC):
+    own, gathered, gather = a
+    ok = wait_rows(call, schedule, gather, schedule.units)
+    return _own_or_gathered(call, schedule, (own, gathered, ok), unit, SPEC)
 
 
 @triton.jit
@@ -44,19 +47,9 @@ def window(schedule, row, column, stride, ROWS: tl.constexpr, COLUMNS: tl.conste
 
 
 @triton.jit
-def _store_block(schedule, product, total, unit, column):
-    if not isinstance(product.c, tl.tensor):
-        block = total.to(product.c.dtype).reshape(1, total.shape[0], total.shape[1])
-        product.c.store([unit.segment, unit.row, column], block)
-    else:
-        at, mask = window(schedule, unit.row, column, schedule.n, total.shape[0], total.shape[1])
-        tl.store(product.c + unit.segment * tl.cast(product.segment_stride, tl.int64) + at, total, mask=mask)
-
-
-@triton.jit
-def _store_in_strips(schedule, product, total, unit, column):
+def _store_in_strips(product, total, unit, column):
     """A tile passes through shared memory, and halves or quarters leave room there for another stage."""
-    WIDTH: tl.constexpr = 64 if isinstance(product.c, tl.tensor) else product.c.block_shape[2]
+    WIDTH: tl.constexpr = block_extent(product, 1)
     strips = (total,)
     for _ in tl.static_range(2):
         if strips[0].shape[1] > WIDTH:
@@ -67,19 +60,19 @@ def _store_in_strips(schedule, product, total, unit, column):
                 halves += (left, right)
             strips = halves
     for i in tl.static_range(len(strips)):
-        _store_block(schedule, product, strips[i], unit, column + i * strips[i].shape[1])
+        store_block(product, unit.segment, unit.row, column + i * strips[i].shape[1], strips[i])
 
 
 @triton.jit
-def _store(schedule, product, totals, unit):
+def _store(product, totals, unit):
     for i in tl.static_range(len(totals)):
-        _store_in_strips(schedule, product, totals[i], unit, unit.column + i * totals[0].shape[1])
+        _store_in_strips(product, totals[i], unit, unit.column + i * totals[0].shape[1])
 
 
 @triton.jit
 def store(call, schedule, product, totals, unit, complete, timed):
     if complete:
-        _store(schedule, product, totals, unit)
+        _store(product, totals, unit)
     span_end(timed, call.peers, "compute", "multiply", unit.tile)
 
 
@@ -88,7 +81,7 @@ def store_and_signal(call, schedule, product, totals, unit, complete, timed):
     """Signal how many of this program's units are in memory."""
     finish_descriptor_stores()  # those of the unit before, which have had time, so this does not stall
     if complete:
-        _store(schedule, product, totals, unit)
+        _store(product, totals, unit)
     at_once = (schedule.signals_at_once != 0) | (unit.index + schedule.programs >= schedule.full_width_units)
     if at_once:
         finish_descriptor_stores()
@@ -98,42 +91,19 @@ def store_and_signal(call, schedule, product, totals, unit, complete, timed):
 
 @kernel
 def tilewire_gemm(
-    a,
-    b,
-    narrow_b,
-    bias,
-    partials,
-    c,
-    segment_stride: tl.int64,
-    schedule,
-    peers,
-    launch_token: tl.int64,
-    SPEC: tl.constexpr,
+    a, b, narrow_b, bias, partials, scales, c, schedule, peers, launch_token: tl.int64, SPEC: tl.constexpr
 ):
-    call = on_its_own(peers)
-    weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
-    multiply(call, schedule, a, weights, product, SPEC, as_given, store, True)
+    weights = Weights(b, narrow_b, bias, partials, scales)
+    multiply(on_its_own(peers), schedule, a, weights, c, SPEC, as_given, store, True)
 
 
 @kernel
 def tilewire_gemm_producer(
-    a,
-    b,
-    narrow_b,
-    bias,
-    partials,
-    c,
-    segment_stride: tl.int64,
-    schedule,
-    peers,
-    launch_token: tl.int64,
-    SPEC: tl.constexpr,
+    a, b, narrow_b, bias, partials, scales, c, schedule, peers, launch_token: tl.int64, SPEC: tl.constexpr
 ):
     launch_dependents()
-    weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
-    multiply(
-        begin(peers, launch_token), schedule, a, weights, product, SPEC, as_given, store_and_signal, True
-    )
+    weights = Weights(b, narrow_b, bias, partials, scales)
+    multiply(begin(peers, launch_token), schedule, a, weights, c, SPEC, as_given, store_and_signal, True)
 
 
 @kernel
@@ -144,24 +114,23 @@ def tilewire_gemm_consumer(
     narrow_b,
     bias,
     partials,
+    scales,
     c,
-    segment_stride: tl.int64,
     schedule,
     gather,
     peers,
     launch_token: tl.int64,
     SPEC: tl.constexpr,
 ):
-    weights, product = Weights(b, narrow_b, bias, partials), Product(c, segment_stride)
-    multiply(
-        begin(peers, launch_token),
-        schedule,
-        (own, a, gather),
-        weights,
-        product,
-        SPEC,
-        _once_gathered,
-        store,
-        False,
-    )
+    """A flattened loop cannot wait, so it waits between runs of units whose rows have arrived."""
+    call, weights = begin(peers, launch_token), Weights(b, narrow_b, bias, partials, scales)
+    first, spans = call.program, start_multiplying(call, schedule)
+    while first < schedule.full_width_units:
+        stop = next_units(call, schedule, gather, first)
+        rows = (own, a, wait_rows(call, schedule, gather, stop))
+        multiply_units(
+            call, schedule, rows, weights, c, first, stop, spans, SPEC, _own_or_gathered, store, True
+        )
+        first += tl.cdiv(stop - first, schedule.programs) * schedule.programs
+    multiply_half(call, schedule, (own, a, gather), weights, c, spans, SPEC, _once_gathered, store)
     wait_for_primary()

@@ -31,7 +31,7 @@ def compile_for_every_token_count(
             name, collective, settled = decide_for_bucket(
                 launcher, problem, inputs, largest, algorithm, config
             )
-            compiled_in = settled._replace(split_k=settled.split_k > 1, group_m=0, gemm_sms=0, comm_sms=0)
+            compiled_in = settled._replace(group_m=0, gemm_sms=0, comm_sms=0)
             # Kernels are vectorised as far as the count's factors of two allow.
             for count in (largest - lower for lower in (0, 1, 2, 4, 8) if largest - lower >= least):
                 if (kernels := (name, collective, compiled_in, math.gcd(count, 16))) in seen:

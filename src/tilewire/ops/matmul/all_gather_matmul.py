@@ -1,5 +1,6 @@
 """All-gather + GEMM: the column-parallel layer under sequence parallelism."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,9 +16,11 @@ from tilewire.ops.collectives import all_gather
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.core import AUTO, Plan, Shaped, dispatch, operators, own_slice, register, resized, shared
 from tilewire.ops.matmul import common
-from tilewire.ops.matmul.descriptors import aligned_length, with_aligned_rows
+from tilewire.ops.matmul.descriptors import aligned_length, by_pointers, with_aligned_rows
 from tilewire.ops.matmul.gemm import Gemm, precision
 from tilewire.ops.matmul.local import multiply_in_cluster
+from tilewire.ops.matmul.operands import Operand, Scaled, map_rows, values_of, with_values
+from tilewire.ops.matmul.scaled import add_scaled_form, scaled_call
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Op, Placement, Problem, Spec, cdiv
 from tilewire.ops.transport import chunks
 from tilewire.ops.transport.copy_engine import COLLECT, RECEIVE, SEND, Pipeline, capacity, count_chunks
@@ -39,6 +42,10 @@ def all_gather_matmul(
     dim: int = -2,
     return_gathered: bool = False,
     bias: Tensor | Sequence[Tensor | None] | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensors | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
     out: Tensors | None = None,
     algorithm: str = "auto",
     config: Config | None = None,
@@ -48,16 +55,28 @@ def all_gather_matmul(
     `dim` is any dimension but the last. With a list for `b`, such as Q, K and V, one gather serves all and
     the result is a list; `bias` and `out` are then lists too. With `return_gathered` it returns
     `(result, gathered a)`. The algorithms are "unfused", "sequential", "overlapped", "pipelined" and "pull".
+
+    fp8 operands need `a_scale` and `b_scale`, and give `out_dtype`, which is bf16 by default. The gathered
+    `a` is then a pair: its values, and a scale for each row or for each group of a row.
     """
-    weights, biases, outs = _one_for_each(b, "b", b), [], None
+    op, weights = OP, _one_for_each(b, "b", b)
+    biases: list[Tensor] = []
+    inputs, options = (a, weights, biases), (dim, bool(return_gathered))
+    outs = None if out is None else _one_for_each(b, "out", out)
+    if a_scale is not None or b_scale is not None or out_dtype is not None:
+        scales = None if b_scale is None else _one_for_each(b, "b_scale", b_scale)
+        op, inputs, options = scaled_call(
+            OP, inputs, options, a_scale, scales, out_dtype, fast_accum, outs and outs[0]
+        )
     if bias is not None:  # autograd cannot follow a list with gaps in it
-        pairs = zip(weights, _one_for_each(b, "bias", bias), strict=True)
-        biases = [weight.new_zeros(weight.shape[1:]) if given is None else given for weight, given in pairs]
-    if out is not None:
-        outs = _one_for_each(b, "out", out) + ([None] if return_gathered else [])
-    results = dispatch(OP, world, (a, weights, biases), (dim, bool(return_gathered)), outs, algorithm, config)
+        dtype = None if op is OP else options[-2]
+        for weight, given in zip(weights, _one_for_each(b, "bias", bias), strict=True):
+            biases.append(weight.new_zeros(weight.shape[1:], dtype=dtype) if given is None else given)
+    if outs is not None and return_gathered:
+        outs += [None] if op is OP else [None, None]
+    results = dispatch(op, world, inputs, options, outs, algorithm, config)
     products = results[: len(weights)] if isinstance(b, (list, tuple)) else results[0]
-    return (products, results[-1]) if return_gathered else products
+    return (products, results[-1] if op is OP else tuple(results[-2:])) if return_gathered else products
 
 
 def _one_for_each(b: Any, name: str, value: Any) -> list[Any]:
@@ -118,72 +137,85 @@ def backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 class _Layer(NamedTuple):
-    b: Tensor
+    b: Operand
     bias: Tensor | None
     out: Tensor
 
 
 def _layers(
-    b: list[Tensor], bias: list[Tensor], outputs: Sequence[Tensor]
-) -> tuple[list[_Layer], Tensor | None]:
-    """And the output for the gathered `a`, if there is one."""
+    b: list[Operand], bias: list[Tensor], outputs: Sequence[Tensor]
+) -> tuple[list[_Layer], Tensor | None, Tensor | None]:
+    """And the outputs for the gathered `a` and for its scales, where there are such."""
     layers = [_Layer(weight, bias[i] if bias else None, outputs[i]) for i, weight in enumerate(b)]
-    return layers, outputs[-1] if len(outputs) > len(b) else None
+    gathered, scales = [*outputs[len(b) :], None, None][:2]
+    return layers, gathered, scales
+
+
+def _with_all_scales(plan: Plan, a: Operand, scales: Tensor | None) -> Operand:
+    """Our own values, with every rank's scales. Those are few, and go first in a call of their own."""
+    if not isinstance(a, Scaled) or (plan.size == 1 and scales is None):
+        return a
+    dim, own = plan.problem.option("dim"), a.scale
+    if scales is None:
+        scales = plan.empty(resized(own.shape, dim, own.shape[dim] * plan.size), own.dtype)
+    if own.numel():
+        plan.call(all_gather.kernel_launch(plan, plan.dense(own), scales, math.prod(own.shape[dim:])))
+    return dataclasses.replace(a, scale=scales)
 
 
 def _in_turn(
-    plan: Plan, a: Tensor, b: list[Tensor], bias: list[Tensor], *outputs: Tensor, **options: Any
+    plan: Plan, a: Operand, b: list[Operand], bias: list[Tensor], *outputs: Tensor, **options: Any
 ) -> None:
-    layers, gathered = _layers(b, bias, outputs)
+    layers, gathered, scales = _layers(b, bias, outputs)
+    a = _with_all_scales(plan, a, scales)
     if plan.size > 1:
         gathered = plan.empty(*plan.problem.communication.outputs[0]) if gathered is None else gathered
-        plan.communicate(a, gathered)
-        a = gathered
+        plan.communicate(values_of(a), gathered)
+        a = with_values(a, gathered)
     elif gathered is not None:
-        plan.copy(gathered, a)
+        plan.copy(gathered, values_of(a))
     for layer in layers:
         common.multiply(plan, a, *layer)
 
 
-_Piece = Callable[[Plan, Tensor, list[_Layer], slice, Tensor | None], None]
+_Piece = Callable[[Plan, Operand, list[_Layer], slice, Tensor | None], None]
 
 
 def _in_pieces(
     multiply: _Piece,
     plan: Plan,
-    a: Tensor,
-    b: list[Tensor],
+    a: Operand,
+    b: list[Operand],
     bias: list[Tensor],
     *outputs: Tensor,
     **options: Any,
 ) -> None:
     """As many rows of each segment at a time as the workspace holds, each row 16-byte aligned."""
     segments, m, _, k = plan.gemm_shape
-    row_size, batches = aligned_length(k, a), segments // plan.size
-    if not (piece := capacity(plan, a) // (batches * row_size)):
+    row_size, batches = aligned_length(k, values_of(a)), segments // plan.size
+    if not (piece := capacity(plan, values_of(a)) // (batches * row_size)):
         return _in_turn(plan, a, b, bias, *outputs)
-    layers, gathered = _layers(b, bias, [out.view(segments, m, -1) for out in outputs])
-    a = plan.reshape(a, batches, m, k)
+    layers, gathered, scales = _layers(b, bias, [out.view(segments, m, -1) for out in outputs])
+    a = map_rows(lambda x: plan.reshape(x, -1, m, x.shape[-1]), _with_all_scales(plan, a, scales))
     for top, bottom in ranges(m, piece):
-        shard = plan.dense(a[:, top:bottom]) if row_size == k else with_aligned_rows(plan, a[:, top:bottom])
-        multiply(plan, shard, layers, slice(top, bottom), gathered)
+        rows = a[:, top:bottom]
+        shard = plan.dense(values_of(rows)) if row_size == k else with_aligned_rows(plan, values_of(rows))
+        multiply(plan, with_values(rows, shard), layers, slice(top, bottom), gathered)
     return None
 
 
 def _gathering(feed: Callable[[Plan, Tensor, Tensor, list[tuple[Gemm, Tensor]]], None]) -> _Piece:
-    def multiply(plan: Plan, shard: Tensor, layers: list[_Layer], rows: slice, kept: Tensor | None) -> None:
-        shape, k = resized(shard.shape, 0, len(shard) * plan.size), plan.gemm_shape.k
+    def multiply(plan: Plan, own: Operand, layers: list[_Layer], rows: slice, kept: Tensor | None) -> None:
+        shape, shard = resized(own.shape, 0, len(own) * plan.size), values_of(own)
         gathered = kept if kept is not None and kept.shape == shape else plan.empty(shape, shard.dtype)
+        whole = with_values(own, gathered[..., : plan.gemm_shape.k])
         gemms = [
-            (
-                Gemm(plan, plan.config, gathered[..., :k], b, bias, shards=plan.size, first_shard=plan.rank),
-                out[:, rows],
-            )
+            (Gemm(plan, plan.config, whole, b, bias, shards=plan.size, first_shard=plan.rank), out[:, rows])
             for b, bias, out in layers
         ]
         feed(plan, shard, gathered, gemms)
         if kept is not None and kept is not gathered:
-            plan.copy(kept[:, rows], gathered[..., :k])
+            plan.copy(kept[:, rows], values_of(whole))
 
     return multiply
 
@@ -227,32 +259,35 @@ def _pipelined(plan: Plan, shard: Tensor, gathered: Tensor, gemms: list[tuple[Ge
     line.finish(gathered, *(gemm.consumer(shard, out, progress) for gemm, out in gemms))
 
 
-def _pull_piece(plan: Plan, shard: Tensor, layers: list[_Layer], rows: slice, kept: Tensor | None) -> None:
+def _pull_piece(plan: Plan, a: Operand, layers: list[_Layer], rows: slice, kept: Tensor | None) -> None:
     """A copy beside the GEMM would put its programs out of step, and cost more than it does before."""
-    offered = shard
+    offered = shard = values_of(a)
     if plan.offset_of(shard) == NOT_SYMMETRIC:
         offered = plan.workspace(shard.dtype)[: shard.numel()].view(shard.shape)
         plan.copy(offered, shard)
     for b, bias, out in layers:
         own = shard[..., : len(b)]
-        gemm = Gemm(plan, plan.config, own, b, bias, shards=plan.size, first_shard=plan.rank, pulled=True)
-        args = (
-            shard,
-            *gemm.arguments(out[:, rows]),
-            out,
-            out.numel(),
-            shard.shape[2],
-            plan.offset_of(offered),
+        gemm = Gemm(
+            plan,
+            plan.config,
+            with_values(a, own),
+            b,
+            bias,
+            shards=plan.size,
+            first_shard=plan.rank,
+            pulled=True,
         )
+        x = by_pointers(own, plan.config.block_m, plan.config.block_k)
+        args = (x, *gemm.arguments(out[:, rows]), out, out.numel(), plan.offset_of(offered))
         plan.call(Launch(tilewire_fused_gemm_pull, gemm.schedule.programs, args, gemm.constants))
 
 
 def _pull(
-    plan: Plan, a: Tensor, b: list[Tensor], bias: list[Tensor], *outputs: Tensor, **options: Any
+    plan: Plan, a: Operand, b: list[Operand], bias: list[Tensor], *outputs: Tensor, **options: Any
 ) -> None:
-    _in_pieces(_pull_piece, plan, a, b, bias, *outputs[: len(b)])
+    _in_pieces(_pull_piece, plan, a, b, bias, *outputs)
     if len(outputs) > len(b):
-        plan.communicate(a, outputs[-1])
+        plan.communicate(values_of(a), outputs[len(b)])
 
 
 def _pull_cost(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
@@ -276,27 +311,35 @@ def _pull_cost(problem: Problem, algorithm: Algorithm, config: KernelConfig, mac
 
 def multinode(
     levels: Hierarchy,
-    a: Tensor,
-    b: list[Tensor],
+    a: Operand,
+    b: list[Operand],
     bias: list[Tensor],
     *outputs: Tensor,
     dim: int,
     **options: Any,
 ) -> Iterator[Stages]:
-    layers, whole = _layers(b, bias, [by_batch_and_rank(out, dim, levels.size) for out in outputs])
-    own = by_batch_and_rank(a, dim, 1)
-    gathered = own.new_empty(resized(own.shape, 1, levels.size)) if whole is None else whole
+    layers, *returned = _layers(b, bias, [by_batch_and_rank(out, dim, levels.size) for out in outputs])
+    own = map_rows(lambda x: by_batch_and_rank(x, dim, 1), a)
+    shards = (own.values, own.scale) if isinstance(own, Scaled) else (own,)
+    wholes = [
+        shard.new_empty(resized(shard.shape, 1, levels.size)) if whole is None else whole
+        for shard, whole in zip(shards, returned, strict=False)
+    ]
+    gathered = (
+        Scaled(wholes[0], wholes[1], own.by_block, own.fast_accum) if isinstance(own, Scaled) else wholes[0]
+    )
 
     def multiply(rows: slice) -> None:
-        chunk = gathered[:, :, rows].contiguous()
+        chunk = map_rows(Tensor.contiguous, gathered[:, :, rows])
         for weight, offset, out in layers:
             multiply_in_cluster(levels, chunk, weight, offset, out[:, :, rows])
 
     def stages(rows: slice) -> Stages:
-        yield from all_gather.across_nodes(levels, own[:, 0, rows], gathered[:, :, rows].movedim(1, 0))
+        for shard, whole in zip(shards, wholes, strict=True):
+            yield from all_gather.across_nodes(levels, shard[:, 0, rows], whole[:, :, rows].movedim(1, 0))
         yield partial(multiply, rows)
 
-    return map(stages, levels.row_chunks(own.shape[2], gathered.nbytes))
+    return map(stages, levels.row_chunks(own.shape[2], wholes[0].nbytes))
 
 
 _fused = partial(Algorithm, cost=cost_model.overlapping, placement=Placement.SHARED_SMS)
@@ -324,3 +367,4 @@ OP = register(
         samples=lambda ranks: [{"a": (35, 40), "b": (40, 72)}, {"a": (2, 3, 9), "b": (9, 7), "bias": (7,)}],
     )
 )
+add_scaled_form(OP)

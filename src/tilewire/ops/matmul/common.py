@@ -1,6 +1,5 @@
 """What the fused GEMMs share: checks, the GEMM on its own, and the gradients of its weights."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +7,11 @@ import torch
 from torch import Tensor
 
 from tilewire.ops.core import FLOATS, Plan, Shaped, dimension, require_dtype
+from tilewire.ops.fp8 import FP8
+from tilewire.ops.matmul import scaled_mm
 from tilewire.ops.matmul.gemm import Gemm, precision
-from tilewire.ops.op import Algorithm, Machine, Problem, Traffic
+from tilewire.ops.matmul.operands import Operand, Scaled, allowed_scales, as_matrix
+from tilewire.ops.op import Algorithm, Machine, Problem, Spec, Traffic
 from tilewire.ops.transport.copy_engine import capacity
 from tilewire.ops.tuning import cost_model
 
@@ -17,6 +19,8 @@ _FEWEST_VENDOR_SMS = 8  # cuBLAS launches clusters of this many programs
 
 
 def check_operands(operation: str, a: Shaped, b: Shaped, bias: Shaped | None, column_shards: int = 1) -> None:
+    if a.dtype in FP8 and a.ndim and b.ndim:
+        raise ValueError(f"{operation}: the scales are missing; {allowed_scales(a.shape, b.shape)}")
     require_dtype(operation, "a", a, FLOATS)
     require_dtype(operation, "b", b, (a.dtype,))
     if a.ndim < 2 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
@@ -41,7 +45,11 @@ def row_dimension(operation: str, dim: int, a: Shaped, *, divisible_by: int = 1)
 
 def gemm_options(a: Shaped, has_bias: bool) -> tuple[tuple[str, Any], ...]:
     options: tuple[tuple[str, Any], ...] = (("bias", has_bias),)
-    return (*options, ("precision", precision(a))) if a.dtype == torch.float32 else options
+    return (
+        (*options, ("precision", precision(a)))
+        if a.dtype == torch.float32 and type(a) is not Spec
+        else options
+    )
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -61,8 +69,17 @@ def vendor_gemm(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
         torch.addmm(bias, a, b, out=out)
 
 
-def as_matrix(plan: Plan, x: Tensor) -> Tensor:
-    return plan.reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
+def _only_bias(bias: Tensor | None, out: Tensor) -> None:
+    out.zero_() if bias is None else out.copy_(bias)
+
+
+def by_vendor(arch: str, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> tuple[Any, ...] | None:
+    """A function of torch's and its tensors, if it has one for these matrices."""
+    if len(b) == 0:
+        return _only_bias, bias, out
+    if isinstance(a, Scaled) and isinstance(b, Scaled):
+        return scaled_mm.call(a, b, bias, out) if scaled_mm.takes(arch, a, b, bias, out) else None
+    return vendor_gemm, a, b, bias, out
 
 
 def rows_in_workspace(plan: Plan, row_size: int, like: Tensor) -> int:
@@ -70,18 +87,20 @@ def rows_in_workspace(plan: Plan, row_size: int, like: Tensor) -> int:
     return capacity(plan, like) // row_size // 16 * 16
 
 
-def multiply(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def multiply(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     """`a @ b + bias` into the dense `out`, with no communication beside it."""
     if out.numel() == 0:
         return
     a, out = as_matrix(plan, a), out.view(-1, b.shape[1])
-    if plan.algorithm.vendor_gemm or len(b) == 0:
-        plan.compute(vendor_gemm, a, b, bias, out)
+    if (plan.algorithm.vendor_gemm or len(b) == 0) and (
+        call := by_vendor(plan.hardware.arch, a, b, bias, out)
+    ):
+        plan.compute(*call)
     else:
         plan.call(Gemm(plan, plan.config, a[None], b, bias).alone(out[None]))
 
 
-def multiply_and_communicate(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def multiply_and_communicate(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     if plan.size == 1:
         return multiply(plan, a, b, bias, out)
     shape, traffic = plan.problem.communication.shapes[0], plan.collective.traffic

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 from tilewire.kernels.gemm.mainloop import GemmSpec
+from tilewire.kernels.gemm.scales import Scales
 from tilewire.kernels.gemm.schedule import GatherProgress, TileSchedule
+from tilewire.kernels.gemm.split_k import band_rows
 from tilewire.kernels.gemm.variants import tilewire_gemm, tilewire_gemm_consumer, tilewire_gemm_producer
 from tilewire.ops.config import KernelConfig
-from tilewire.ops.matmul.descriptors import descriptor_strides, operand
+from tilewire.ops.fp8 import require_fp8_type
+from tilewire.ops.matmul.descriptors import Described, destination, operand, row_major, with_block
+from tilewire.ops.matmul.operands import Operand, Scaled, values_of
 from tilewire.ops.op import GemmShape, cdiv
 from tilewire.ops.transport import chunks
 from tilewire.ops.tuning.tiles import MAX_SPLIT_TILES, first_block, has_half_tiles
-from tilewire.runtime import Launch, PlanBuilder, describe
+from tilewire.runtime import Launch, PlanBuilder
 
 _LONG_K = 6144
 # Meeting after a tile takes a few microseconds, and programs need time to drift apart.
@@ -52,7 +56,7 @@ def schedule_tiles(
         else 0
     )
     full_width_units, units = (tiles - halved) * splits, (tiles + halved) * splits
-    programs = min(config.gemm_sms, units)
+    programs = min(max(config.gemm_sms // splits, 1) * splits, units)  # a tile's splits wait for each other
     waves = full_width_units // programs
     return TileSchedule(
         m=m,
@@ -77,18 +81,31 @@ def schedule_tiles(
     )
 
 
+def _scales(plan: PlanBuilder, a: Scaled, b: Scaled) -> Scales:
+    for name, x in (("a", a), ("b", b)):
+        require_fp8_type("matmul", name, x.values.dtype, plan.hardware.arch)
+    of_a, of_b = (_copy(plan, x.scale) if x.scale.is_neg() else x.scale for x in (a, b))
+    return Scales._make((of_a, of_b, *of_a.stride(), 0, *of_b.stride()))
+
+
+def _copy(plan: PlanBuilder, x: Tensor) -> Tensor:
+    copy = plan.empty(x.shape, x.dtype)
+    plan.copy(copy, x)
+    return copy
+
+
 class Gemm:
     """`c = a @ b + bias`, for placeholders. `a` is [segments, m, k], and the segments are [batches, shards].
 
-    If `a` is `pulled` from the ranks that hold it, it is only our own shard.
+    If `a` is `pulled` from the ranks that hold it, its values are only our own shard.
     """
 
     def __init__(
         self,
         plan: PlanBuilder,
         config: KernelConfig,
-        a: Tensor,
-        b: Tensor,
+        a: Operand,
+        b: Operand,
         bias: Tensor | None,
         *,
         shards: int = 1,
@@ -97,23 +114,34 @@ class Gemm:
         pulled: bool = False,
     ) -> None:
         self._plan, self._config = plan, config
-        shape = GemmShape(len(a) * (shards if pulled else 1), a.shape[1], b.shape[1], len(b))
+        (block_m, block_n, block_k, *_), rows, weight = config, values_of(a), values_of(b)
+        self.scales = _scales(plan, a, b) if isinstance(a, Scaled) and isinstance(b, Scaled) else None
+        by_block = isinstance(b, Scaled) and b.by_block
+        promoted = isinstance(b, Scaled) and (by_block or not b.fast_accum)
+        self._first_block = first_block(block_n, promoted)
         self.schedule = schedule_tiles(
-            shape,
+            GemmShape(len(a) * (shards if pulled else 1), a.shape[1], b.shape[1], len(b)),
             config,
             shards=shards,
             first_shard=first_shard,
-            halves=halves,
+            halves=halves and self._first_block == block_n,
             slow_link=plan.link == "host",
         )
-        self.a, a_transposed = operand(plan, a, (config.block_m, config.block_k))
-        self.b, b_transposed = operand(plan, b, (config.block_k, first_block(config.block_n)))
-        self.bias = bias
-        if bias is not None and (bias.stride(0) != 1 or bias.is_neg()):
-            self.bias = plan.empty(bias.shape, bias.dtype)
-            plan.copy(self.bias, bias)
+        if self.scales:  # tensor cores take fp8 only with K contiguous
+            self.a, a_transposed = row_major(plan, rows, block_m, block_k), False
+            self.b, b_transposed = row_major(plan, weight.T, self._first_block, block_k), True
+        else:
+            self.a, a_transposed = operand(plan, rows, (block_m, block_k))
+            self.b, b_transposed = operand(plan, weight, (block_k, self._first_block))
+        self.bias = bias if bias is None or (bias.stride(0) == 1 and not bias.is_neg()) else _copy(plan, bias)
         self._spec = GemmSpec(
-            *config[:3], a_transposed, b_transposed, "ieee" if plan.mode == "cpu" else precision(a)
+            *config[:3],
+            a_transposed,
+            b_transposed,
+            "promoted" if promoted else "ieee" if plan.mode == "cpu" else precision(rows),
+            two_blocks=self._first_block < block_n,
+            splits=self.schedule.splits,
+            block_scaled=by_block,
         )
         self.constants = {"SPEC": self._spec, "num_warps": config.num_warps, "num_stages": config.num_stages}
 
@@ -124,14 +152,12 @@ class Gemm:
     def arguments(self, c: Tensor) -> tuple[Any, ...]:
         """What the kernels take after `a`, for a product `c` of [segments, m, n]."""
         (block_m, block_n, block_k, *_), schedule = self._config, self.schedule
-        rest = block_n - first_block(block_n)
-        narrow, narrow_b = rest or block_n // 2, None
-        if rest or has_half_tiles(block_m, block_n, schedule.splits):
-            block = [narrow, block_k] if self._spec.b_transposed else [block_k, narrow]
-            narrow_b = describe(self.b.base, self.b.shape, self.b.strides, block)
-        strides = descriptor_strides(c) if schedule.n * c.element_size() % 16 == 0 else None
-        product = describe(c, list(c.shape), strides, [1, block_m, narrow]) if strides else c
-        return self.b, narrow_b, self.bias, self.partials(), product, c.stride(0), schedule
+        narrow = block_n - self._first_block or block_n // 2
+        narrow_b: Described | None = None
+        if self._spec.two_blocks or has_half_tiles(block_m, block_n, schedule.splits):
+            narrow_b = with_block(self.b, [narrow, block_k] if self._spec.b_transposed else [block_k, narrow])
+        product = destination(self._plan, c, band_rows(block_m, schedule.splits), narrow)
+        return self.b, narrow_b, self.bias, self.partials(), self.scales, product, schedule
 
     def alone(self, c: Tensor) -> Launch:
         return Launch(tilewire_gemm, self.schedule.programs, (self.a, *self.arguments(c)), self.constants)
@@ -143,7 +169,9 @@ class Gemm:
 
     def consumer(self, own: Tensor, c: Tensor, gather: GatherProgress, *, dependent: bool = False) -> Launch:
         """It waits for the rows of `a`, except for those of our `own` shard."""
-        described, _ = operand(self._plan, own[..., : self.schedule.k], self.a.block_shape[1:])
+        described = row_major(
+            self._plan, own[..., : self.schedule.k], self._config.block_m, self._config.block_k
+        )
         args = (described, self.a, *self.arguments(c), gather)
         return Launch(
             tilewire_gemm_consumer,
@@ -156,7 +184,16 @@ class Gemm:
     def to_all_ranks(self, kernel: Any, out: Tensor) -> Launch:
         """A kernel whose epilogue writes every rank's dense `out`."""
         plan, schedule = self._plan, self.schedule
-        args = (self.a, self.b, self.bias, out, plan.workspace(out.dtype), schedule, plan.offset_of(out))
+        args = (
+            self.a,
+            self.b,
+            self.bias,
+            self.scales,
+            out,
+            plan.workspace(out.dtype),
+            schedule,
+            plan.offset_of(out),
+        )
         return Launch(
             kernel, schedule.programs, args, {**self.constants, "VECTOR": chunks.vector(out, schedule.n)}
         )
@@ -164,7 +201,7 @@ class Gemm:
     def _beside_collective(self) -> dict[str, Any]:
         """It leaves registers for a collective's program on each SM."""
         warps_per_scheduler = cdiv(self._config.num_warps, 4)
-        if warps_per_scheduler == 1:
+        if warps_per_scheduler == 1 or not self._plan.hardware.supports_pdl:
             return self.constants
         return {
             **self.constants,

@@ -16,6 +16,8 @@ from tilewire.ops.core import AUTO, Plan, Shaped, dispatch, operators, own_slice
 from tilewire.ops.matmul import common
 from tilewire.ops.matmul.gemm import Gemm, precision
 from tilewire.ops.matmul.local import multiply_then
+from tilewire.ops.matmul.operands import Operand, as_matrix, flatten_rows
+from tilewire.ops.matmul.scaled import add_scaled_form, scaled_call
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Op, Placement, Problem, Spec
 from tilewire.ops.transport import chunks
 from tilewire.ops.transport.copy_engine import Pipeline
@@ -33,6 +35,10 @@ def matmul_all_gather(
     world: World,
     *,
     bias: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
     out: Tensor | None = None,
     algorithm: str = "auto",
     config: Config | None = None,
@@ -41,8 +47,13 @@ def matmul_all_gather(
 
     `bias` is (N,), or this rank's (N/W,) of it. The algorithms are "unfused", "sequential", "epilogue",
     "specialized", "producer_consumer", "overlapped" and "pipelined".
+
+    fp8 operands need `a_scale` and `b_scale`, and give `out_dtype`, which is bf16 by default.
     """
-    result: Tensor = dispatch(OP, world, (a, b, bias), (), None if out is None else (out,), algorithm, config)
+    op, inputs, options = OP, (a, b, bias), ()
+    if a_scale is not None or b_scale is not None or out_dtype is not None:
+        op, inputs, options = scaled_call(OP, inputs, options, a_scale, b_scale, out_dtype, fast_accum, out)
+    result: Tensor = dispatch(op, world, inputs, options, None if out is None else (out,), algorithm, config)
     return result
 
 
@@ -72,23 +83,23 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _own_bias(bias: Tensor | None, b: Tensor, rank: int) -> Tensor | None:
+def _own_bias(bias: Tensor | None, b: Operand, rank: int) -> Tensor | None:
     n = b.shape[1]
     return bias if bias is None or len(bias) == n else bias[rank * n : (rank + 1) * n]
 
 
-def _gemm(plan: Plan, rows: Tensor, b: Tensor, bias: Tensor | None, *, halves: bool = True) -> Gemm:
+def _gemm(plan: Plan, rows: Operand, b: Operand, bias: Tensor | None, *, halves: bool = True) -> Gemm:
     return Gemm(plan, plan.config, rows[None], b, _own_bias(bias, b, plan.rank), halves=halves)
 
 
-def _in_turn(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _in_turn(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     common.multiply_and_communicate(plan, a, b, _own_bias(bias, b, plan.rank), out)
 
 
-def _beside(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _beside(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     """The gather runs on the GEMM's SMs, or on others and a stream of its own."""
     gemm, shard = (
-        _gemm(plan, common.as_matrix(plan, a), b, bias),
+        _gemm(plan, as_matrix(plan, a), b, bias),
         plan.scratch(plan.gemm_shape[:3], out.dtype),
     )
     gather = all_gather.kernel_launch(plan, shard, out, b.shape[1], gemm.schedule)
@@ -97,9 +108,9 @@ def _beside(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) 
     plan.call(gemm.producer(shard), gather)
 
 
-def _specialized(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _specialized(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     gemm, shard = (
-        _gemm(plan, common.as_matrix(plan, a), b, bias),
+        _gemm(plan, as_matrix(plan, a), b, bias),
         plan.scratch(plan.gemm_shape[:3], out.dtype),
     )
     vector = chunks.vector(shard, b.shape[1])
@@ -118,10 +129,10 @@ def _specialized(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Ten
     plan.call(Launch(tilewire_fused_gemm_specialized, gemm.schedule.programs + movers, args, constants))
 
 
-def _epilogue(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _epilogue(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     if not (piece := common.rows_in_workspace(plan, out.shape[-1], out)):
         return _in_turn(plan, a, b, bias, out)
-    a, out = common.as_matrix(plan, a), out.view(-1, out.shape[-1])
+    a, out = as_matrix(plan, a), out.view(-1, out.shape[-1])
     for top, bottom in ranges(len(a), piece):
         gemm = _gemm(plan, a[top:bottom], b, bias, halves=False)
         plan.call(gemm.to_all_ranks(tilewire_fused_gemm_scatter, out[top:bottom]))
@@ -138,11 +149,11 @@ def _epilogue_cost(problem: Problem, algorithm: Algorithm, config: KernelConfig,
     )
 
 
-def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _pipelined(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     n = b.shape[1]
     if not (piece := common.rows_in_workspace(plan, n, out)):
         return _in_turn(plan, a, b, bias, out)
-    a, out = common.as_matrix(plan, a), out.view(-1, plan.size, n)
+    a, out = as_matrix(plan, a), out.view(-1, plan.size, n)
     # A descriptor can write our columns where they belong, unless that is across PCIe.
     in_place = chunks.vector(out, n) > 1 and plan.offset_of(out) == NOT_SYMMETRIC
     room = None if in_place else plan.empty((min(piece, len(a)), n), out.dtype)
@@ -155,11 +166,13 @@ def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tenso
     return None
 
 
-def multinode(levels: Hierarchy, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> Iterator[Stages]:
-    a, slices = a.flatten(0, -2), by_rank(out.flatten(0, -2), 1, levels.size)
+def multinode(
+    levels: Hierarchy, a: Operand, b: Operand, bias: Tensor | None, out: Tensor
+) -> Iterator[Stages]:
+    a, slices = flatten_rows(a), by_rank(out.flatten(0, -2), 1, levels.size)
     for rows in levels.row_chunks(len(a), out.nbytes):
         collective = partial(all_gather.across_nodes, levels, slices=slices[:, rows])
-        yield multiply_then(levels, a[rows], b, _own_bias(bias, b, levels.rank), collective)
+        yield multiply_then(levels, a[rows], b, _own_bias(bias, b, levels.rank), collective, out)
 
 
 _fused = partial(Algorithm, traffic=all_gather.ONE_SHOT, cost=cost_model.overlapping)
@@ -196,3 +209,4 @@ OP = register(
         ],
     )
 )
+add_scaled_form(OP)

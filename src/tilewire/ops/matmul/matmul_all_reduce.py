@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewire.kernels.fused_gemm import tilewire_fused_gemm_atomic, tilewire_fused_gemm_low_latency
@@ -14,6 +15,8 @@ from tilewire.ops.core import Plan, Shaped, dispatch, register, shared
 from tilewire.ops.matmul import common
 from tilewire.ops.matmul.gemm import Gemm, precision
 from tilewire.ops.matmul.local import multiply_then
+from tilewire.ops.matmul.operands import Operand, as_matrix, flatten_rows
+from tilewire.ops.matmul.scaled import add_scaled_form, scaled_call
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Op, Placement, Problem, Spec
 from tilewire.ops.transport.copy_engine import Pipeline
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages
@@ -30,6 +33,10 @@ def matmul_all_reduce(
     world: World,
     *,
     bias: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
     out: Tensor | None = None,
     algorithm: str = "auto",
     config: Config | None = None,
@@ -38,8 +45,13 @@ def matmul_all_reduce(
 
     `bias` (N,) is added once: rank 0's. The algorithms are "unfused", "sequential", "low_latency",
     "one_shot", "two_shot", "pipelined" and "atomic", whose rounding depends on timing.
+
+    fp8 operands need `a_scale` and `b_scale`, and give `out_dtype`, which is bf16 by default.
     """
-    result: Tensor = dispatch(OP, world, (a, b, bias), (), None if out is None else (out,), algorithm, config)
+    op, inputs, options = OP, (a, b, bias), ()
+    if a_scale is not None or b_scale is not None or out_dtype is not None:
+        op, inputs, options = scaled_call(OP, inputs, options, a_scale, b_scale, out_dtype, fast_accum, out)
+    result: Tensor = dispatch(op, world, inputs, options, None if out is None else (out,), algorithm, config)
     return result
 
 
@@ -66,11 +78,11 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _gemm(plan: Plan, rows: Tensor, b: Tensor, bias: Tensor | None, *, halves: bool = True) -> Gemm:
+def _gemm(plan: Plan, rows: Operand, b: Operand, bias: Tensor | None, *, halves: bool = True) -> Gemm:
     return Gemm(plan, plan.config, rows[None], b, bias if plan.rank == 0 else None, halves=halves)
 
 
-def _in_turn(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _in_turn(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     common.multiply_and_communicate(plan, a, b, bias if plan.rank == 0 else None, out)
 
 
@@ -82,19 +94,28 @@ def _sums_in_place(plan: Plan, out: Tensor) -> bool:
     return plan.link == "device" and plan.offset_of(out) != NOT_SYMMETRIC and plan.hardware.supports_pdl
 
 
-def _in_shots(shots: int, plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    gemm, out = _gemm(plan, common.as_matrix(plan, a), b, bias), out.view(1, -1, b.shape[1])
+def _in_shots(shots: int, plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
+    gemm, out = _gemm(plan, as_matrix(plan, a), b, bias), out.view(1, -1, b.shape[1])
     partial = out if shots == 2 and _sums_in_place(plan, out) else plan.scratch(out.shape, out.dtype)
     plan.call(
         gemm.producer(partial), all_reduce.kernel_launch(plan, partial, out, "sum", shots, gemm.schedule)
     )
 
 
-def _low_latency(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _low_latency(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     if b.shape[1] * out.element_size() % 4:  # a packet would hold parts of two rows
         return _in_turn(plan, a, b, bias, out)
-    gemm = _gemm(plan, common.as_matrix(plan, a), b, bias, halves=False)
-    args = (gemm.a, gemm.b, gemm.bias, gemm.partials(), out, plan.packet_buffers(), gemm.schedule)
+    gemm = _gemm(plan, as_matrix(plan, a), b, bias, halves=False)
+    args = (
+        gemm.a,
+        gemm.b,
+        gemm.bias,
+        gemm.partials(),
+        gemm.scales,
+        out,
+        plan.packet_buffers(),
+        gemm.schedule,
+    )
     constants = gemm.constants | all_reduce.low_latency_constants(plan, plan.config.num_warps)
     return plan.call(Launch(tilewire_fused_gemm_low_latency, gemm.schedule.programs, args, constants))
 
@@ -107,10 +128,10 @@ def _low_latency_cost(
     return cost_model.gemm_time(problem, algorithm, config, machine) + transfer - cost_model.LAUNCH
 
 
-def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _pipelined(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     if not (piece := common.rows_in_workspace(plan, b.shape[1], out)):
         return _in_turn(plan, a, b, bias, out)
-    a, out = common.as_matrix(plan, a), out.view(-1, b.shape[1])
+    a, out = as_matrix(plan, a), out.view(-1, b.shape[1])
     partial = plan.empty((min(piece, len(out)), b.shape[1]), out.dtype)
     for top, bottom in ranges(len(out), piece):
         gemm, rows = _gemm(plan, a[top:bottom], b, bias), partial[: bottom - top]
@@ -120,10 +141,10 @@ def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tenso
     return None
 
 
-def _atomic(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _atomic(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     if not (piece := common.rows_in_workspace(plan, b.shape[1], out)):
         return _in_turn(plan, a, b, bias, out)
-    a, out = common.as_matrix(plan, a), out.view(-1, b.shape[1])
+    a, out = as_matrix(plan, a), out.view(-1, b.shape[1])
     for top, bottom in ranges(len(out), piece):
         gemm = _gemm(plan, a[top:bottom], b, bias, halves=False)
         plan.call(gemm.to_all_ranks(tilewire_fused_gemm_atomic, out[top:bottom]))
@@ -136,10 +157,14 @@ def _needs_atomics(problem: Problem, machine: Machine) -> str | None:
     )
 
 
-def multinode(levels: Hierarchy, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> Iterator[Stages]:
-    a, out, bias = a.flatten(0, -2), out.flatten(0, -2), bias if levels.rank == 0 else None
+def multinode(
+    levels: Hierarchy, a: Operand, b: Operand, bias: Tensor | None, out: Tensor
+) -> Iterator[Stages]:
+    a, out, bias = flatten_rows(a), out.flatten(0, -2), bias if levels.rank == 0 else None
     for rows in levels.row_chunks(len(a), out.nbytes):
-        yield multiply_then(levels, a[rows], b, bias, partial(all_reduce.across_nodes, levels, out=out[rows]))
+        yield multiply_then(
+            levels, a[rows], b, bias, partial(all_reduce.across_nodes, levels, out=out[rows]), out
+        )
 
 
 _fused = partial(Algorithm, cost=cost_model.overlapping, placement=Placement.SHARED_SMS)
@@ -184,3 +209,4 @@ OP = register(
         samples=lambda ranks: [{"a": (70, 40), "b": (40, 72)}, {"a": (2, 3, 9), "b": (9, 7), "bias": (7,)}],
     )
 )
+add_scaled_form(OP)

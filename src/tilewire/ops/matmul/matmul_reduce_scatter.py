@@ -1,24 +1,32 @@
 """GEMM + reduce-scatter: the row-parallel layer under sequence parallelism."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tilewire.kernels.gemm.schedule import TileSchedule
+from tilewire.kernels.push import tilewire_reduce_scatter_push
 from tilewire.ops.collectives import reduce_scatter
 from tilewire.ops.config import Config
 from tilewire.ops.core import AUTO, Plan, Shaped, dispatch, operators, register, shared
+from tilewire.ops.core.memory import is_dense
 from tilewire.ops.matmul import common
 from tilewire.ops.matmul.gemm import Gemm, precision
 from tilewire.ops.matmul.local import multiply_then
+from tilewire.ops.matmul.operands import Operand, map_rows, reshape_rows
+from tilewire.ops.matmul.scaled import add_scaled_form, scaled_call
 from tilewire.ops.op import Algorithm, GemmShape, Op, Placement, Problem, Spec
+from tilewire.ops.transport import chunks
 from tilewire.ops.transport.copy_engine import Pipeline, capacity
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_batch_and_rank
 from tilewire.ops.transport.ranges import ranges
 from tilewire.ops.tuning.cost_model import overlapping
-from tilewire.runtime import World
+from tilewire.runtime import Launch, World
 
 _NAME = "matmul_reduce_scatter"
 
@@ -30,6 +38,10 @@ def matmul_reduce_scatter(
     *,
     dim: int = -2,
     bias: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
     out: Tensor | None = None,
     algorithm: str = "auto",
     config: Config | None = None,
@@ -37,11 +49,14 @@ def matmul_reduce_scatter(
     """This rank's slice of the sum over ranks of `a @ b`: (..., M, K/W) and (K/W, N) give (..., M/W, N).
 
     `dim` is the dimension to split: any but the last. `bias` (N,) is added once: rank 0's. The algorithms
-    are "unfused", "sequential", "overlapped" and "pipelined".
+    are "unfused", "sequential", "overlapped", "push" and "pipelined".
+
+    fp8 operands need `a_scale` and `b_scale`, and give `out_dtype`, which is bf16 by default.
     """
-    result: Tensor = dispatch(
-        OP, world, (a, b, bias), (dim,), None if out is None else (out,), algorithm, config
-    )
+    op, inputs, options = OP, (a, b, bias), (dim,)
+    if a_scale is not None or b_scale is not None or out_dtype is not None:
+        op, inputs, options = scaled_call(OP, inputs, options, a_scale, b_scale, out_dtype, fast_accum, out)
+    result: Tensor = dispatch(op, world, inputs, options, None if out is None else (out,), algorithm, config)
     return result
 
 
@@ -76,16 +91,16 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _in_turn(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, dim: int) -> None:
+def _in_turn(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, dim: int) -> None:
     common.multiply_and_communicate(plan, a, b, bias if plan.rank == 0 else None, out)
 
 
-def _overlapped(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, dim: int) -> None:
-    segments, m, n, k = plan.gemm_shape
+def _overlapped(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, dim: int) -> None:
+    segments, m, n, _ = plan.gemm_shape
     gemm = Gemm(
         plan,
         plan.config,
-        plan.reshape(a, segments, m, k),
+        reshape_rows(plan, a, segments, m),
         b,
         bias if plan.rank == 0 else None,
         shards=plan.size,
@@ -96,34 +111,66 @@ def _overlapped(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tens
     )
 
 
-def _pipelined(plan: Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, dim: int) -> None:
-    (segments, m, n, k), ranks = plan.gemm_shape, plan.size
+_Send = Callable[[Plan, Gemm, Tensor, Tensor, Tensor], None]
+
+
+def _shard_by_shard(
+    send: _Send, plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, dim: int
+) -> None:
+    """The next rank's shard is made first, and ours last: as many rows at a time as the workspace holds."""
+    (segments, m, n, _), ranks = plan.gemm_shape, plan.size
     if not (piece := capacity(plan, out) // (segments * n)):  # rows of each segment
         return _in_turn(plan, a, b, bias, out, dim)
-    a, bias = plan.reshape(a, segments, m, k), bias if plan.rank == 0 else None
+    a, bias = reshape_rows(plan, a, segments, m), bias if plan.rank == 0 else None
     room = plan.empty((segments * min(piece, m) * n,), out.dtype)
     for top, bottom in ranges(m, piece):
         gemm = Gemm(
             plan, plan.config, a[:, top:bottom], b, bias, shards=ranks, first_shard=(plan.rank + 1) % ranks
         )
         rows = out.view(-1, m * n)[:, top * n : bottom * n]
-        product = room[: ranks * rows.numel()]
-        line = Pipeline(plan, out.dtype, gemm.producer(product.view(segments, -1, n)), producer=gemm.schedule)
-        reduce_scatter.by_copy_engine(line, product.view(len(rows), ranks, -1), rows, 0, rows.numel())
-        line.finish(out)
+        send(plan, gemm, room[: ranks * rows.numel()].view(segments, -1, n), rows, out)
     return None
 
 
+def _pipelined(plan: Plan, gemm: Gemm, product: Tensor, rows: Tensor, out: Tensor) -> None:
+    line = Pipeline(plan, out.dtype, gemm.producer(product), producer=gemm.schedule)
+    reduce_scatter.by_copy_engine(line, product.view(len(rows), plan.size, -1), rows, 0, rows.numel())
+    line.finish(out)
+
+
+def push_launch(plan: Plan, x: Tensor, out: Tensor, producer: TileSchedule | None) -> Launch:
+    """`x` is [rows, ranks, inner_size] and `out` is [rows, inner_size]; both are dense."""
+    vector, after_gemm = chunks.vector(x, out.shape[1]), producer is not None
+    programs, message = chunks.partition(
+        plan, out, out.shape[1], plan.config.comm_sms, vector, after_gemm=after_gemm and plan.link != "host"
+    )
+    nearby = plan.empty((plan.size - 1, out.numel()), x.dtype) if plan.link == "host" else None
+    constants = {"RANKS": plan.size, **chunks.constants(plan, vector, beside_gemm=after_gemm)}
+    args = (x, out, plan.workspace(x.dtype), nearby, message, producer)
+    return Launch(tilewire_reduce_scatter_push, programs, args, constants, dependent=after_gemm)
+
+
+def _push(plan: Plan, gemm: Gemm, product: Tensor, rows: Tensor, out: Tensor) -> None:
+    sums = rows if is_dense(rows) else plan.empty(rows.shape, rows.dtype)
+    plan.call(gemm.producer(product), push_launch(plan, product, sums, gemm.schedule))
+    if sums is not rows:
+        plan.copy(rows, sums)
+
+
 def multinode(
-    levels: Hierarchy, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, dim: int
+    levels: Hierarchy, a: Operand, b: Operand, bias: Tensor | None, out: Tensor, dim: int
 ) -> Iterator[Stages]:
-    slices, out = by_batch_and_rank(a, dim, levels.size).movedim(1, 0), by_batch_and_rank(out, dim, 1)[:, 0]
+    slices = map_rows(lambda x: by_batch_and_rank(x, dim, levels.size).movedim(1, 0), a)
+    out = by_batch_and_rank(out, dim, 1)[:, 0]
     for rows in levels.row_chunks(out.shape[1], out.nbytes * levels.size):
         collective = partial(reduce_scatter.across_nodes, levels, out=out[:, rows])
-        yield multiply_then(levels, slices[:, :, rows], b, bias if levels.rank == 0 else None, collective)
+        yield multiply_then(
+            levels, slices[:, :, rows], b, bias if levels.rank == 0 else None, collective, out
+        )
 
 
 _fused = partial(Algorithm, cost=overlapping, placement=Placement.SHARED_SMS)
+_PUSH = dataclasses.replace(reduce_scatter.ONE_SHOT, pcie_efficiency=0.9, shard_by_shard=True)
 
 OP = register(
     Op(
@@ -136,7 +183,8 @@ OP = register(
         algorithms={
             **common.in_turn(_in_turn, reduce_scatter.ONE_SHOT),
             "overlapped": _fused(_overlapped, reduce_scatter.ONE_SHOT),
-            "pipelined": _fused(_pipelined, reduce_scatter.PIPELINED),
+            "push": _fused(partial(_shard_by_shard, _push), _PUSH),
+            "pipelined": _fused(partial(_shard_by_shard, _pipelined), reduce_scatter.PIPELINED),
         },
         degenerate=_in_turn,
         multinode=multinode,
@@ -148,3 +196,4 @@ OP = register(
         ],
     )
 )
+add_scaled_form(OP)

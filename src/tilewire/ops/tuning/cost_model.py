@@ -50,7 +50,7 @@ def _is_staged(problem: Problem, traffic: Traffic, machine: Machine) -> bool:
     """A GEMM can write its product where peers read it, unless that is across PCIe."""
     follows_gemm = problem.gemm is not None and not problem.op.communicates_first
     return traffic.staging(machine.size) > 0 and (
-        not follows_gemm or machine.link == "host" or bool(traffic.copies)
+        not follows_gemm or machine.link == "host" or bool(traffic.copies) or traffic.shard_by_shard
     )
 
 
@@ -118,7 +118,7 @@ def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, mach
     seconds = LAUNCH + gemm_seconds(problem, shape, tile, config.split_k, sms, machine)
     if not algorithm.vendor_gemm:
         return seconds * (
-            1 if hardware.arch == "sm_90" and problem.dtype.itemsize == 2 else _UNTUNED_SLOWDOWN
+            1 if hardware.arch == "sm_90" and problem.dtype.itemsize <= 2 else _UNTUNED_SLOWDOWN
         )
     if machine.mode == "split" and machine.size > 1:
         return seconds * _VENDOR_IN_PARTITION
@@ -150,7 +150,9 @@ def _exposed(problem: Problem, traffic: Traffic, config: KernelConfig, machine: 
     assert problem.gemm is not None
     segments, m, n, _ = problem.gemm
     wave = config.gemm_sms / max(1, cdiv(n, config.block_n) * config.split_k)
-    all_shards_at_once = segments > 1 and not problem.op.communicates_first and not traffic.copies
+    all_shards_at_once = segments > 1 and not (
+        problem.op.communicates_first or traffic.copies or traffic.shard_by_shard
+    )
     together = max(config.group_m, wave, machine.size if all_shards_at_once else 1)
     exposed = min(1, 1.5 * together / max(segments * cdiv(m, config.block_m), 1))
     return (

@@ -36,11 +36,12 @@ def gemm_shape(problem: Problem, algorithm: Algorithm, machine: Machine) -> Gemm
     return problem.gemm.as_one_matrix() if runs_alone(algorithm, machine) else problem.gemm
 
 
-def stages_that_fit(tile: Tile, itemsize: int, machine: Machine) -> int:
-    stage, epilogue = (tile.m + tile.n) * tile.k * itemsize, tile.m * tile.n // 2 * itemsize
-    hardware = machine.hardware
-    most = 6 if hardware.supports_pdl and itemsize == 2 else 4 if hardware.arch.startswith("sm_") else 2
-    return max(1, min(most, (hardware.shared_memory - epilogue - 1024) // stage))
+def stages_that_fit(tile: Tile, itemsize: int, machine: Machine, out_itemsize: int | None = None) -> int:
+    hardware, stage = machine.hardware, (tile.m + tile.n) * tile.k * itemsize
+    if not hardware.supports_pdl:  # one stage is in registers, and the epilogue uses the others' memory
+        return min(4 if hardware.arch.startswith("sm_") else 2, (hardware.shared_memory - 1024) // stage + 1)
+    epilogue = tile.m * tile.n // 2 * (out_itemsize or itemsize)
+    return max(1, min(6 if itemsize <= 2 else 4, (hardware.shared_memory - epilogue - 1024) // stage))
 
 
 def _wave_operands(shape: GemmShape, tile: Tile, programs: int, group_m: int) -> float:
@@ -135,8 +136,9 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
         block_k=tile.k,
         split_k=splits,
         group_m=config.group_m or _group(shape, tile, gemm_sms, over_slow_link),
-        num_stages=config.num_stages or stages_that_fit(tile, problem.dtype.itemsize, machine),
-        num_warps=config.num_warps or (8 if tile.m * tile.n > 128 * 192 else 4),
+        num_stages=config.num_stages
+        or stages_that_fit(tile, problem.dtype.itemsize, machine, problem.outputs[0].dtype.itemsize),
+        num_warps=config.num_warps or tile.warps or (8 if tile.m * tile.n > 128 * 192 else 4),
         gemm_sms=gemm_sms,
         comm_sms=comm_sms,
     )

@@ -23,7 +23,7 @@ from tilewire.runtime.device import cuda_driver, mapping, packed
 from tilewire.runtime.device.base import COLD_CAPTURE, Device, Hardware, Stream
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
-from tilewire.runtime.steps import Action, Launch, resolve
+from tilewire.runtime.steps import Action, Launch, holds_tensors, resolve
 
 # Ranks that share a process would otherwise each compile the same kernel, taking turns at the GIL.
 _loading = threading.Lock()
@@ -46,8 +46,9 @@ def _neutral(arg: Any) -> Any:
     if not isinstance(arg, tuple):
         return arg
     named_tuple: Any = type(arg)
+    fields = zip(arg, named_tuple.__annotations__.values(), strict=True)
     return named_tuple._make(
-        2**33 + 1 if kind is tl.int64 else 3 for kind in named_tuple.__annotations__.values()
+        2**33 + 1 if kind is tl.int64 else 3 if kind is tl.int32 else value for value, kind in fields
     )
 
 
@@ -68,6 +69,8 @@ def _specialisation(arg: Any) -> Any:
         return arg.dtype, arg.data_ptr() % 16 == 0
     if isinstance(arg, TensorDescriptor):
         return arg.base.dtype, *arg.block_shape
+    if holds_tensors(arg):
+        return tuple([len(field) if type(field) is tuple else _specialisation(field) for field in arg])
     return arg is None
 
 

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.language import layout
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
-from tilewire.runtime.steps import Action, Copy, Launch, Step, View, Wait, describe
+from tilewire.runtime.steps import Action, Copy, Launch, Step, View, Wait, describe, holds_tensors
 
 _SEQUENCE_PER_CALL: int = 1 << layout.SEQUENCE_BITS.value
 
@@ -245,7 +245,7 @@ class PlanBuilder:
         if type(arg) is TensorDescriptor:
             return describe(self._bound(arg.base), arg.shape, arg.strides, arg.block_shape)
         if not isinstance(arg, Tensor):
-            return arg
+            return arg._make(map(self._bound, arg)) if holds_tensors(arg) else arg
         buffer = self._buffers.get(_storage(arg))
         if buffer is None:
             assert arg.device == self._device.torch_device, "a placeholder was copied behind the plan's back"
