@@ -39,6 +39,7 @@ _OPTIONS_BY_FAMILY = {
         "datatype",
         "algorithm",
     },
+    "layer": {"m", "n", "k", "heads", "kv_heads", "head_dim", "datatype"},
     "merge": {"m", "heads", "head_dim", *_OPERATION},
     "independent": {
         *("m", "n", "k", "m_comm", "n_comm", "datatype", "distribution", "schedule"),
@@ -69,6 +70,7 @@ WORKLOADS = {
     "all-gather-gemm": Entry("fused", "AllGatherGemm", "rows are gathered; each rank has N/W columns"),
     "gemm-all-scatter": Entry("fused", "GemmAllScatter", "N is split; every rank gets all columns"),
     "all-reduce-rms-norm": Entry("norm", "AllReduceRmsNorm", "all-reduce, residual add and RMSNorm"),
+    "transformer-layer": Entry("layer", "TransformerLayer", "a sharded Llama layer, forward and backward"),
     "attention": Entry("attention", "Attention", "attention over a sequence that is split between ranks"),
     "merge-attention": Entry("merge", "MergeAttention", "the ranks' partial attention is merged"),
     "all-reduce": Entry("collectives", "AllReduce", "every rank gets the sum"),

@@ -40,9 +40,11 @@ class Options:
 
     workload: str
 
-    m: int = _option(_PROBLEM, whole(), "rows of the whole product; tokens for the norm, moe and attention")
+    m: int = _option(
+        _PROBLEM, whole(), "rows of the whole product; tokens for the norm, moe, attention and a layer"
+    )
     n: int = _option(_PROBLEM, whole(), "its columns; the hidden size for those")
-    k: int = _option(_PROBLEM, whole(), "its inner dimension; an expert's width for moe")
+    k: int = _option(_PROBLEM, whole(), "its inner dimension; the width of an expert or of a layer's MLP")
     experts: int = _option(_PROBLEM, whole(), "experts on all ranks together (default: 64)")
     top_k: int = _option(_PROBLEM, whole(), "experts for each token (default: 8)")
     max_tokens: int = _option(
