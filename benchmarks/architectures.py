@@ -21,6 +21,7 @@ import tilewire as tw
 from tilewire.runtime.bootstrap.spawn import Ranks
 from tilewire.runtime.settings import make_settings
 
+WAYS = ["own", "sequence", "usual", "context"]
 TOLERANCE = 1e-3
 MOST_PARAMETERS = 10_000_000
 TOKENS = torch.tensor([[5, 9, 33, 60, 7, 21, 48], [3, 14, 15, 26, 35, 8, 41]])  # an odd length
@@ -125,12 +126,15 @@ def error(got, wanted):
     return float((got - wanted).norm().detach() / wanted.norm().detach().clamp_min(1e-3))
 
 
-def compare(world, model, plan=None, **options):
+def compare(world, model, plan=None, by_context=False, **options):
     transformers.logging.set_verbosity_error()
     whole = copy.deepcopy(model.to(world.device))
     wanted = step(whole)
     try:
-        tw.nn.parallelize(model, world, plan, **options)
+        if by_context:
+            tw.nn.context_parallel(model, world, **options)
+        else:
+            tw.nn.parallelize(model, world, plan, **options)
     except (ValueError, TypeError) as refusal:
         return Result("refused", str(refusal))
     try:
@@ -140,7 +144,9 @@ def compare(world, model, plan=None, **options):
             raise
         return Result("refused", str(refusal))
     gradients = own_gradients(whole, model)
-    errors = {"logits": error(got.logits, wanted.logits), "loss": error(got.loss, wanted.loss)}
+    errors = {"loss": error(got.loss, wanted.loss)}
+    if not by_context:  # which gives no logits beside a loss
+        errors["logits"] = error(got.logits, wanted.logits)
     errors |= {name: error(local(gradient(p)), gradients[name]) for name, p in model.named_parameters()}
     if wrong := {name: round(size, 3) for name, size in errors.items() if not size <= TOLERANCE}:
         return Result("wrong", str(wrong))
@@ -149,8 +155,13 @@ def compare(world, model, plan=None, **options):
     return Result("right", sharded=sharded / sum(sizes.values()))
 
 
-def compare_with_plan(world, model, way):
+def compare_with_plan(world, kind, way):
+    """The model is built here: a pickled one records no router logits, and so has no balancing loss."""
     warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    model = tiny_model(kind)
+    if way == "context":
+        return compare(world, model, by_context=True)
     plan = None
     if way == "usual":
         linears = {
@@ -170,7 +181,7 @@ def sweep(kinds, ways, size):
     settings, ranks = make_settings(mode="cpu", heap_size=16 << 20, workspace_size=1 << 20, timeout=60), None
     for kind in kinds:
         try:
-            step(copy.deepcopy(model := tiny_model(kind)))
+            step(tiny_model(kind))
         except Exception as reason:
             print(f"{kind} does not run at a tiny size: {str(reason).strip()[:100]!r}", file=sys.stderr)
             continue
@@ -178,7 +189,7 @@ def sweep(kinds, ways, size):
         for way in ways:
             ranks = ranks if ranks and ranks.alive else Ranks(size, settings)
             try:
-                each = ranks.run(compare_with_plan, model, way)
+                each = ranks.run(compare_with_plan, kind, way)
                 results[way] = next((result for result in each if result.verdict == "wrong"), each[0])
             except Exception as crash:
                 results[way] = Result("crashed", f"{type(crash).__name__}: {crash}")
@@ -194,9 +205,10 @@ def main():
     parser.add_argument(
         "--ways",
         nargs="+",
-        choices=["own", "sequence", "usual"],
-        default=["own", "sequence", "usual"],
-        help="the model's own plan, that with sequence parallelism, and the plan that is usual for a Llama",
+        choices=WAYS,
+        default=WAYS,
+        help="the model's own plan, that with sequence parallelism, the plan that is usual for a Llama, and "
+        "context_parallel",
     )
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -192,3 +194,30 @@ def misuse_layers(world):
 
 def test_misused_layers_name_the_mistake(run):
     run(misuse_layers)
+
+
+PATCHES = """
+import torch, tilewire as tw
+from torch._higher_order_ops import wrap
+from torch.optim.optimizer import _global_optimizer_pre_hooks as steps
+
+def of_torch():
+    modules = torch.nn.modules.module._global_module_registration_hooks
+    return torch.nn.utils.get_total_norm, vars(wrap).get("_always_prefer_recompute"), len(steps), len(modules)
+
+def main(world):
+    before, layer = of_torch(), tw.nn.RowParallelLinear
+    assert of_torch() == before
+    layer(4, 4, world)
+    assert all(old != new for old, new in zip(before, of_torch()))
+
+if __name__ == "__main__":
+    tw.spawn(main, 1, mode="cpu")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_torch_is_patched_only_once_a_layer_is_sharded(tmp_path):
+    (script := tmp_path / "patches.py").write_text(PATCHES)
+    subprocess.run([sys.executable, script], check=True)

@@ -19,13 +19,13 @@ UNLIKE = {
     "llama": 0.99,
     "gemma2": 0.98,  # a scaled embedding that is tied to the head
     "qwen3": 0.99,  # a norm for each head
-    "deepseek_v3": 0.6,  # a rotary key that all heads share
+    "deepseek_v3": 0.85,  # a rotary key that all heads share
     "phi3": 0.99,  # packed layers, gathered
     "olmo2": 0.98,  # a norm across all heads
     "gpt_neox": 0.97,  # queries, keys and values that alternate
     "codegen": 0.98,  # a plan that does not fit its attention
     "granite_swa": 0.98,  # a parameter for each head
-    "mixtral": 0.2,  # experts, and a balancing loss
+    "mixtral": 0.98,  # experts, and a balancing loss
     "qwen3_next": 0.5,  # linear attention
     "lfm2": 0.3,  # convolutions
 }

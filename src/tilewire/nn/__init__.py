@@ -1,8 +1,8 @@
 """Tensor-parallel layers, and sharding a model that was written for one device."""
 
+from tilewire.nn._context_parallel import context_parallel
 from tilewire.nn._fuse import fuse
 from tilewire.nn._parallelize import parallelize
-from tilewire.nn.interop import checkpoint, optimizers, wrappers  # noqa: F401 (they hook into torch)
 from tilewire.nn.interop.clipping import clip_grad_norm_
 from tilewire.nn.interop.safetensors import load_safetensors
 from tilewire.nn.interop.state import full_state_dict
@@ -15,6 +15,7 @@ __all__ = [
     "Packed",
     "RowParallelLinear",
     "clip_grad_norm_",
+    "context_parallel",
     "cross_entropy",
     "full_state_dict",
     "fuse",

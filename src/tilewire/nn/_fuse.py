@@ -11,11 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tilewire import ops
+from tilewire.nn.interop import checkpoint
 from tilewire.nn.layers.layer import require_model
-from tilewire.nn.layers.mesh import local
+from tilewire.nn.layers.mesh import local, world_of
 from tilewire.nn.layers.operators import column_linear
 from tilewire.ops.core import autocast, own_slice
-from tilewire.runtime import World, init, require_world
+from tilewire.runtime import World, require_world
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -55,20 +56,16 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
         require_world(world)
         if any((s.mesh.get_local_rank(), s.mesh.size()) != (world.rank, world.size) for s in styles.values()):
             raise ValueError(f"{world} does not have the ranks of the model's mesh; leave it out")
+    checkpoint.install()
     for layer, style in styles.items():
         if layer.weight.shape[not style.is_colwise] % style.mesh.size():
             continue
         if style.hooks:
             del layer._forward_pre_hooks[style.hooks[0]], layer._forward_hooks[style.hooks[1]]
         vars(layer)["forward"] = functools.partial(
-            _forward, layer, style, world or _world_of(style.mesh.get_group())
+            _forward, layer, style, world or world_of(style.mesh.get_group())
         )
     return model
-
-
-@functools.cache
-def _world_of(group: Any) -> World:
-    return init(group=group, mode="gpu" if torch.cuda.is_available() else "cpu", heap_size=1 << 20)
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import TypeVar
 from torch import nn
 
 from tilewire.nn.check.checker import Checker
-from tilewire.nn.interop import dtensors, transformers
+from tilewire.nn.context.attention import is_split
+from tilewire.nn.interop import checkpoint, clipping, dtensors, optimizers, transformers, wrappers
 from tilewire.nn.layers import mesh as meshes
-from tilewire.nn.layers.layer import ParallelLayer, parallel_layers, require_model
+from tilewire.nn.layers.layer import ParallelLayer, before_first_layer, parallel_layers, require_model
 from tilewire.nn.layers.linear import ParallelLinear
 from tilewire.nn.layers.replicas import require_same_weights, share_generators
 from tilewire.nn.plan import adapters
@@ -21,6 +22,9 @@ from tilewire.ops import Config
 from tilewire.runtime import World, require_world
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+# A program that shards nothing finds torch as it was.
+before_first_layer += [checkpoint.install, clipping.install, optimizers.install, wrappers.install]
 
 
 def parallelize(
@@ -56,6 +60,8 @@ def parallelize(
     require_world(world)
     if any(layer.world is not world for layer in parallel_layers(model)):
         raise ValueError("the model has layers that are sharded over another world; use that one")
+    if is_split(model):
+        raise ValueError("parallelize cannot shard a model that context_parallel has split; use one of them")
     own_plan = transformers.own_plan(model)
     if plan is None and not own_plan:
         raise ValueError(

@@ -7,21 +7,29 @@ from torch import Tensor
 
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.embedding import ParallelEmbedding
+from tilewire.nn.layers.experts import ParallelExperts
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.ops.core import autocast
 
 
 def probe(layer: ParallelLayer, x: Tensor, seed: int) -> Tensor:
     """In place of the whole layer's output. Its scale grows along the features, so shards are unlike."""
+    if isinstance(layer, ParallelExperts):
+        return _numbers(x.shape, x.dtype, x.device, seed)
     with torch.no_grad():
         like = meshes.local(layer._parameters["weight"]).new_empty(0)  # type: ignore[arg-type]
     if isinstance(layer, ParallelEmbedding):
         shape, dtype = (*x.shape, layer.embedding_dim), like.dtype
     else:
         shape, dtype = (*x.shape[:-1], layer.out_features), autocast(like).dtype
-    generator = torch.Generator(x.device).manual_seed(seed)
-    numbers = torch.randn(shape, generator=generator, dtype=dtype, device=x.device)
-    return numbers.mul_(torch.linspace(0.5, 1.5, shape[-1], dtype=dtype, device=x.device))
+    return _numbers(shape, dtype, x.device, seed)
+
+
+def _numbers(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
+    numbers = torch.randn(
+        shape, generator=torch.Generator(device).manual_seed(seed), dtype=dtype, device=device
+    )
+    return numbers.mul_(torch.linspace(0.5, 1.5, shape[-1], dtype=dtype, device=device))
 
 
 def sketch(x: Tensor) -> Tensor:

@@ -103,8 +103,15 @@ class _Pass:
                     stack.enter_context(attention.as_if_whole(module))
             yield
 
-    def _stand_in(self, layer: ParallelLayer, x: Tensor) -> Tensor:
-        value = self.trace.value_of(x)
+    def _stand_in(self, layer: ParallelLayer, x: Tensor, *routing: Tensor) -> Tensor:
+        value, *others = map(self.trace.value_of, (x, *routing))
+        if self.whole and any(other.is_shard for other in others):
+            raise Fault(
+                self.trace.call,
+                lambda name: (
+                    f"{name(layer)} would be routed differently on each rank; leave its router whole"
+                ),
+            )
         is_own = isinstance(layer, RowParallelLinear) and x.shape[-1] != layer.in_features
         self.trace.expects_shards |= is_own and not self.whole
         with self.trace.paused():
@@ -124,7 +131,9 @@ class _Pass:
             output = probe(layer, x, seed=len(self.sketches))
             if self.whole and is_shard and isinstance(layer, ColumnParallelLinear):
                 output = select(output, -1, layer._ranges).contiguous()
-        self.trace.record(output, [value], layer=layer, is_shard=is_shard, learns=True, is_unknown=False)
+        self.trace.record(
+            output, [value, *others], layer=layer, is_shard=is_shard, learns=True, is_unknown=False
+        )
         return output
 
     def _compare_input(self, whole: "_Pass", layer: ParallelLayer) -> None:

@@ -11,5 +11,6 @@ def _save_collectives(context: Any, operator: Any, *args: Any, **kwargs: Any) ->
     return CheckpointPolicy.MUST_SAVE if is_ours else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-# The policy of a checkpoint that is given none. torch has no setting for it.
-vars(wrap)["_always_prefer_recompute"] = _save_collectives
+def install() -> None:
+    """As the policy of a checkpoint that is given none. torch has no setting for it."""
+    vars(wrap)["_always_prefer_recompute"] = _save_collectives

@@ -82,5 +82,6 @@ def _total_norm_over_ranks(
     return total
 
 
-# A plain shard cannot tell torch's `clip_grad_norm_` what it is, and each rank would scale by its own norm.
-clip_grad._get_total_norm = nn.utils.get_total_norm = _total_norm_over_ranks
+def install() -> None:
+    """A plain shard cannot tell torch's `clip_grad_norm_` what it is, so each rank would use its own norm."""
+    clip_grad._get_total_norm = nn.utils.get_total_norm = _total_norm_over_ranks

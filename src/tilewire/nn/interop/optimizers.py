@@ -41,7 +41,10 @@ def _find_owners(optimizer: Optimizer) -> list[tuple[int, int] | None]:
         for _, shard, _ in layer._shards()
         if not meshes.is_on_world(shard)
     }
-    if is_left_behind and any(layer._mesh and id(layer.weight) in owners for layer in layers):
+    were_made_plain = (
+        id(shard) in owners for layer in layers if layer._mesh for _, shard, _ in layer._shards()
+    )
+    if is_left_behind and any(were_made_plain):
         raise TilewireError(
             "none of this optimizer's parameters has a gradient; DistributedDataParallel replaces those of "
             "a sharded model, so make the optimizer after it"
@@ -51,4 +54,5 @@ def _find_owners(optimizer: Optimizer) -> list[tuple[int, int] | None]:
     ]
 
 
-register_optimizer_step_pre_hook(_before_step)
+def install() -> None:
+    register_optimizer_step_pre_hook(_before_step)

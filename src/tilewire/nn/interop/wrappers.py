@@ -37,4 +37,5 @@ def _prepare_for_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
         dtensors.make_plain(model)  # DDP's buckets take no DTensors
 
 
-register_module_module_registration_hook(_on_new_child)
+def install() -> None:
+    register_module_module_registration_hook(_on_new_child)

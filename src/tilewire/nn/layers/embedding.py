@@ -24,12 +24,7 @@ class ParallelEmbedding(nn.Embedding, ParallelLayer):
                 "an embedding with max_norm, scale_grad_by_freq or sparse cannot be sharded; leave it out of "
                 "the plan"
             )
-        self._adopt(embedding, world)
-        # A subclass may have more, such as a scale.
-        vars(self).update({name: value for name, value in vars(embedding).items() if name not in vars(self)})
-        vars(self).pop("forward", None)
-        for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-            vars(self)[name] = vars(embedding)[name].copy()
+        self._adopt_as_it_is(embedding, world)  # a subclass may have more, such as a scale
         self._own("weight", embedding.weight, Layout(dim, (embedding.weight.shape[dim],)))
 
     def _new_whole(self) -> nn.Module:

@@ -1,7 +1,7 @@
 """What all layers with a sharded weight have in common: their parameters, and saving and loading them."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -16,12 +16,13 @@ from tilewire.runtime import World, require_world
 
 _FORMAT = 1  # of the note in a state dict's metadata
 
+before_first_layer: list[Callable[[], None]] = []  # each is called once, and then removed
+
 _layers = WeakSet["ParallelLayer"]()
 _layers_lock = threading.Lock()
 
 
 class ParallelLayer(nn.Module):
-    weight: Tensor
     world: World
     _layouts: dict[str, Layout]  # of the parameters that differ between ranks
     _packed_parts: tuple[int, ...] = ()  # of plain shards, where DTensors are cut as one part
@@ -36,8 +37,18 @@ class ParallelLayer(nn.Module):
             self._is_hf_initialized = whole._is_hf_initialized
         self._remember()
 
+    def _adopt_as_it_is(self, whole: nn.Module, world: World) -> None:
+        """With all its attributes, for a layer that is still of its class."""
+        self._adopt(whole, world)
+        vars(self).update({name: value for name, value in vars(whole).items() if name not in vars(self)})
+        vars(self).pop("forward", None)
+        for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+            vars(self)[name] = vars(whole)[name].copy()
+
     def _remember(self) -> None:
         with _layers_lock:
+            while before_first_layer:
+                before_first_layer.pop()()
             _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -54,7 +65,7 @@ class ParallelLayer(nn.Module):
     def _shard(self, *arguments: Any, **options: Any) -> None:
         raise NotImplementedError
 
-    def _compute(self, x: Tensor) -> Tensor:
+    def _compute(self, *arguments: Any, **options: Any) -> Tensor:
         """The part of `forward` that reads the parameters."""
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """A world as a `DeviceMesh`, and tensors on it as DTensors."""
 
+import functools
 from typing import Any, cast
 
 import torch
@@ -12,9 +13,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from tilewire.nn.layers.layout import Layout
-from tilewire.runtime import World
+from tilewire.runtime import World, init
 
 NAME = "tp"
+_WORKSPACE_SIZE = 256 << 20
 
 
 def has_process_group(world: World) -> bool:
@@ -33,6 +35,13 @@ def find_mesh(world: World) -> DeviceMesh | None:
         return None
     ranks = global_ranks(world)
     return _mesh_of(ranks, world.device.type) if len(set(ranks)) == world.size else None
+
+
+@functools.cache
+def world_of(group: Any) -> World:
+    """For a model that torch has sharded. It lasts as long as the process, and its heap holds no tensor."""
+    mode: Any = "gpu" if torch.cuda.is_available() else "cpu"
+    return init(group=group, mode=mode, heap_size=1 << 20, workspace_size=_WORKSPACE_SIZE)
 
 
 def default_mesh(world: World) -> DeviceMesh | None:
@@ -101,7 +110,9 @@ class _Local(torch.autograd.Function):
             return None
         if grad.requires_grad or not ctx.is_contiguous:
             return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
-        return DTensor(grad.contiguous(), spec, requires_grad=False)
+        return DTensor.__new__(
+            DTensor, grad.contiguous(), spec, requires_grad=False
+        )  # __init__ only takes time
 
 
 # Without the Python around it, which serves only functorch.

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from tilewire.errors import TilewireError
+from tilewire.nn.layers.experts import ParallelExperts
 from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear
 
 
@@ -20,6 +22,11 @@ def shard_new(model: nn.Module) -> None:
     for module in list(filter(is_adapted, model.modules())):
         adapted: Any = module
         base = adapted.base_layer
+        if isinstance(base, ParallelExperts):
+            raise TilewireError(
+                "LoRA on sharded experts would adapt, and save, only this rank's; apply it before "
+                "tw.nn.parallelize, which then leaves those experts whole"
+            )
         if isinstance(base, ColumnParallelLinear) and not base.gather_output:
             for name, up in _plain(adapted.lora_B):
                 layer = ColumnParallelLinear._of(up, base.world, config=base.config, stays_whole=True)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tilewire.nn.layers.embedding import FEATURES, VOCABULARY, shard_embedding
+from tilewire.nn.layers.experts import obstacle_to_sharding, shard_experts
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear, features, is_conv1d
 from tilewire.nn.layers.parameters import views_of
@@ -15,6 +16,7 @@ from tilewire.nn.plan.styles import (
     COLWISE,
     COLWISE_GATHER,
     EMBEDDING_COLWISE,
+    EXPERTS,
     PER_HEAD,
     ROWWISE,
     ROWWISE_SPLIT,
@@ -40,8 +42,11 @@ class Sharding:
         self.model, self.styles, self.options = model, dict(styles), options
         self.key_heads: dict[str, int | None] = {}  # by attention module; see `count_own_heads`
         self.shared_heads: dict[str, int] = {}  # by layer
+        for name, style in styles.items() if options.is_own_plan else ():
+            if style == EXPERTS and obstacle_to_sharding(model.get_submodule(name), options.world):
+                del self.styles[name]
         siblings: dict[str, dict[str, str]] = defaultdict(dict)
-        for name in styles:
+        for name in self.styles:
             parent, _, child = name.removesuffix(".base_layer").rpartition(".")
             siblings[parent][child] = name
         for parent, names in siblings.items():
@@ -115,6 +120,8 @@ class Sharding:
     def _shard(self, name: str, style: Style) -> ParallelLayer:
         whole, world, config = self.model.get_submodule(name), self.options.world, self.options.config
         try:
+            if style == EXPERTS:
+                return shard_experts(whole, world, config)
             if isinstance(whole, nn.Embedding):
                 return shard_embedding(whole, world, FEATURES if style == EMBEDDING_COLWISE else VOCABULARY)
             if style in (ROWWISE, ROWWISE_SPLIT):
@@ -151,6 +158,8 @@ class Sharding:
         """The dimension along which the plan cuts it, and into which parts."""
         owner, _, name = parameter.rpartition(".")
         style, layer = self.styles.get(owner), self.model.get_submodule(owner)
+        if style == EXPERTS:
+            return 0, ""
         by_inputs = style in (ROWWISE, ROWWISE_SPLIT, EMBEDDING_COLWISE)
         if style is None or (name != "weight" and (by_inputs or name != "bias")):
             return None

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from tilewire.nn.layers.experts import are_experts
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.linear import is_conv1d
 from tilewire.nn.plan.adapters import is_adapted
@@ -15,10 +16,11 @@ COLWISE, COLWISE_GATHER = "colwise", "colwise_gather"
 ROWWISE, ROWWISE_SPLIT = "rowwise", "rowwise_split_input"
 VOCABULARY, EMBEDDING_COLWISE = "embedding_rowwise", "embedding_colwise"
 SEQUENCE_REGION, WHOLE = "sequence", "replicate"
+EXPERTS = "experts"
 PER_HEAD = "per head"  # "colwise" for a parameter of its own, such as attention sinks
 NAMED_STYLES = (
     *(COLWISE, COLWISE_GATHER, ROWWISE, ROWWISE_SPLIT),
-    *(VOCABULARY, EMBEDDING_COLWISE, SEQUENCE_REGION, WHOLE),
+    *(VOCABULARY, EMBEDDING_COLWISE, EXPERTS, SEQUENCE_REGION, WHOLE),
 )
 
 
@@ -55,8 +57,9 @@ _TRANSFORMERS_STYLES: dict[str, Style] = {
     # These say where gradients are summed, which the check of the first step finds out.
     **dict.fromkeys(["replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"], WHOLE),
     "sequence_parallel": WHOLE,
-    # These are for experts, which stay whole.
-    **dict.fromkeys(["moe_tp_experts", "grouped_gemm", "packed_rowwise", "ep_router", "all_reduce"], WHOLE),
+    **dict.fromkeys(["moe_tp_experts", "ep_dispatch_experts"], EXPERTS),
+    # These are for the parts of a mixture, which the style of its experts covers.
+    **dict.fromkeys(["grouped_gemm", "packed_rowwise", "ep_router", "all_reduce"], WHOLE),
 }
 
 
@@ -86,6 +89,10 @@ def resolve(model: nn.Module, plan: Mapping[str, Style], is_own: bool) -> dict[s
             own = _style_for(model, name, modules.get(name), style, is_own)
             if own != WHOLE and repr(styles.setdefault(name, own)) != repr(own):
                 raise ValueError(f"the plan gives {name} two styles, {styles[name]!r} and {own!r}")
+    if is_own:  # it may name them in its `ep_plan` alone
+        styles |= {
+            name: EXPERTS for name, m in modules.items() if _style_for(model, name, m, EXPERTS, True) != WHOLE
+        }
     return styles
 
 
@@ -122,6 +129,10 @@ def _style_for(model: nn.Module, name: str, module: nn.Module | None, style: Sty
         problem = "is a parameter; name the layer that holds it"
     elif isinstance(module, ParallelLayer):
         problem = "is already sharded"
+    elif style == EXPERTS:
+        if are_experts(module) and not is_adapted(parent):
+            return EXPERTS
+        problem = "must be experts of transformers, with no adapters or scales, to have the style 'experts'"
     elif isinstance(module, nn.Embedding) and style in (VOCABULARY, ROWWISE, EMBEDDING_COLWISE):
         return EMBEDDING_COLWISE if style == EMBEDDING_COLWISE else VOCABULARY
     elif not _is_linear(module) or style in (VOCABULARY, EMBEDDING_COLWISE):

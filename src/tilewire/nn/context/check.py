@@ -1,0 +1,145 @@
+"""Finding out whether attention is the only place where a model's tokens meet.
+
+The model runs on a few tokens, with a stand-in for attention in which each token sees only itself. A NaN in
+one token must then reach no other, whatever the weights are. And as a token is given its position, its result
+must not depend on where in the batch it lies. Nothing here communicates.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tilewire.nn.check.isolation import replaced
+from tilewire.nn.check.probes import is_close
+from tilewire.nn.context import attention
+from tilewire.nn.layers.trees import tensors_in
+
+TOKENS = 26  # even, and the size of nothing else in a model
+_MARKED = 11  # the token that is NaN
+_HARMLESS = ("position_ids", "cache_position", *attention.SINKS)  # tensors that attention may be given
+
+
+class Unsuitable(Exception):
+    """`module` does something that would be wrong on some of the tokens."""
+
+    def __init__(self, module: nn.Module, reason: str) -> None:
+        self.module, self.reason = module, reason
+
+
+def some_tokens(decoder: Any, device: torch.device) -> Tensor:
+    vocabulary: int = decoder.get_input_embeddings().num_embeddings
+    return (torch.arange(TOKENS, device=device)[None] * 7 + 3) % vocabulary
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            stack.enter_context(replaced(vars(module), "training", False))
+        yield
+
+
+def require_tokenwise(decoder: nn.Module, forward: Callable[..., Any], device: torch.device) -> None:
+    ids, positions = some_tokens(decoder, device), torch.arange(TOKENS, device=device)[None]
+
+    def run(ids: Tensor, positions: Tensor, has_masks: bool) -> Tensor:
+        with replaced(vars(attention.thread), "stand_in", _StandIn(has_masks, device)):
+            arguments = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
+            result: Tensor = forward(input_ids=ids, use_cache=False, **arguments)[0]
+        return result
+
+    def in_two(x: Tensor) -> Tensor:
+        """Odd and even tokens, as two sequences."""
+        return torch.unflatten(x[0], 0, (-1, 2)).transpose(0, 1).contiguous()
+
+    with _following_a_nan(decoder) as spreaders:
+        if _has_spread(run(ids, positions, has_masks=False)):
+            raise Unsuitable(
+                spreaders[0] if spreaders else decoder, "mixes tokens outside the model's attention function"
+            )
+    with _Operators(decoder) as varied:
+        together = run(ids, positions, has_masks=True)
+    with _Operators(decoder) as alike:
+        run(torch.ones_like(ids), torch.ones_like(positions), has_masks=True)
+    if varied.reads != alike.reads:  # each read becomes an all-reduce in the backward pass
+        raise Unsuitable(
+            decoder,
+            "reads other weights for other tokens, as a loop over experts does; give it "
+            "experts_implementation='grouped_mm' if it takes that",
+        )
+    if not is_close(run(in_two(ids), in_two(positions), has_masks=True), in_two(together)):
+        raise Unsuitable(decoder, "gives a token a result that depends on its neighbours, or on its index")
+
+
+class _StandIn:
+    def __init__(self, has_masks: bool, device: torch.device) -> None:
+        self._has_masks, self._device, self._masks = has_masks, device, list[Tensor | None]()
+
+    def mask(self, batch: int, tokens: int) -> Tensor | None:
+        ones = torch.ones(batch, 1, tokens, tokens, dtype=torch.bool, device=self._device)
+        self._masks.append(ones if self._has_masks else None)
+        return self._masks[-1]
+
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Tensor:
+        if not any(mask is ours for ours in self._masks):
+            raise Unsuitable(module, "makes an attention mask of its own")
+        for name, value in options.items():
+            if isinstance(value, Tensor) and value.ndim and name not in _HARMLESS:
+                raise Unsuitable(module, f"gives attention the tensor {name}")
+        if k.shape[2] != q.shape[2]:
+            raise Unsuitable(module, "attends to other keys than one for each token")
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        return (v * (q * k).mean(-1, keepdim=True).tanh().add(1)).to(v.dtype).transpose(1, 2).contiguous()
+
+
+def _has_spread(x: Tensor) -> bool:
+    return x.shape[:2] == (1, TOKENS) and int(x.isnan().reshape(TOKENS, -1).any(1).sum()) > 1
+
+
+@contextmanager
+def _following_a_nan(decoder: Any) -> Iterator[list[nn.Module]]:
+    """The list gets the modules that give a tensor in which it has spread, from the first."""
+    spreaders: list[nn.Module] = []
+
+    def mark(embedding: nn.Module, args: Any, y: Tensor) -> Tensor:
+        return y.index_fill(1, torch.tensor([_MARKED], device=y.device), torch.nan)
+
+    def watch(maker: nn.Module, module: nn.Module, *tensors: Any) -> None:
+        if any(map(_has_spread, tensors_in(tensors[-1]).values())):
+            spreaders.append(maker)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(decoder.get_input_embeddings().register_forward_hook(mark))
+        for module in decoder.modules():
+            hooks.enter_context(module.register_forward_hook(partial(watch, module)))
+            for child in module.children():
+                hooks.enter_context(child.register_forward_pre_hook(partial(watch, module)))
+        yield spreaders
+
+
+class _Operators(TorchDispatchMode):
+    """Notes which weights are read, and refuses arithmetic on tokens' indices: it may matter only far on."""
+
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        self._decoder, self._indices = decoder, WeakIdKeyDictionary()
+        self.reads: list[torch.Size] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        operands = tensors_in(args).values()
+        self.reads += [x.shape for x in operands if isinstance(x, nn.Parameter)]
+        is_elementwise = torch.Tag.pointwise in func.tags or func.is_view or name == "_to_copy"
+        follows = is_elementwise and any(x in self._indices for x in operands)
+        if isinstance(result, Tensor) and (follows or (name == "arange" and len(result) == TOKENS)):
+            if result.is_floating_point():
+                raise Unsuitable(self._decoder, "counts the tokens itself, and not by position_ids")
+            if result.dtype != torch.bool:
+                self._indices[result] = True
+        return result
