@@ -149,7 +149,9 @@ def measured(world, options, **about):
 def overlap(world):
     results = []
     for case, (workload, m, n, k) in scale_model_cases(world.size).items():
-        by_kernels = "two_shot" if workload == "gemm-all-reduce" else "overlapped"
+        by_kernels = {"gemm-all-reduce": "two_shot", "gemm-reduce-scatter": "push"}.get(
+            workload, "overlapped"
+        )
         options = Options(
             workload, m=m, n=n, k=k, algorithm=f"auto,{by_kernels},pipelined", repeat=7, warmup=1
         )

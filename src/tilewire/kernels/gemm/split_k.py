@@ -1,8 +1,8 @@
 """Adding up a tile whose K is split among several programs.
 
-Each leaves its part in memory, waits for the others, and adds all the parts of one band of rows, in order. So
-they share the work, and the result does not depend on timing. They are neighbours in the grid and start
-together, so the wait is short, and needs no more SMs at once than there are splits.
+Each leaves in memory what the others need of its part, and adds theirs to one band of its own rows. So
+they share the work, and the order of a sum does not depend on timing. They are neighbours in the grid and
+start together, so their wait for each other is short, and needs no more SMs at once than there are splits.
 """
 
 import triton
@@ -24,9 +24,23 @@ def band_rows(block_m: int, splits: int) -> int:
 
 
 @triton.jit
-def _rows_of_part(part, top, ROWS: tl.constexpr, COLUMNS: tl.constexpr, height):
-    rows = top + tl.arange(0, ROWS)[:, None]
-    return part + rows * COLUMNS + tl.arange(0, COLUMNS)[None, :], rows < height
+def _bands(total, BAND: tl.constexpr):
+    bands = (total,)
+    for _ in tl.static_range(4):
+        if bands[0].shape[0] > BAND:
+            halves = ()
+            for i in tl.static_range(len(bands)):
+                pairs = tl.reshape(bands[i], (2, bands[i].shape[0] // 2, total.shape[1]))
+                upper, lower = tl.split(tl.permute(pairs, (1, 2, 0)))
+                halves += (upper, lower)
+            bands = halves
+    return bands
+
+
+@triton.jit
+def _band_at(part, top, like, height):
+    rows = top + tl.arange(0, like.shape[0])[:, None]
+    return part + rows * like.shape[1] + tl.arange(0, like.shape[1])[None, :], rows < height
 
 
 @triton.jit
@@ -47,14 +61,20 @@ def sum_splits(call, schedule, partials, totals, unit, SPEC):
     FIRST_BLOCK: tl.constexpr = SPEC.block_m * totals[0].shape[1]
     split, parts = unit.index % SPLITS, partials + tl.cast(unit.tile, tl.int64) * (SPLITS * SIZE)
     top, height = split * BAND, tl.minimum(schedule.m - unit.row, SPEC.block_m)
+    kept = ()
     for i in tl.static_range(len(totals)):
-        own, mask = _rows_of_part(parts + split * SIZE + i * FIRST_BLOCK, 0, *totals[i].shape, height)
-        tl.store(own, totals[i], mask)
+        bands = _bands(totals[i], BAND)
+        own = bands[0]
+        for band in tl.static_range(len(bands)):
+            at, mask = _band_at(parts + split * SIZE + i * FIRST_BLOCK, band * BAND, own, height)
+            tl.store(at, bands[band], mask & (band != split))
+            own = tl.where(band == split, bands[band], own)
+        kept += (own,)
     ok, sums = _meet(call, unit.tile, split, top < height, SPLITS), ()
     for i in tl.static_range(len(totals)):
-        band, mask = _rows_of_part(parts + i * FIRST_BLOCK, top, BAND, totals[i].shape[1], height)
-        total = tl.load(band, mask, 0, cache_modifier=".cg")
-        for other in tl.static_range(1, SPLITS):
-            total += tl.load(band + other * SIZE, mask, 0, cache_modifier=".cg")
+        at, mask = _band_at(parts + i * FIRST_BLOCK, top, kept[i], height)
+        total = kept[i]
+        for distance in tl.static_range(1, SPLITS):
+            total += tl.load(at + (split + distance) % SPLITS * SIZE, mask, 0, cache_modifier=".cg")
         sums += (total,)
     return sums, Unit(unit.index, unit.tile, unit.segment, unit.row + top, unit.column), top < height, ok

@@ -133,7 +133,8 @@ def _traffic(**how: Any) -> Traffic:
     )
 
 
-ONE_SHOT, PIPELINED = _traffic(barriers=2), _traffic(barriers=4, copies=lambda ranks: ranks)
+ONE_SHOT = _traffic(barriers=2, pcie_efficiency=0.8)
+PIPELINED = _traffic(barriers=4, copies=lambda ranks: ranks)
 
 OP = register(
     Op(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewire.kernels.gemm.schedule import TileSchedule
+from tilewire.kernels.push import tilewire_reduce_scatter_push
 from tilewire.kernels.reduce_scatter import tilewire_reduce_scatter
 from tilewire.ops.collectives import reduction
 from tilewire.ops.config import Config
@@ -33,8 +34,8 @@ def reduce_scatter(
 ) -> Any:
     """Reduce `x` over all ranks; rank r gets the r-th of W equal slices along `dim`.
 
-    `op` is "sum", "avg", "min" or "max". The algorithms "one_shot" and "pipelined" add in fp32 in rank order.
-    With `async_op` it returns a `Work`.
+    `op` is "sum", "avg", "min" or "max". The algorithms "one_shot", "push" and "pipelined" add in fp32 in
+    rank order. With `async_op` it returns a `Work`.
     """
     return dispatch(OP, world, (x,), (dim, op), None if out is None else (out,), algorithm, config, async_op)
 
@@ -73,6 +74,25 @@ def kernel_launch(
 
 def _one_shot(plan: Plan, x: Tensor, out: Tensor, dim: int, op: str) -> None:
     plan.call(kernel_launch(plan, plan.dense(x), out, math.prod(out.shape[dim:]), op))
+
+
+def push_launch(plan: Plan, x: Tensor, out: Tensor, producer: TileSchedule | None = None) -> Launch:
+    """`x` is [rows, ranks, inner_size] and `out` is [rows, inner_size]; both are dense."""
+    inner_size, programs = out.shape[1], plan.config.comm_sms
+    vector, after_gemm = chunks.vector(x, inner_size), producer is not None
+    programs, message = chunks.partition(
+        plan, out, inner_size, programs, vector, after_gemm=after_gemm or plan.link == "host"
+    )
+    nearby = plan.empty((plan.size - 1, out.numel()), x.dtype) if plan.link == "host" else None
+    constants = {"RANKS": plan.size, **chunks.constants(plan, vector, beside_gemm=after_gemm)}
+    args = (x, out, plan.workspace(x.dtype), nearby, message, producer)
+    return Launch(tilewire_reduce_scatter_push, programs, args, constants, dependent=after_gemm)
+
+
+def _push(plan: Plan, x: Tensor, out: Tensor, dim: int, op: str) -> None:
+    if x.numel() > capacity(plan, x):
+        return _one_shot(plan, x, out, dim, op)
+    return plan.call(push_launch(plan, plan.dense(x), out.view(-1, math.prod(out.shape[dim:]))))
 
 
 def _pipelined(plan: Plan, x: Tensor, out: Tensor, dim: int, op: str) -> None:
@@ -138,6 +158,7 @@ def _traffic(**how: Any) -> Traffic:
 
 
 ONE_SHOT = _traffic(barriers=2, pcie_efficiency=0.7)  # it does not keep both directions busy
+PUSH = _traffic(barriers=2, pcie_efficiency=0.8, shard_by_shard=True)
 PIPELINED = _traffic(barriers=4, copies=lambda ranks: max(1, ranks - 1))
 
 OP = register(
@@ -150,6 +171,7 @@ OP = register(
         save=lambda result, x, dim, op: reduction.save_if_chosen(op, x, result),
         algorithms={
             "one_shot": Algorithm(_one_shot, ONE_SHOT, cost_model.collective),
+            "push": Algorithm(_push, PUSH, cost_model.collective, reduction.needs_sum),
             "pipelined": Algorithm(_pipelined, PIPELINED, cost_model.collective, reduction.needs_sum),
         },
         multinode=lambda levels, x, out, dim, op: [

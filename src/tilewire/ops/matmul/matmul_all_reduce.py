@@ -116,7 +116,9 @@ def _low_latency(plan: Plan, a: Operand, b: Operand, bias: Tensor | None, out: T
         plan.packet_buffers(),
         gemm.schedule,
     )
-    constants = gemm.constants | all_reduce.low_latency_constants(plan, plan.config.num_warps)
+    constants: dict[str, Any] = gemm.constants | all_reduce.low_latency_constants(plan, plan.config.num_warps)
+    if plan.config.num_warps == 8 and plan.hardware.arch != "cpu":  # it has many packets, and few programs
+        constants["BLOCK"] *= 2
     return plan.call(Launch(tilewire_fused_gemm_low_latency, gemm.schedule.programs, args, constants))
 
 

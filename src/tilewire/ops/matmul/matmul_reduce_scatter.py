@@ -1,6 +1,5 @@
 """GEMM + reduce-scatter: the row-parallel layer under sequence parallelism."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewire.kernels.gemm.schedule import TileSchedule
-from tilewire.kernels.push import tilewire_reduce_scatter_push
 from tilewire.ops.collectives import reduce_scatter
 from tilewire.ops.config import Config
 from tilewire.ops.core import AUTO, Plan, Shaped, dispatch, operators, register, shared
@@ -21,12 +18,11 @@ from tilewire.ops.matmul.local import multiply_then
 from tilewire.ops.matmul.operands import Operand, map_rows, reshape_rows
 from tilewire.ops.matmul.scaled import add_scaled_form, scaled_call
 from tilewire.ops.op import Algorithm, GemmShape, Op, Placement, Problem, Spec
-from tilewire.ops.transport import chunks
 from tilewire.ops.transport.copy_engine import Pipeline, capacity
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_batch_and_rank
 from tilewire.ops.transport.ranges import ranges
 from tilewire.ops.tuning.cost_model import overlapping
-from tilewire.runtime import Launch, World
+from tilewire.runtime import World
 
 _NAME = "matmul_reduce_scatter"
 
@@ -138,21 +134,9 @@ def _pipelined(plan: Plan, gemm: Gemm, product: Tensor, rows: Tensor, out: Tenso
     line.finish(out)
 
 
-def push_launch(plan: Plan, x: Tensor, out: Tensor, producer: TileSchedule | None) -> Launch:
-    """`x` is [rows, ranks, inner_size] and `out` is [rows, inner_size]; both are dense."""
-    vector, after_gemm = chunks.vector(x, out.shape[1]), producer is not None
-    programs, message = chunks.partition(
-        plan, out, out.shape[1], plan.config.comm_sms, vector, after_gemm=after_gemm and plan.link != "host"
-    )
-    nearby = plan.empty((plan.size - 1, out.numel()), x.dtype) if plan.link == "host" else None
-    constants = {"RANKS": plan.size, **chunks.constants(plan, vector, beside_gemm=after_gemm)}
-    args = (x, out, plan.workspace(x.dtype), nearby, message, producer)
-    return Launch(tilewire_reduce_scatter_push, programs, args, constants, dependent=after_gemm)
-
-
 def _push(plan: Plan, gemm: Gemm, product: Tensor, rows: Tensor, out: Tensor) -> None:
     sums = rows if is_dense(rows) else plan.empty(rows.shape, rows.dtype)
-    plan.call(gemm.producer(product), push_launch(plan, product, sums, gemm.schedule))
+    plan.call(gemm.producer(product), reduce_scatter.push_launch(plan, product, sums, gemm.schedule))
     if sums is not rows:
         plan.copy(rows, sums)
 
@@ -170,7 +154,6 @@ def multinode(
 
 
 _fused = partial(Algorithm, cost=overlapping, placement=Placement.SHARED_SMS)
-_PUSH = dataclasses.replace(reduce_scatter.ONE_SHOT, pcie_efficiency=0.9, shard_by_shard=True)
 
 OP = register(
     Op(
@@ -183,7 +166,7 @@ OP = register(
         algorithms={
             **common.in_turn(_in_turn, reduce_scatter.ONE_SHOT),
             "overlapped": _fused(_overlapped, reduce_scatter.ONE_SHOT),
-            "push": _fused(partial(_shard_by_shard, _push), _PUSH),
+            "push": _fused(partial(_shard_by_shard, _push), reduce_scatter.PUSH),
             "pipelined": _fused(partial(_shard_by_shard, _pipelined), reduce_scatter.PIPELINED),
         },
         degenerate=_in_turn,

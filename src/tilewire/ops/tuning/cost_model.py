@@ -8,14 +8,16 @@ from tilewire.ops.op import Algorithm, Machine, Problem, Traffic, cdiv, to_every
 from tilewire.ops.transport.chunks import CHUNK_BYTES
 from tilewire.ops.transport.copy_engine import copy_pause, count_chunks
 from tilewire.ops.tuning.heuristics import gemm_shape, has_slow_link, resolve_config
-from tilewire.ops.tuning.tiles import gemm_seconds, least_seconds, tile_of
+from tilewire.ops.tuning.tiles import gemm_seconds, is_promoted, least_seconds, tile_of
 
 LAUNCH = 2e-6
 _VENDOR_ON_WHOLE_CARD, _VENDOR_IN_PARTITION = 0.98, 1.15  # its time over ours; it plans for a whole card
+_VENDOR_WHEN_PROMOTED = 0.77  # its warps take turns at the tensor cores, where Triton's keep in step
 _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been tuned for
 _RATE_BESIDE_GEMM = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
-_STALL_BY_PCIE = 0.3  # the part of a kernel's transfer over PCIe for which it stalls a GEMM on its SMs
+_COPIES_BEHIND_GEMM = 1.15  # how much longer copies over PCIe take, when they wait for tiles and for sums
+_STALL_BY_PCIE = 0.25  # the part of a kernel's transfer over PCIe for which it stalls a GEMM on its SMs
 _PCIE_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags
 _COPY_ROW_BYTES = 256  # starting a row costs a copy engine as much as these
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
@@ -121,7 +123,7 @@ def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, mach
             1 if hardware.arch == "sm_90" and problem.dtype.itemsize <= 2 else _UNTUNED_SLOWDOWN
         )
     if machine.mode == "split" and machine.size > 1:
-        return seconds * _VENDOR_IN_PARTITION
+        return seconds * _VENDOR_IN_PARTITION * (_VENDOR_WHEN_PROMOTED if is_promoted(problem) else 1)
     # It has a tile for every shape, so it leaves no SM idle for long.
     return min(seconds * _VENDOR_ON_WHOLE_CARD, 2 * LAUNCH + least_seconds(problem, shape, sms, machine))
 
@@ -166,14 +168,17 @@ def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, ma
     gemm = gemm_time(problem, algorithm, config, machine)
     transfer = transfer_time(problem, traffic, config.comm_sms, machine)
     exposed = _exposed(problem, traffic, config, machine)
-    left_over = 0 if gemm_waits else exposed  # a GEMM that waits starts on its own shard
+    # A GEMM that waits starts on its own shard, and one that pushes ends on it.
+    left_over = 0 if gemm_waits or traffic.shard_by_shard else exposed
     lost = memory_time(problem, traffic, machine) * (1 if gemm_waits else _INTERFERENCE)
     if gemm_waits and not traffic.copies:  # its shards are fetched in turn
         transfer /= machine.speeds.one_peer
     if has_slow_link(machine) and not traffic.copies:
         lost += _STALL_BY_PCIE * transfer
-        if gemm_waits and machine.link == "host":  # a whole shard is staged before any peer reads it
+        if gemm_waits and machine.link == "host":  # staging and reading take turns
             transfer += problem.input_bytes / (machine.speeds.link * machine.speeds.link_one_way)
+    elif has_slow_link(machine) and not gemm_waits:
+        transfer *= _COPIES_BEHIND_GEMM
     elif not traffic.copies and problem.message_bytes:
         # Programs that the GEMM has held back regain their speed when it ends.
         reads = machine.size if traffic.link is to_everyone else 1

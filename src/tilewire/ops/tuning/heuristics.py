@@ -8,7 +8,7 @@ from tilewire.language import layout
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Placement, Problem, cdiv
 from tilewire.ops.transport.chunks import SHORTEST_CHUNK_BYTES
-from tilewire.ops.tuning.tiles import Tile, choose_tile
+from tilewire.ops.tuning.tiles import Tile, choose_tile, holds_large_tiles
 
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 
@@ -130,15 +130,19 @@ def resolve_config(problem: Problem, algorithm: Algorithm, config: Config, machi
     shape, sms = gemm_shape(problem, algorithm, machine), min(gemm_sms, machine.hardware.sms)
     tile, splits = choose_tile(problem, algorithm, shape, config, sms, machine)
     over_slow_link = has_slow_link(machine) and not runs_alone(algorithm, machine)
+    stages = stages_that_fit(tile, problem.dtype.itemsize, machine, problem.outputs[0].dtype.itemsize)
+    warps = tile.warps or (8 if tile.m * tile.n > 128 * 192 else 4)
+    if algorithm.placement is Placement.ONE_WAVE and holds_large_tiles(machine):
+        # It ends with its slowest program, and short queues keep them level. More warps add packets faster.
+        stages, warps = min(stages, 3), 8 if shape.m > 8 else warps
     return KernelConfig(
         block_m=tile.m,
         block_n=tile.n,
         block_k=tile.k,
         split_k=splits,
         group_m=config.group_m or _group(shape, tile, gemm_sms, over_slow_link),
-        num_stages=config.num_stages
-        or stages_that_fit(tile, problem.dtype.itemsize, machine, problem.outputs[0].dtype.itemsize),
-        num_warps=config.num_warps or tile.warps or (8 if tile.m * tile.n > 128 * 192 else 4),
+        num_stages=config.num_stages or stages,
+        num_warps=config.num_warps or warps,
         gemm_sms=gemm_sms,
         comm_sms=comm_sms,
     )

@@ -15,9 +15,9 @@ MAX_SPLIT_TILES: int = layout.MAX_SPLIT_TILES.value
 _SM_FLOPS = {"sm_80": 2.2e12, "sm_90": 6.7e12, "sm_100": 1.1e13, "gfx942": 3.2e12, "gfx950": 7e12}
 _OTHER_SM_FLOPS = 1e12
 _FP32_SLOWDOWN = {"tf32": 2, "ieee": 16}
-_SM_BYTES = 3.6e10  # a second, that an epilogue stores or loads
-_UNIT_SECONDS = 3e-7  # between two tiles
-_SPLIT_SECONDS = 2e-6  # for the round trips of the partial sums and their counter
+_SM_BYTES = 5e10  # a second, that an epilogue stores or loads
+_UNIT_SECONDS = 4e-7  # between two tiles
+_MEETING_SECONDS, _SECONDS_PER_SPLIT = 1.5e-6, 2e-7  # for the round trips of partial sums and their counter
 _BESIDE_A_COLLECTIVE = (
     Placement.SHARED_SMS,
     Placement.SEPARATE_SMS,
@@ -38,26 +38,24 @@ class Tile(NamedTuple):
 # Measured on H100 and H200. A small tile is slow as it does little between two waits for its loads.
 _MENU = (
     Tile(128, 256, 64, 1, 0.55),
-    Tile(256, 128, 64, 0.92, 0.7),
-    Tile(128, 192, 64, 0.89),
-    Tile(128, 160, 64, 0.84),
-    Tile(128, 128, 64, 0.87, 0.68),
-    Tile(64, 256, 64, 0.92, 0.71),
-    Tile(64, 192, 64, 0.81),
-    Tile(64, 128, 128, 0.83, 0.9),
-    Tile(64, 64, 128, 0.61, 0.9),
-    Tile(32, 64, 256, 0.42),
-    Tile(16, 128, 128, 0.28),
-    Tile(16, 64, 256, 0.29),
+    Tile(128, 192, 64, 0.92),
+    Tile(128, 160, 64, 0.87),
+    Tile(128, 128, 64, 0.88, 0.68),
+    Tile(64, 256, 64, 0.94, 0.72),
+    Tile(64, 192, 64, 0.79),
+    Tile(64, 128, 128, 0.84, 0.9),
+    Tile(64, 64, 128, 0.63, 0.9),
+    Tile(32, 64, 256, 0.4),
+    Tile(16, 128, 128, 0.25),
+    Tile(16, 64, 256, 0.24),
 )
+# Here the tensor cores wait while each product is added to the sum.
 _PROMOTED_MENU = (
-    Tile(128, 256, 128, 0.8, 1),
-    Tile(128, 128, 128, 0.7, 0.7, warps=8),
-    Tile(64, 128, 128, 0.5, 0.9),
-    Tile(64, 64, 128, 0.3, 0.9),
-    Tile(32, 64, 128, 0.2),
-    Tile(16, 128, 128, 0.17),
-    Tile(16, 64, 128, 0.1),
+    Tile(128, 256, 128, 0.64, 1),
+    Tile(128, 128, 128, 0.52, 0.7, warps=8),
+    Tile(64, 128, 128, 0.38, 0.9),
+    Tile(64, 64, 256, 0.25, 0.9),
+    Tile(16, 64, 256, 0.09),
 )
 # For other GPUs, whose operands pass through registers.
 _PLAIN_MENU = (Tile(128, 256, 64, 1, 0.55), Tile(128, 128, 64, 0.9, warps=8), Tile(64, 128, 64, 0.7))
@@ -120,11 +118,12 @@ def gemm_seconds(
     itemsize, stored = problem.outputs[0].dtype.itemsize, min(tile.m, m) * tile.n
     flops = _flops(problem, machine) * tile.speed
     multiplying = 2 * tile.m * tile.n * cdiv(cdiv(k, tile.k), splits) * tile.k / flops
-    unit = _UNIT_SECONDS + multiplying + stored * (itemsize if splits == 1 else 4) / _SM_BYTES
+    unit = _UNIT_SECONDS + multiplying + stored * itemsize / splits / _SM_BYTES
     waves, last_wave = divmod(segments * cdiv(m, tile.m) * cdiv(n, tile.n) * splits, sms)
     is_halved = has_half_tiles(tile.m, tile.n, splits) and 2 * last_wave <= sms
     busy = unit * (waves + (last_wave > 0) * (tile.half if is_halved else 1))
-    adding = _SPLIT_SECONDS + stored * 4 / _SM_BYTES if splits > 1 else 0
+    exchanged = 2 * stored * 4 * (1 - 1 / splits)
+    adding = _MEETING_SECONDS + splits * _SECONDS_PER_SPLIT + exchanged / _SM_BYTES if splits > 1 else 0
     return _with_memory(busy, problem, shape, machine) + adding
 
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import torch
 
-import tilewire.runtime.bootstrap.worker  # noqa: F401
+from tilewire.runtime.bootstrap.worker import HARDWARE_QUEUES
 
 _SERVER = os.getpid()
 
@@ -16,6 +16,7 @@ def _start_rank() -> None:
     if os.getppid() == _SERVER:  # a rank's own children keep the meaning of a fork
         torch.default_generator.seed()
         np.random.seed()
+        os.environ.setdefault(*HARDWARE_QUEUES)  # the script may start CUDA as it is imported
         gc.freeze()  # so that the rank's collector never visits, and thereby copies, what it inherited
 
 

@@ -26,6 +26,9 @@ from tilewire.runtime.device.cuda_driver import Partition, split_card
 from tilewire.runtime.settings import Settings
 from tilewire.runtime.world import World
 
+# Streams that share a hardware queue wait for each other, which partitions must never do.
+HARDWARE_QUEUES = ("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 
 @dataclass
 class Assignment:
@@ -137,8 +140,7 @@ def _end_with_parent() -> None:
 
 
 def _serve_partitions(assignment: Assignment) -> None:
-    # Streams that share a hardware queue wait for each other, which ranks must never do.
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    os.environ.update([HARDWARE_QUEUES])
     try:
         sms = assignment.settings.sms_per_rank
         partitions = split_card(assignment.size, sms) if assignment.size > 1 or sms else [None]
