@@ -8,6 +8,7 @@ overlap and decoding, together with any results of targets.py that are loaded.
 """
 
 import argparse
+import dataclasses
 import itertools
 import json
 import statistics
@@ -64,6 +65,17 @@ def gemm(world):
             ]
             world._device.compiles_ahead = True
     return results
+
+
+def gemm_without_tma(world):
+    """The loads and tiles that an A100 gets, run on this card."""
+    launcher = world._launcher
+    launcher.hardware = dataclasses.replace(launcher.hardware, arch="sm_80", shared_memory=166912)
+    world._device.compiles_ahead = False
+    return [
+        time_gemm(world, normal(world, 8192, k), normal(world, n, k, scale=k**-0.5).T, tag="without TMA")
+        for n, k in [(7168, 8192), (8192, 3584), (4096, 3584)]
+    ]
 
 
 def host(world):
@@ -178,7 +190,7 @@ def worlds(part):
     small = {"heap_size": 1 << 24, "timeout": 30}
     split = {"mode": "split", "heap_size": 1 << 27, "timeout": 30}
     return {
-        "gemm": [(gemm, 1, small)],
+        "gemm": [(gemm, 1, small), (gemm_without_tma, 1, small)],
         "host": [(host, 2, small), (generate, 1, small)],
         "overlap": [
             (overlap, ranks, split | {"link": "host", "sms_per_rank": 16 // ranks}) for ranks in (2, 4, 8)

@@ -48,6 +48,8 @@ def gemm_rows(tagged):
     yield at_least(
         f"backward GEMMs: geometric mean (worst {min(backward):.2f})", geometric_mean(backward), 0.93
     )
+    if plain := [r["vendor_ms"] / r["our_ms"] for r in tagged("without TMA")]:
+        yield at_least("large GEMMs without TMA: worst", min(plain), 0.7)
 
 
 def host_rows(tagged):

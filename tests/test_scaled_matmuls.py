@@ -9,6 +9,8 @@ import tilewire as tw
 from tests.compiling import absent_world
 from tests.support import GEMM_OPERATIONS, assert_equal, assert_same_bits, exact, poisoned
 from tests.test_matmuls import EVERY_ALGORITHM, SMALL_TILES, by_columns, plain, sliced
+from tilewire.bench.driver import measure
+from tilewire.bench.options import Options
 from tilewire.ops import fp8
 from tilewire.ops.matmul.local import local_matmul
 from tilewire.ops.op import OPS
@@ -227,6 +229,23 @@ def compiled(world):
 @pytest.mark.slow
 def test_it_compiles_whole(ranks):
     ranks(2).run(compiled)
+
+
+@pytest.mark.parametrize(
+    ("workload", "scaling"),
+    [
+        ("gemm-all-reduce", "block"),
+        ("gemm-reduce-scatter", "row"),
+        ("gemm-all-scatter", "tensor"),
+        ("all-gather-gemm", "tensor"),
+        ("all-gather-gemm", "block"),
+    ],
+)
+@pytest.mark.slow
+def test_the_benchmarks_check_fp8_and_its_baselines(ranks, workload, scaling):
+    options = Options(workload, m=32, n=256, k=1024, datatype="fp8", scaling=scaling, repeat=1, warmup=0)
+    for result in ranks(2).run(measure, options):
+        assert result["success"] and result["speedup"] > 0, result["warnings"]
 
 
 def blank(*shape, dtype=torch.float32):

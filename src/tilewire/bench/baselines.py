@@ -12,7 +12,8 @@ from tilewire.bench import cublas, nccl
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, usable_algorithms
 from tilewire.ops.config import KernelConfig
 from tilewire.ops.matmul import local
-from tilewire.ops.matmul.common import vendor_can_run
+from tilewire.ops.matmul.common import by_vendor, vendor_can_run
+from tilewire.ops.matmul.scaled import with_scales
 from tilewire.ops.tuning.heuristics import resolve_config
 from tilewire.runtime import Contender, Stopwatch, World
 
@@ -27,6 +28,14 @@ class OwnKernels(NamedTuple):
     transfer: Contender
 
 
+class Scales(NamedTuple):
+    """The arguments of a GEMM in fp8."""
+
+    a_scale: torch.Tensor
+    b_scale: torch.Tensor
+    fast_accum: bool
+
+
 @dataclass(frozen=True)
 class Exchange:
     """A collective on its own, from `sent` into `received`."""
@@ -35,6 +44,7 @@ class Exchange:
     sent: torch.Tensor
     received: torch.Tensor
     dim: int = 0
+    scales: "Exchange | None" = None  # those of fp8 rows, which go first
 
     def fastest(self, world: World, pick_fastest: PickFastest, **rivals: Contender) -> tuple[str, Contender]:
         collective, where = getattr(ops, self.operation), {"dim": self.dim} if self.dim else {}
@@ -46,7 +56,10 @@ class Exchange:
             name: contender(name) for name in usable_algorithms(world, self.operation, self.sent)
         } | rivals
         winner = pick_fastest(forms)
-        return winner, forms[winner]
+        if self.scales is None:
+            return winner, forms[winner]
+        _, first = self.scales.fastest(world, pick_fastest)
+        return winner, lambda watch: (first(watch), forms[winner](watch))
 
 
 @dataclass
@@ -57,6 +70,7 @@ class Unfused:
     b: torch.Tensor
     product: torch.Tensor
     exchange: Exchange
+    scales: Scales | None = None
     comm_algorithm: str | None = None
 
     def contenders(
@@ -68,7 +82,8 @@ class Unfused:
             rivals = {"tiles": own.transfer} if own else {}
             self.comm_algorithm, comm = self.exchange.fastest(world, pick_fastest, **rivals)
         # Only now is a gathered `a` filled, and zeros multiply faster.
-        gemms = {"vendor": self._vendor(world, pick_fastest)} if vendor_can_run(world._launcher) else {}
+        vendor = self._vendor(world, pick_fastest) if vendor_can_run(world._launcher) else None
+        gemms = {"vendor": vendor} if vendor else {}
         gemms["our"] = self._ours(world, pick_fastest, own)
         contenders = {f"{whose}_gemm": gemm for whose, gemm in gemms.items()}
         if comm is None:
@@ -77,7 +92,7 @@ class Unfused:
         contenders |= {f"{whose}_unfused": self._in_a_row(gemm, comm) for whose, gemm in gemms.items()}
         if own:  # what is fastest alone need not be so after the other half
             contenders["own_unfused"] = self._in_a_row(*own)
-        if nccl.serves(world):
+        if nccl.serves(world) and not self.scales:
             nccl.join(world)
             with_nccl = self.with_nccl(world.size)
             contenders["nccl_unfused"] = lambda _: with_nccl()
@@ -88,16 +103,24 @@ class Unfused:
         return lambda watch: (first(watch), second(watch))
 
     def _ours(self, world: World, pick_fastest: PickFastest, own: OwnKernels | None) -> Contender:
+        scales = self.scales._asdict() if self.scales else {}
+
         def by_default(_: Stopwatch) -> None:
-            local.local_matmul(self.a, self.b, world, out=self.product)
+            local.local_matmul(self.a, self.b, world, out=self.product, **scales)
 
         if own is None:
             return by_default
         forms = {"default tiles": by_default, "the workload's tiles": own.gemm}
         return forms[pick_fastest(forms)]
 
-    def _vendor(self, world: World, pick_fastest: PickFastest) -> Contender:
+    def _vendor(self, world: World, pick_fastest: PickFastest) -> Contender | None:
         """In a partition, torch's choice of kernel competes with cuBLAS's best few for that many SMs."""
+        if self.scales:
+            a, (b,) = with_scales(
+                "matmul", self.a, [self.b], self.scales.a_scale, [self.scales.b_scale], self.scales.fast_accum
+            )
+            call = by_vendor(world._launcher.hardware.arch, a, b, None, self.product)
+            return None if call is None else lambda _: call[0](*call[1:])
 
         def by_torch(_: Stopwatch) -> None:
             torch.mm(self.a, self.b, out=self.product)

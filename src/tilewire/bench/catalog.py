@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _TILES = {"BLK_M", "BLK_N", "BLK_K", "gsize_m", "num_stages", "num_warps", "gemm_sms", "comm_sms"}
 _OPERATION = {"datatype", "algorithm", "input_memory", "output_memory", "graph", "comm_sms"}
 _OPTIONS_BY_FAMILY = {
-    "fused": {"m", "n", "k", *_OPERATION, *_TILES},
+    "fused": {"m", "n", "k", "scaling", "fast_accum", *_OPERATION, *_TILES},
     "collectives": {"size", *_OPERATION},
     "norm": {"m", "n", "size", *_OPERATION},
     "experts": {

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "int32": torch.int32}
+DTYPES["fp8"] = torch.bfloat16  # that of the results
 
 # For results of unit variance, as a share of 1 + |wanted|: two units in the last place of a 16-bit type, and
 # for fp32 what the order of a long sum can change.

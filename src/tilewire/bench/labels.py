@@ -6,13 +6,25 @@ from tilewire.bench.results import Result
 from tilewire.bench.values import format_bytes
 from tilewire.text import printable
 
-_PROBLEM = ("m", "n", "k", "m_comm", "n_comm", "size", "datatype", "algorithm", "schedule", "graph")
+_PROBLEM = (
+    "m",
+    "n",
+    "k",
+    "m_comm",
+    "n_comm",
+    "size",
+    "datatype",
+    "scaling",
+    "algorithm",
+    "schedule",
+    "graph",
+)
 _PLACE = ("num_ranks", "mode", "link", "input_memory", "output_memory")
 _TUNING = ("BLK_M", "BLK_N", "BLK_K", "gsize_m", "num_stages", "num_warps", "gemm_sms", "comm_sms")
 
 
 def describe(result: Result, key: str) -> str:
-    value = result[key]
+    value = result.get(key)
     if key == "algorithm" and result.get("requested_algorithm", value) != value:
         return f"{value} ({result['requested_algorithm']})"
     return "-" if value is None else format_bytes(value) if key == "size" else printable(str(value))
@@ -40,7 +52,11 @@ def heading(results: Sequence[Result]) -> str:
     first = results[0]
 
     def shared(*keys: str) -> str:
-        same = [key for key in keys if first[key] is not None and all(r[key] == first[key] for r in results)]
+        same = [
+            key
+            for key in keys
+            if first.get(key) is not None and all(r.get(key) == first[key] for r in results)
+        ]
         return " ".join(f"{key}={describe(first, key)}" for key in same)
 
     devices = ", ".join(dict.fromkeys(result["device"] for result in results))

@@ -40,7 +40,7 @@ def one_of(*choices: object) -> Parse:
 
 def datatype(text: str) -> object:
     name = text.lower().removeprefix("torch.")
-    return one_of("fp16", "bf16", "fp32")(_LONG_TYPE_NAMES.get(name, name))
+    return one_of("fp16", "bf16", "fp32", "fp8")(_LONG_TYPE_NAMES.get(name, name))
 
 
 def truth(text: str) -> bool:

@@ -41,10 +41,13 @@ class Workload(ABC):
 
     message: torch.Tensor  # the largest tensor that passes between ranks
     spans_nodes: ClassVar[bool] = False  # a kernel reaches only the ranks of its own machine
+    takes_fp8: ClassVar[bool] = False
     checked_baselines: ClassVar[tuple[str, ...]] = ()  # those that must pass the subjects' checks
 
     def __init__(self, options: Options, world: World) -> None:
         self.options = options = options.with_defaults(**self.defaults(options))
+        if options.datatype == "fp8" and not self.takes_fp8:
+            raise ValueError(f"{options.workload} has no --datatype fp8, which is for the fused GEMMs")
         self.world, self.dtype = world, DTYPES[options.datatype]
         self.allocate()
 
@@ -81,10 +84,10 @@ class Workload(ABC):
     def baselines(self, pick_fastest: PickFastest) -> Contenders:
         return {}
 
-    def tensor(self, *shape: int, memory: str = "ordinary") -> torch.Tensor:
+    def tensor(self, *shape: int, memory: str = "ordinary", dtype: torch.dtype | None = None) -> torch.Tensor:
         if memory == "symmetric":
-            return self.world.empty(shape, dtype=self.dtype)
-        return torch.empty(shape, dtype=self.dtype, device=self.world.device)
+            return self.world.empty(shape, dtype=dtype or self.dtype)
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.world.device)
 
     def intermediate(self, *shape: int) -> torch.Tensor:
         """Between a baseline's two steps, where it is fastest: on the heap, unless that is across PCIe."""

@@ -73,7 +73,7 @@ def sum_splits(call, schedule, partials, totals, unit, SPEC):
     ok, sums = _meet(call, unit.tile, split, top < height, SPLITS), ()
     for i in tl.static_range(len(totals)):
         at, mask = _band_at(parts + i * FIRST_BLOCK, top, kept[i], height)
-        total = kept[i]
+        total = kept[i]  # type: ignore[var-annotated]
         for distance in tl.static_range(1, SPLITS):
             total += tl.load(at + (split + distance) % SPLITS * SIZE, mask, 0, cache_modifier=".cg")
         sums += (total,)

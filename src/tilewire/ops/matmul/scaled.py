@@ -93,7 +93,20 @@ def _spread(scale: Tensor, *shape: int) -> Tensor:
     return (scale.view(()) if scale.numel() == 1 else scale).expand(shape)
 
 
-def _with_scales(
+def with_scales(
+    name: str, a: Tensor, b: list[Tensor], a_scale: Tensor, b_scale: list[Tensor], fast_accum: bool
+) -> tuple[Scaled, list[Scaled]]:
+    weights = []
+    for weight, scale in zip(b, b_scale, strict=True):
+        by_block = are_by_block(name, a.shape, weight.shape, a_scale, scale)
+        weights.append(
+            Scaled(weight, scale if by_block else _spread(scale, 1, weight.shape[1]), by_block, fast_accum)
+        )
+    by_block = any(weight.by_block for weight in weights)
+    return Scaled(a, _spread(a_scale, *a.shape[:-1], _groups(a, by_block)), by_block, fast_accum), weights
+
+
+def _on_scaled_operands(
     name: str,
     steps: Callable[..., Any],
     where: Any,
@@ -108,14 +121,7 @@ def _with_scales(
     **options: Any,
 ) -> Any:
     """The plain form's `steps`. `where` is what they take first: a plan, or a cluster's levels."""
-    weights = []
-    for weight, scale in zip(_as_list(b), _as_list(b_scale), strict=True):
-        by_block = are_by_block(name, a.shape, weight.shape, a_scale, scale)
-        weights.append(
-            Scaled(weight, scale if by_block else _spread(scale, 1, weight.shape[1]), by_block, fast_accum)
-        )
-    by_block = any(weight.by_block for weight in weights)
-    rows = Scaled(a, _spread(a_scale, *a.shape[:-1], _groups(a, by_block)), by_block, fast_accum)
+    rows, weights = with_scales(name, a, _as_list(b), a_scale, _as_list(b_scale), fast_accum)
     return steps(where, rows, _like(b, weights), bias, *outputs, **options)
 
 
@@ -137,7 +143,7 @@ def add_scaled_form(plain: Op) -> None:
     assert plain.degenerate
     scales, wrapped = (
         f"Tensor a_scale, Tensor{'[]' * plain.takes_lists} b_scale",
-        partial(partial, _with_scales, plain.name),
+        partial(partial, _on_scaled_operands, plain.name),
     )
     schema = plain.schema.replace(" bias", f" bias, {scales}")
     op = Op(
