@@ -1,7 +1,7 @@
 """What a workload declares, for the driver to check and time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -103,6 +103,19 @@ class Workload(ABC):
             )
         return int(length // ranks)
 
+    def asked_algorithms(
+        self, known: Sequence[str], usable: Callable[[], Sequence[str]] | None = None
+    ) -> list[str]:
+        """The names in `--algorithm`, where "all" stands for the `usable` ones, or else the `known`."""
+        names, allowed = self.options.algorithm.split(","), ("auto", *known, "all")
+        if unknown := [name for name in names if name not in allowed]:
+            raise ValueError(
+                f"{self.options.workload} has no algorithm {unknown[0]!r}; use {', '.join(allowed)}"
+            )
+        return [
+            each for name in names for each in ([name] if name != "all" else usable() if usable else known)
+        ]
+
     def config(self) -> Config:
         return Config(**{field: getattr(self.options, option) for option, field in CONFIG_FIELDS.items()})
 
@@ -116,9 +129,7 @@ class Operation(Workload):
 
     def __init__(self, options: Options, world: World) -> None:
         super().__init__(options, world)
-        known = ["auto", *OPS[self.operation].algorithms, "all"]
-        if unknown := [name for name in self.options.algorithm.split(",") if name not in known]:
-            raise ValueError(f"{options.workload} has no algorithm {unknown[0]!r}; use {', '.join(known)}")
+        self.asked_algorithms([*OPS[self.operation].algorithms])
 
     def defaults(self, options: Options) -> Figures:
         return {
@@ -141,8 +152,8 @@ class Operation(Workload):
         def subject(algorithm: str) -> Contender:
             return lambda _: self.call(algorithm=algorithm, config=config)
 
-        asked = (self.usable() if name == "all" else [name] for name in self.options.algorithm.split(","))
-        return {name: subject(name) for names in asked for name in names}
+        asked = self.asked_algorithms([*OPS[self.operation].algorithms], self.usable)
+        return {name: subject(name) for name in asked}
 
     def used(self, subject: str) -> Figures:
         choice = self.world._launcher.last_choice

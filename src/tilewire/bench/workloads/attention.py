@@ -48,11 +48,10 @@ class Attention(Workload):
         if heads % options.kv_heads:
             raise ValueError(f"--kv_heads {options.kv_heads} must divide --heads {heads}")
         layouts.require_whole_chunks(options.workload, tokens, options.layout)
-        every = sequence.usable_algorithms(heads, self.world.size)
-        asked = (every if name == "all" else [name] for name in options.algorithm.split(","))
-        self.chosen = {
-            name: sequence.choose_algorithm(name, heads, self.world.size) for names in asked for name in names
-        }
+        asked = self.asked_algorithms(
+            self.algorithms, lambda: sequence.usable_algorithms(heads, self.world.size)
+        )
+        self.chosen = {name: sequence.choose_algorithm(name, heads, self.world.size) for name in asked}
         self.q, self.k, self.v, self.grad = (
             self.tensor(1, count, tokens, options.head_dim)
             for count in (heads, options.kv_heads, options.kv_heads, heads)
