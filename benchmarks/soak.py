@@ -21,7 +21,7 @@ from tilewire.ops.matmul import all_gather_matmul, matmul_all_gather, matmul_all
 from tilewire.ops.op import OPS
 
 CASES = [(operation, algorithm) for operation, op in OPS.items() for algorithm in op.algorithms]
-CASES.append(("dispatch", "one_shot"))
+CASES += [("dispatch", "one_shot"), ("dispatch", "low_latency"), ("moe", "overlapped")]
 BATCHES = 3
 EAGER_EVERY = 200
 READINGS = 10  # of memory
@@ -60,14 +60,8 @@ class Soak:
                 options["out"] = self.shared[: wanted.numel()].view_as(wanted)
             return getattr(tw, operation)(a[rank], b[rank], world, config=TILES, **options), wanted
         xs = self.fresh(rows, columns)
-        if operation == "dispatch":  # with a new routing at each replay
-            ids = (self.fresh(rows, 4, 4)[rank].sum(-1).long() + rank) % (2 * world.size + 1) - 1
-            sent, route = tw.dispatch(
-                xs[rank], ids, world, experts=2 * world.size, max_tokens=rows, **options
-            )
-            return tw.combine(sent, ids.float(), route, world), xs[rank] * ids.clamp(min=0).sum(
-                1, keepdim=True
-            )
+        if operation in ("dispatch", "moe"):
+            return self.experts(operation, xs[rank], options)
         x = self.shared[: rows * columns].view(rows, columns).copy_(xs[rank]) if symmetric else xs[rank]
         if operation == "all_reduce_rms_norm":
             weight = xs[0][0].new_ones(columns)
@@ -86,6 +80,22 @@ class Soak:
             "broadcast": lambda: broadcast.reference(xs),
         }[operation]()
         return getattr(tw, operation)(x, world, **options), wanted
+
+    def experts(self, operation, x, options):
+        """With a new routing at each replay. Each expert of `moe` repeats the relu of 64 columns."""
+        world, (rows, columns) = self.world, x.shape
+        ids = (self.fresh(rows, 4, 4)[world.rank].sum(-1).long() + world.rank) % (2 * world.size + 1) - 1
+        weights, total = ids.float(), ids.clamp(min=0).sum(1, keepdim=True)
+        if operation == "dispatch":
+            sent, route = tw.dispatch(x, ids, world, experts=2 * world.size, max_tokens=rows, **options)
+            return tw.combine(sent, weights, route, world, **options), x * total
+        source = torch.arange(columns, device=x.device) % 64
+        first = torch.eye(64, columns, dtype=x.dtype, device=x.device)
+        experts = first.repeat(2, 2, 1), first[source, :64].repeat(2, 1, 1)
+        y = tw.moe(
+            x, ids, weights, *experts, world, activation="relu", max_tokens=rows, config=TILES, **options
+        )
+        return y, x[:, source].relu() * total
 
     def batch(self, seed):
         """Every algorithm once, in an order and at sizes that ranks share, with delays that they do not."""

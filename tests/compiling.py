@@ -60,7 +60,11 @@ def absent_world(arch, size=4, *, link="device", traced=False, warms_up=False):
     peers = torch.empty(1, dtype=torch.uint64 if traced else torch.int64, device="meta")
     world = object.__new__(tw.World)
     vars(world).update(
-        size=size, _launcher=Launcher(settings, control, device, regions, peers), loaded=device.loaded
+        rank=0,
+        size=size,
+        _name="absent",
+        _launcher=Launcher(settings, control, device, regions, peers),
+        loaded=device.loaded,
     )
     return world
 
@@ -89,13 +93,19 @@ def call_scaled(world, operation, algorithm, kind, tokens=4096):
     getattr(tw, operation)(a, weight.T, world, **scales, algorithm=algorithm)
 
 
-def call_moe(world, tokens=4096, algorithm="sequential"):
+def call_moe(world, tokens=4096, algorithm="sequential", scaled=False, **options):
     def blank(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     ids, weights = blank(tokens, 8, dtype=torch.int64), blank(tokens, 8, dtype=torch.float32)
     experts = blank(8, 4096, 7168), blank(8, 7168, 2048)
-    tw.moe(blank(tokens, 7168), ids, weights, *experts, world, max_tokens=tokens, algorithm=algorithm)
+    if scaled:
+        dtype = fp8_types(world._launcher.hardware.arch)[0]
+        experts, scales = zip(*(tw.quantize(w, group=(128, 128), dtype=dtype) for w in experts), strict=True)
+        options |= {"gate_up_scale": scales[0], "down_scale": scales[1]}
+    tw.moe(
+        blank(tokens, 7168), ids, weights, *experts, world, max_tokens=tokens, algorithm=algorithm, **options
+    )
 
 
 @contextmanager

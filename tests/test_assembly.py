@@ -48,7 +48,9 @@ def shipped(arch):
     world = absent_world(arch, size=4)
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
-    call_moe(world)
+    for tokens, algorithm in [(1, "sequential"), (16384, "sequential"), (4096, "overlapped")]:
+        call_moe(world, tokens, algorithm)
+    call_moe(world, replicated=True)
     with compiling_for(arch):  # attention launches it between torch's kernels
         halves, lse = blank(torch.bfloat16), blank(torch.float32)
         merge = tilewire_local_merge.warmup(
@@ -221,8 +223,8 @@ def test_descriptor_accesses_are_ordered_with_flags():
             assert re.search(r"ld\.acquire\.gpu.*fence\.proxy\.async\.global", found)
         else:
             roles["producer"] += 1
-            last_store = found.rindex("cp.async.bulk.tensor.3d.global")
-            assert re.search(r"cp\.async\.bulk\.wait_group .*st\.release\.gpu", found[last_store:])
+            _, after_last_store = kernel.asm["ttgir"].rsplit("tma_copy_local_to_global", 1)
+            assert re.search(r"cp\.async\.bulk\.wait_group .*st\.release\.gpu", after_last_store, re.S)
     assert all(roles.values())
     (pull,) = (kernel.asm["ttgir"] for kernel in named("pull"))
     assert re.search(r"ld\.acquire\.sys.*fence\.proxy\.async\.global.*tma_copy_global_to_local", pull, re.S)
@@ -280,8 +282,9 @@ def test_routing_compiles_for_blocks_of_any_size(size, top_k, own_experts):
     rows, route = tw.dispatch(
         blank(torch.bfloat16, 5, 24), ids, world, experts=size * own_experts, max_tokens=5
     )
-    tw.combine(rows, ids.float(), route, world)
-    assert len(compile_loaded(world)) == 3
+    for algorithm in ("one_shot", "low_latency"):
+        tw.combine(rows, ids.float(), route, world, algorithm=algorithm)
+    assert len(compile_loaded(world)) == 4
 
 
 def ptxas_report(kernel, arch, folder):

@@ -9,7 +9,8 @@ import torch
 import tilewire as tw
 from tests.support import assert_same_bits
 from tests.test_collectives import WORLDS
-from tilewire.ops.experts import exchange, route
+from tilewire.ops import fp8
+from tilewire.ops.experts import combine, dispatch, route
 from tilewire.ops.experts.grouped_gemm import ACTIVATIONS
 
 pytestmark = pytest.mark.kernels
@@ -37,33 +38,34 @@ def own(world, *everyones):
     return [tensors[world.rank].to(world.device) for tensors in everyones]
 
 
-def there_and_back(world, routing, align=1, max_tokens=None, **shape):
+def there_and_back(world, routing, align=1, max_tokens=None, algorithm="one_shot", **shape):
     x, ids, weights = batch(world, routing, **shape)
     experts, capacity = shape.get("own_experts", 3) * world.size, max(1, *map(len, x))
     routes = [route.reference(ids, rank, experts, capacity, align)[1:] for rank in range(world.size)]
     places, offsets, counts = routes[world.rank]
     own_x, own_ids, own_weights = own(world, x, ids, weights)
 
-    rows, routed = tw.dispatch(own_x, own_ids, world, experts=experts, align=align, max_tokens=max_tokens)
+    how = {"align": align, "max_tokens": max_tokens, "algorithm": algorithm}
+    rows, routed = tw.dispatch(own_x, own_ids, world, experts=experts, **how)
     assert_same_bits(routed.offsets, offsets)
     assert_same_bits(routed.counts, counts)
     assert len(rows) == offsets[-1] or (max_tokens and len(rows) > offsets[-1])
-    assert_same_bits(rows, exchange.dispatch_reference(x, places, len(rows)), routing)
+    assert_same_bits(rows, dispatch.reference(x, places, len(rows)), routing)
 
     results = [
-        exchange.dispatch_reference(x, theirs, int(ends[-1])) * (rank + 2)
+        dispatch.reference(x, theirs, int(ends[-1])) * (rank + 2)
         for rank, (theirs, ends, _) in enumerate(routes)
     ]
-    wanted = exchange.combine_reference(
-        results, [theirs for theirs, _, _ in routes], weights[world.rank], world.rank
-    )
-    assert_same_bits(tw.combine(rows * (world.rank + 2), own_weights, routed, world), wanted, routing)
+    wanted = combine.reference(results, [theirs for theirs, _, _ in routes], weights[world.rank], world.rank)
+    got = tw.combine(rows * (world.rank + 2), own_weights, routed, world, algorithm=algorithm)
+    assert_same_bits(got, wanted, routing)
 
 
 def every_routing(world):
     for routing in ROUTINGS:
         there_and_back(world, routing)
-    there_and_back(world, "even", align=4, max_tokens=12, hidden=7, dtype=torch.float32)
+    for algorithm, routing in [("one_shot", "even"), ("low_latency", "skipped slots")]:
+        there_and_back(world, routing, 4, 12, algorithm, hidden=7, dtype=torch.float32)
 
 
 @pytest.mark.parametrize(("size", "link"), WORLDS)
@@ -88,6 +90,7 @@ def random_shapes(world, seed):
         }
         sizes |= {"top_k": choices.choice([1, 5]), "own_experts": choices.choice([2, 7])}
         how = {"align": choices.choice([1, 3, 16]), "max_tokens": choices.choice([None, 33, 40])}
+        how["algorithm"] = choices.choice(["one_shot", "low_latency"] if sizes["hidden"] > 1 else ["auto"])
         there_and_back(world, choices.choice(ROUTINGS), seed=turn, **how, **sizes)
 
 
@@ -147,7 +150,9 @@ def layer(
             assert_near(tensor.grad, tensors[world.rank].grad, case)
 
 
-@pytest.mark.parametrize("algorithm", ["sequential", "unfused"])
+@pytest.mark.parametrize(
+    "algorithm", ["overlapped", "unfused", pytest.param("sequential", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_the_layer_gives_the_unsharded_result_and_gradients(ranks, routing, algorithm):
     ranks(2).run(layer, routing, algorithm)
@@ -156,6 +161,58 @@ def test_the_layer_gives_the_unsharded_result_and_gradients(ranks, routing, algo
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation(ranks, activation):
     ranks(2).run(layer, "even", "sequential", activation, torch.float32, 16)
+
+
+def in_fp8(world, algorithm, hidden, **how):
+    """Each block and each group of a token has its own size, so that a wrong scale shows."""
+
+    def uneven(tensor):
+        sizes = 2.0 ** (torch.arange(tensor[..., ::128].numel()) % 5).view(tensor[..., ::128].shape) / 8
+        return tensor * sizes.repeat_interleave(128, -1)[..., : tensor.shape[-1]].to(tensor.dtype)
+
+    def rounded(tensor, group=128):
+        return fp8.dequantize(*tw.quantize(tensor, group=group), group)
+
+    x, ids, weights, *experts = layer_inputs(world, "even", torch.float32, hidden, 128, tokens=5, top_k=2)
+    x, ids, weights = (each[0 if how else world.rank] for each in (x, ids, weights))
+    x, experts = uneven(x), [uneven(torch.cat(parts).mT.contiguous()).mT.contiguous() for parts in experts]
+    gate_up, down = (rounded(weight, fp8.BLOCK) for weight in experts)
+    gate, up = torch.einsum("th,tkih->tki", rounded(x), gate_up[ids]).chunk(2, -1)
+    wanted = torch.einsum("tki,tkhi,tk->th", rounded(ACTIVATIONS["silu"](gate) * up), down[ids], weights)
+
+    ours = [weight.chunk(world.size)[world.rank].to(world.device) for weight in experts]
+    (gate_up, gate_up_scale), (down, down_scale) = (tw.quantize(weight, group=fp8.BLOCK) for weight in ours)
+    inputs = [tensor.to(world.device) for tensor in (x, ids, weights)]
+    how |= {"gate_up_scale": gate_up_scale, "down_scale": down_scale, "algorithm": algorithm}
+    assert_near(
+        tw.moe(*inputs, gate_up, down, world, **how), wanted.double(), (algorithm, torch.float8_e4m3fn)
+    )
+    with pytest.raises(ValueError, match=r"down_scale must be \(3, \d, 1\)"):
+        tw.moe(*inputs, gate_up, down, world, gate_up_scale=gate_up_scale)
+
+
+def test_experts_in_fp8(ranks):
+    ranks(2).run(in_fp8, "sequential", 144)
+
+
+def more_in_fp8(world):
+    in_fp8(world, "overlapped", 1024)
+    in_fp8(world, "auto", 256, replicated=True)
+
+
+@pytest.mark.slow
+def test_experts_in_fp8_overlapped_and_on_one_batch(ranks):
+    ranks(2).run(more_in_fp8)
+
+
+def by_hand(world):
+    def from_its_parts(x, ids, weights, gate_up, down, world, **how):
+        rows, routed = tw.dispatch(x, ids, world, experts=3 * world.size, align=4)
+        gate, up = torch._grouped_mm(rows, gate_up.mT, routed.offsets).chunk(2, -1)
+        results = torch._grouped_mm(ACTIVATIONS["silu"](gate) * up, down.mT, routed.offsets)
+        return tw.combine(results, weights, routed, world)
+
+    layer(world, "skipped slots", "auto", call=from_its_parts)
 
 
 def clamped(product):
@@ -218,6 +275,42 @@ def test_one_batch_for_all_ranks_with_every_routing(ranks, algorithm):
     ranks(3).run(replicated_batches, algorithm)
 
 
+def in_panels(world):
+    """With tiles of 16 columns, the second GEMM makes three panels."""
+    everyones = layer_inputs(world, "even", torch.bfloat16, hidden=96, width=16)
+    inputs, config = own(world, *everyones), tw.Config(block_n=16)
+    how = {"config": config, "down_bias": inputs[4][..., 0]}
+    wanted = tw.moe(*inputs, world, algorithm="sequential", **how)
+    assert_same_bits(tw.moe(*inputs, world, algorithm="overlapped", **how), wanted)
+
+
+def test_overlap_changes_no_bit(ranks):
+    ranks(2).run(in_panels)
+
+
+def more_than_the_workspace(world):
+    layer(world, "even", "overlapped", tokens=40, hidden=520, width=8, top_k=1)
+
+
+@pytest.mark.slow
+def test_overlap_takes_a_batch_that_the_workspace_cannot_hold(ranks):
+    ranks(2, heap_size=1024, workspace_size=1 << 16).run(more_than_the_workspace)
+
+
+def scaled(world):
+    x, ids, _ = own(world, *batch(world, "even"))
+    x, scale = x.to(torch.float8_e4m3fn), x[:, :2].float()
+    how = {"experts": 3 * world.size, "align": 4}
+    rows, routed = tw.dispatch(x, ids, world, scale=scale, **how)
+    assert rows.dtype == x.dtype
+    assert_same_bits(rows.float(), tw.dispatch(x.float(), ids, world, **how)[0])
+    assert_same_bits(routed.scale, tw.dispatch(scale, ids, world, **how)[0])
+
+
+def test_scales_travel_with_their_rows(ranks):
+    ranks(2).run(scaled)
+
+
 def odd_sizes(world, algorithm):
     layer(world, "even", algorithm, hidden=7, width=5)
 
@@ -242,7 +335,7 @@ def every_tile(world, algorithm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["sequential", "auto"])
+@pytest.mark.parametrize("algorithm", ["sequential", "overlapped", "auto"])
 def test_every_tile(ranks, algorithm):
     ranks(2).run(every_tile, algorithm)
 
@@ -324,6 +417,17 @@ def test_a_bad_id_or_too_many_tokens_is_an_error_on_every_rank(mode, tmp_path, a
     assert all(message in (tmp_path / rank).read_text() for rank in "01")
 
 
+def with_a_bad_replicated_id(world):
+    x, ids, weights, *experts = own(world, *layer_inputs(world, "even", torch.float32))
+    tw.moe(x[:1], ids[:1] * 0 + 6, weights[:1], *experts, world, replicated=True)
+    world.barrier()
+
+
+def test_a_bad_id_is_an_error_where_no_token_travels(mode):
+    with pytest.raises(tw.TilewireError, match="to expert 6; ids must be from 0 to 5"):
+        tw.spawn(with_a_bad_replicated_id, 2, mode=mode, heap_size=1 << 20)
+
+
 def refusals(world):
     x, ids, weights, gate_up, down = own(world, *layer_inputs(world, "one expert", torch.float32))
     rows, routed = tw.dispatch(x, ids, world, experts=6, align=4, max_tokens=9)
@@ -337,6 +441,8 @@ def refusals(world):
         (ValueError, r"x must be \(T, H\) and ids", lambda: tw.dispatch(x[1:], ids, world, experts=6)),
         (ValueError, "as dispatch gave them", lambda: tw.combine(rows[1:], weights, routed, world)),
         (ValueError, "weights must be", lambda: tw.combine(rows, weights[1:], routed, world)),
+        (ValueError, "scale must be", lambda: tw.dispatch(x, ids, world, experts=6, scale=weights[1:])),
+        (ValueError, "down_bias must be", lambda: tw.moe(x, ids, weights, gate_up, down, world, down_bias=x)),
         (TypeError, "route must be the one", lambda: tw.combine(rows, weights, None, world)),
         (ValueError, "gate_up must be", lambda: tw.moe(x, ids, weights, down, gate_up, world)),
         (

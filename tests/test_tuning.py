@@ -222,5 +222,5 @@ def test_beyond_hopper_moe_takes_our_gemm_only_to_keep_the_host_from_waiting(arc
     world = absent_world(arch)
     call_moe(world, algorithm="auto")
     kernels = {launch.kernel.__name__ for launch, _ in world.loaded.values()}
-    assert ("tilewire_grouped_gemm" in kernels) == ours
+    assert (any("grouped" in kernel for kernel in kernels)) == ours
     assert _suits_torch(world._launcher, torch.float16, is_trained=False, may_wait=True) == (arch != "sm_90")

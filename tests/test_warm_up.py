@@ -46,8 +46,8 @@ def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
 
 def test_experts_compile_nothing_new_for_a_new_token_count():
     world = absent_world("sm_90", warms_up=True)
-    call_moe(world, 1)
+    call_moe(world, 1, "auto")
     loaded = set(world.loaded)
     for tokens in [3, 17, 64, 200, 4096]:
-        call_moe(world, tokens)
+        call_moe(world, tokens, "auto")
     assert set(world.loaded) == loaded

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
-from tests import test_all_to_all
+from tests import test_all_to_all, test_moe
 from tests.attention import test_attention, test_merge
 from tests.cluster.launching import job_folder, torchrun
 from tests.support import assert_equal, assert_same_bits, exact, poisoned
@@ -87,11 +87,21 @@ def check_attention(world):
         test_attention.check(world, algorithm, causal=True, layout="zigzag", heads=(size, 2))
 
 
+def check_experts(world):
+    test_moe.there_and_back(world, "even", align=4)
+    test_moe.there_and_back(world, "skipped slots", max_tokens=12, algorithm="low_latency")
+    test_moe.scaled(world)
+    test_moe.by_hand(world)
+    test_moe.layer(world, "even", "overlapped")
+    test_moe.biased(world, "unfused", "silu", replicated=True)
+
+
 def operations(init):
     with init() as world:
         check_collectives(world)
         check_matmuls(world, config=CHUNKS_OF_16)
         check_attention(world)
+        check_experts(world)
         check_model(world, *with_twin(world, Mlp(), MLP_PLAN, True), sliced=True)
         with pytest.raises(ValueError, match="algorithm must be one of 'auto', 'hierarchical'"):
             tw.all_reduce(random(world, 4), world, algorithm="fast")
@@ -104,6 +114,7 @@ def a_node_for_each_rank(init):
         check_collectives(world)
         check_matmuls(world, config=CHUNKS_OF_16)
         test_attention.check(world, "ring", causal=True)
+        test_moe.there_and_back(world, "one rank sends")
         return world.node.size, tw.all_reduce(random(world, 1000, seed=world.rank), world).cpu()
 
 

@@ -49,9 +49,10 @@ def experts(world):
     for workload in 2 * stages:
         workload()
     workload.take_over_the_workspace()
-    test_moe.layer(world, "skipped slots", "sequential")
+    test_moe.layer(world, "skipped slots", "overlapped")
 
 
+@pytest.mark.slow
 def test_experts_back_to_back(ranks):
     ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(experts)
 

@@ -7,7 +7,7 @@ import torch
 import tilewire as tw
 from tests.support import ALGORITHMS, GEMM_OPERATIONS
 from tilewire.ops.core.eager import run
-from tilewire.ops.experts import exchange, route
+from tilewire.ops.experts import combine, dispatch, fused, route, tokens
 
 # The smallest workspace, so that small inputs take more rounds than there are slots.
 SMALL_WORLD = {"workspace_size": 1 << 16}
@@ -65,20 +65,43 @@ class Workload:
 class Experts(Workload):
     """One of the `STAGES` of expert parallelism, in which every rank sends to every other."""
 
-    STAGES = ("route", "dispatch", "combine")
+    STAGES = (
+        *(
+            f"{stage} {algorithm}"
+            for stage in ("route", "dispatch", "combine")
+            for algorithm in dispatch.OP.algorithms
+        ),
+        "dispatch overlapped",
+        "combine overlapped",
+    )
 
     def __init__(self, world, stage, num_stages=None):
-        self._world, self._x, config = world, torch.ones(20, 256), tw.Config(num_stages=num_stages)
+        self._world, x, (stage, algorithm) = world, torch.ones(20, 256), stage.split()
+        how = {"algorithm": algorithm, "config": tw.Config(num_stages=num_stages, block_n=64, block_k=128)}
         few, many = (torch.arange(20 * top_k).view(20, top_k) % world.size for top_k in (2, 25))
-        rows, routed = tw.dispatch(self._x, few, world, experts=world.size, max_tokens=20)
+        routed = tokens.find_route(few, world, world.size, 20, 16, False, None)
+        rows, weights, weight = torch.ones(routed.rows, 256), torch.ones(20, 2), torch.ones(1, 256, 256)
         world.barrier()
-        self._call = {
-            "route": lambda: route.place_slots(many, world, world.size, 20, 1, config),
-            "dispatch": lambda: run(
-                exchange.DISPATCH, world, (self._x, *routed[:4]), (routed.rows, 0), config=config
-            ),
-            "combine": lambda: tw.combine(rows, torch.ones(20, 2), routed, world, config=config),
-        }[stage]
+        if algorithm == "overlapped":
+            op, inputs, options = {
+                "dispatch": (
+                    fused.DISPATCH_GEMM,
+                    (x, weight[:, :64], None, *routed[:4], None, None),
+                    (routed.rows, 1, 16, None, x.dtype),
+                ),
+                "combine": (
+                    fused.GEMM_COMBINE,
+                    (rows, weight, None, weights, *routed[:4], None, None),
+                    (16, x.dtype),
+                ),
+            }[stage]
+        else:
+            op, inputs, options = {
+                "route": (route.OP, (many,), (world.size, 20, 1, False, 0, 1)),
+                "dispatch": (dispatch.OP, (x, *routed[:4]), (routed.rows, 0)),
+                "combine": (combine.OP, (rows, weights, *routed[:4]), ()),
+            }[stage]
+        self._call = lambda: run(op, world, inputs, options, **how)
 
     def __call__(self):
         self._call()

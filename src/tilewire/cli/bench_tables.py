@@ -52,6 +52,7 @@ _FIGURES = {
     ),
     "tflops": _Figure("TFLOP/s", _rate, in_sweeps=True, on_cpu=False),
     "copy_ms": _Figure("plain copy", _ms, "of the experts' rows"),
+    "kernels_ms": _Figure("kernels alone", _ms, "with no wait for the host"),
     "algbw_gb_s": _Figure("algorithm GB/s", _rate, "size / total", in_sweeps=True),
     "busbw_gb_s": _Figure("bus GB/s", _rate, "as nccl-tests defines it", in_sweeps=True),
     "bandwidth_gb_s": _Figure("GB/s", _rate, "of the slowest rank or pair", in_sweeps=True),
@@ -98,7 +99,7 @@ def _shown(result: Result, key: str) -> Any:
     """The figure, or None if this result's table leaves it out."""
     if result["mode"] == "cpu" and not _FIGURES[key].on_cpu:
         return None
-    if key == "vendor_unfused_ms" and "vendor_gemm_ms" not in result:
+    if key == "vendor_unfused_ms" and not result.keys() & {"vendor_gemm_ms", "copy_ms"}:
         return None
     return result.get(key)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tilewire.ops.config import KernelConfig
+from tilewire.ops.config import Config, KernelConfig
 from tilewire.runtime import Hardware, Speeds
 
 
@@ -85,7 +85,8 @@ class Problem(NamedTuple):
     def message_bytes(self) -> int:
         """The larger of the communication's input and output."""
         communication = self.communication
-        return max(communication.input_bytes, 0 if self.op.ragged else communication.outputs[0].nbytes)
+        outputs = (communication.on_all_ranks or communication).outputs
+        return max(communication.input_bytes, outputs[0].nbytes if outputs else 0)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -101,6 +102,18 @@ class Problem(NamedTuple):
         shapes = ", ".join([str(tuple(shape)) for shape in self.shapes])
         options = "".join([f", {name}={value!r}" for name, value in self.options])
         return f"{self.op.name}({shapes}, dtype={self.dtype}{options})"
+
+
+def ragged(
+    op: "Op",
+    dtype: torch.dtype,
+    shapes: tuple[tuple[int, ...], ...],
+    options: tuple[tuple[str, Any], ...],
+    outputs: tuple[Spec, ...],
+) -> Problem:
+    """A call whose outputs' sizes differ between ranks. `shapes` has only the sizes that do not."""
+    alike = Problem(op, dtype, shapes, options, (), token_dim=None)
+    return alike._replace(outputs=outputs, on_all_ranks=alike)
 
 
 @dataclass(frozen=True)
@@ -181,7 +194,7 @@ class Op:
         token_inputs: how many of the first inputs have a row for each token.
         inputs_like: where those differ in shape, `inputs_like(problem, first, inputs)` gives a call's inputs
             as meta tensors, from a `first` with another token count.
-        ragged: whether sizes may differ between ranks. `Problem.shapes` then has only those that may not.
+        variants: for a `ragged` call, the options that another token count may bring, given a `Config`.
         communicates_first: whether the GEMM waits for the communication, and not the other way round.
         extra_result: an option that only adds a result, and the algorithms that need more work to make it.
         settings: torch's global settings that a call with this first input depends on.
@@ -190,7 +203,7 @@ class Op:
     schema: str
     infer: Callable[..., Problem]
     algorithms: Mapping[str, Algorithm]
-    reference: Callable[..., Any]
+    reference: Callable[..., Any] = NotImplemented
     function: Callable[..., Any] | None = None
     samples: Callable[[int], Sequence[dict[str, Any]]] = lambda ranks: ()
     backward: Callable[..., tuple[Any, ...]] | None = None
@@ -200,7 +213,7 @@ class Op:
     in_place: tuple[int, ...] = ()
     token_inputs: int = 1
     inputs_like: Callable[[Problem, Any, Sequence[Any]], list[Any]] | None = None
-    ragged: bool = False
+    variants: Callable[[Config], Sequence[dict[str, Any]]] | None = None
     communicates_first: bool = False
     extra_result: tuple[str, tuple[str, ...]] | None = None
     autocast: bool = False

@@ -12,11 +12,6 @@ from tilewire.language.target import finish_descriptor_stores, launch_dependents
 
 
 @triton.jit
-def Product(c, _):
-    return c
-
-
-@triton.jit
 def as_given(call, schedule, a, unit, SPEC):
     return a, unit.segment, True
 

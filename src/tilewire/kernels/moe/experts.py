@@ -1,4 +1,8 @@
-"""The grouped GEMM: each tile's rows belong to one expert, as the experts' rows are aligned to tiles."""
+"""The grouped GEMM: each tile's rows belong to one expert, as the experts' rows are aligned to tiles.
+
+The product's columns may be cut into panels, which are the schedule's segments and are made one after the
+other. Each panel of each expert is then a matrix of its own in `b`, and a row of the bias.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +10,10 @@ import triton
 import triton.language as tl
 
 from tilewire.kernels.gemm.mainloop import Weights, multiply
-from tilewire.kernels.gemm.schedule import with_rows
-from tilewire.kernels.gemm.variants import Product, store
-from tilewire.kernels.protocol import kernel, on_its_own
+from tilewire.kernels.gemm.schedule import TileSchedule, with_rows
+from tilewire.kernels.gemm.variants import store, store_and_signal
+from tilewire.kernels.protocol import begin, kernel, on_its_own, producer_ids, wait_progress
+from tilewire.language.target import fence_descriptor_loads, launch_dependents, wait_for_primary
 
 SEARCH_STEPS = tl.constexpr(10)
 
@@ -16,24 +21,41 @@ SEARCH_STEPS = tl.constexpr(10)
 class Experts(NamedTuple):
     offsets: Any
     count: Any
-    bias: Any  # [count, n], or twice as wide with a gate; or None
+    bias: Any  # [matrices, n], or twice as wide with a gate; or None
 
 
 @triton.jit
-def _expert_of(experts, row):
+def for_routed_rows(schedule, end):
+    """The host made the schedule for the most rows there could be, and `*end` says how many there are."""
+    panel = with_rows(schedule, tl.minimum(tl.load(end), schedule.m))
+    units = panel.units * schedule.segments
+    return TileSchedule(*panel[:14], units, units, *panel[16:])
+
+
+@triton.jit
+def _matrix_of(schedule, experts, unit):
     """A binary search with no loop or reduction, either of which would stop the loop from being flattened."""
     expert = 0
     for step in tl.static_range(SEARCH_STEPS):
         later = expert + 2 ** (SEARCH_STEPS - 1 - step)
         start = tl.load(experts.offsets + later - 1, mask=later < experts.count, other=2**31 - 1)
-        expert = tl.where(start <= row, later, expert)
-    return expert
+        expert = tl.where(start <= unit.row, later, expert)
+    return expert * schedule.segments + unit.segment
 
 
 @triton.jit
-def _with_its_expert(call, schedule, a, unit, SPEC):
+def _as_given(call, schedule, a, unit, SPEC):
     rows, experts = a
-    return rows, _expert_of(experts, unit.row), True
+    return rows, _matrix_of(schedule, experts, unit), True
+
+
+@triton.jit
+def _once_dispatched(call, schedule, a, unit, SPEC):
+    rows, experts, senders = a
+    matrix = _matrix_of(schedule, experts, unit)
+    ok = wait_progress(call, unit.row // SPEC.block_m + 1, producer_ids() < senders)
+    fence_descriptor_loads()
+    return rows, matrix, ok
 
 
 @triton.jit
@@ -56,7 +78,7 @@ def _conclude(schedule, experts, totals, unit, ACTIVATION: tl.constexpr):
     for i in tl.static_range(len(totals)):
         total = totals[i]
         if experts.bias is not None:
-            bias = experts.bias + (_expert_of(experts, unit.row) * len(totals) + i) * schedule.n
+            bias = experts.bias + (_matrix_of(schedule, experts, unit) * len(totals) + i) * schedule.n
             at = unit.column + tl.arange(0, total.shape[1])
             total += tl.load(bias + at, mask=at < schedule.n).to(tl.float32)[None, :]
         biased += (total,)
@@ -69,12 +91,28 @@ def _store(call, schedule, c, totals, unit, complete, timed):
     store(call, schedule, c[0], _conclude(schedule, c[1], totals, unit, c[2]), unit, complete, timed)
 
 
+@triton.jit
+def _store_and_signal(call, schedule, c, totals, unit, complete, timed):
+    store_and_signal(
+        call, schedule, c[0], _conclude(schedule, c[1], totals, unit, c[2]), unit, complete, timed
+    )
+
+
+@triton.jit
+def _multiply(call, schedule, a, b, up, scales, c, SPEC, ACTIVATION, ROWS, EPILOGUE, FLATTEN):
+    """`a @ b[expert]`, or with `up` the activation of that times `a @ up[expert]`."""
+    experts, weights = a[1], Weights(b, up, None, None, scales)
+    schedule = for_routed_rows(schedule, experts.offsets + experts.count - 1)
+    multiply(call, schedule, a, weights, (c, experts, ACTIVATION), SPEC, ROWS, EPILOGUE, FLATTEN)
+
+
 @kernel
-def tilewire_grouped_gemm(
+def tilewire_gemm_grouped(
     a,
     b,
     up,
     bias,
+    scales,
     c,
     offsets,
     count: tl.int32,
@@ -84,18 +122,48 @@ def tilewire_grouped_gemm(
     SPEC: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):
-    """`a @ b[expert]`, or with `up` the activation of that times `a @ up[expert]`."""
-    schedule = with_rows(schedule, tl.minimum(tl.load(offsets + count - 1), schedule.m))
-    call, experts, weights = on_its_own(peers), Experts(offsets, count, bias), Weights(b, up, None, None)
-    product = Product(c, 0)
-    multiply(
-        call,
-        schedule,
-        (a, experts),
-        weights,
-        (product, experts, ACTIVATION),
-        SPEC,
-        _with_its_expert,
-        _store,
-        True,
-    )
+    rows = (a, Experts(offsets, count, bias))
+    _multiply(on_its_own(peers), schedule, rows, b, up, scales, c, SPEC, ACTIVATION, _as_given, _store, True)
+
+
+@kernel
+def tilewire_gemm_producer_grouped(
+    a,
+    b,
+    up,
+    bias,
+    scales,
+    c,
+    offsets,
+    count: tl.int32,
+    schedule,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    launch_dependents()
+    call, rows = begin(peers, launch_token), (a, Experts(offsets, count, bias))
+    _multiply(call, schedule, rows, b, up, scales, c, SPEC, ACTIVATION, _as_given, _store_and_signal, True)
+
+
+@kernel
+def tilewire_gemm_consumer_grouped(
+    a,
+    b,
+    up,
+    bias,
+    scales,
+    c,
+    offsets,
+    count: tl.int32,
+    schedule,
+    senders: tl.int32,
+    peers,
+    launch_token: tl.int64,
+    SPEC: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    call, rows = begin(peers, launch_token), (a, Experts(offsets, count, bias), senders)
+    _multiply(call, schedule, rows, b, up, scales, c, SPEC, ACTIVATION, _once_dispatched, _store, False)
+    wait_for_primary()

@@ -74,6 +74,7 @@ def run_across_nodes(
             if out is not None and out is not target:
                 out.copy_(target)
     ran = HIERARCHICAL if overlaps else "unfused"
-    launcher.last_choice = launcher.last_choice._replace(problem=problem, algorithm=ran)
+    if launcher.last_choice is not None:  # a call may have no part within the node
+        launcher.last_choice = launcher.last_choice._replace(problem=problem, algorithm=ran)
     result = op.result([target if out is None else out for out, target in zip(outs, targets, strict=True)])
     return result if stream is None else Work(launcher, stream.record_event(), result, (tensors, targets))

@@ -9,15 +9,16 @@ from torch.nn.functional import pad
 from tilewire.ops import core
 from tilewire.ops.collectives.all_reduce import all_reduce
 from tilewire.ops.config import Config, require_config
-from tilewire.ops.experts import exchange, grouped_gemm, tokens
-from tilewire.ops.experts.weights import Experts
+from tilewire.ops.experts import dispatch, fused, grouped_gemm, nodes, tokens
+from tilewire.ops.experts.weights import Experts, Projection
 from tilewire.ops.matmul.common import vendor_can_run
-from tilewire.ops.op import Machine, cdiv
+from tilewire.ops.op import Machine
 from tilewire.ops.tuning.buckets import bucket
 from tilewire.ops.tuning.cost_model import is_competitive
 from tilewire.runtime import World, one_of
 
 _BATCH_INVARIANT_TILE_ROWS = 64
+_BYTES_WORTH_A_WAIT = 64 << 20  # of rows for the most skewed routing; less is simply allocated
 
 
 def _suits_torch(machine: Machine, dtype: torch.dtype, is_trained: bool, may_wait: bool) -> bool:
@@ -30,28 +31,51 @@ def _suits_torch(machine: Machine, dtype: torch.dtype, is_trained: bool, may_wai
     return not is_competitive(machine) and (may_wait or never_waits)
 
 
-def _on_own_slots(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    first: int,
-    count: int,
-    align: int,
-    run: Callable[[Tensor, Tensor], Tensor],
-) -> Tensor:
-    """The part of each token's sum that `count` experts from `first` on give."""
-    hot = ids.flatten() == first + torch.arange(count, device=ids.device)[:, None]
-    lengths = (hot.sum(1) + align - 1) // align * align
-    offsets, rows = lengths.cumsum(0), cdiv(ids.numel() + count * (align - 1) + 1, align) * align
-    is_own = hot.any(0)
-    places = torch.where(is_own, (hot * ((offsets - lengths)[:, None] + hot.cumsum(1) - 1)).sum(0), rows - 1)
-    slots = torch.where(is_own[:, None], x.repeat_interleave(ids.shape[1], 0), 0)
-    results = run(x.new_zeros(rows, x.shape[1]).index_copy(0, places, slots), offsets.int())
-    terms = (
-        torch.where(is_own[:, None], results[places], 0).float()
-        * torch.where(is_own, weights.flatten(), 0)[:, None]
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _require_algorithm(algorithm: str, replicated: bool, needs_our_gemm: bool) -> None:
+    ours = ("auto", "sequential") if replicated else ("auto", "sequential", "overlapped")
+    one_of("moe: algorithm", algorithm, ours if needs_our_gemm else (*ours, "unfused"))
+
+
+def _tile_rows(mean_rows: float, config: Config) -> int:
+    return config.block_m or (
+        _BATCH_INVARIANT_TILE_ROWS if config.batch_invariant else grouped_gemm.tile_rows(mean_rows)
     )
-    return torch.sum(terms.view(*ids.shape, results.shape[1]), 1).to(x.dtype)
+
+
+def _in_node(
+    x: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    route: tokens.Route,
+    world: World,
+    zeros: int,
+    align: int,
+    out: Tensor | None,
+    algorithm: str,
+    config: Config | None,
+) -> Tensor:
+    first, second, dtype = experts.gate_up, experts.down, x.dtype
+    if algorithm == "unfused":
+        rows = tokens.send(x, route, world, zeros, None, "auto", config)
+        rows = experts.activate(grouped_gemm.by_torch(rows, *first[:2], route.offsets, experts.gate))
+        rows = grouped_gemm.by_torch(rows, *second[:2], route.offsets, None)
+        return tokens.bring_back(rows, weights, route, world, out, "auto", config)
+
+    x, scale = first.operand(x)
+    scale = None if scale is None else tokens.send(scale, route, world, 0, None, "auto", config)
+    inputs: tuple[Tensor | None, ...] = (x, *first[:2], *route[:4], scale, first.scale)
+    options = (route.rows, zeros, align, experts.gate, dtype)
+    rows = core.dispatch(fused.DISPATCH_GEMM, world.node, inputs, options, None, algorithm, config)
+
+    rows, scale = second.operand(experts.activate(rows))
+    inputs = (rows, *second[:2], weights, *route[:4], scale, second.scale)
+    outs = None if out is None else (out,)
+    y: Tensor = core.dispatch(fused.GEMM_COMBINE, world.node, inputs, (align, dtype), outs, algorithm, config)
+    return y
 
 
 def moe(
@@ -65,6 +89,8 @@ def moe(
     activation: str | Callable[[Tensor], Tensor] = "silu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
     replicated: bool = False,
     max_tokens: int | None = None,
     out: Tensor | None = None,
@@ -78,14 +104,20 @@ def moe(
     "silu", "gelu", "gelu_tanh" or "relu", or a function from rows of the whole first product to rows of I.
     With `max_tokens` nothing waits for the host.
 
+    Experts in fp8 need `gate_up_scale` and `down_scale`, by blocks of (128, 128), and have no gradients. The
+    rows are then quantized in groups of 128 before each GEMM, and travel to their experts in fp8.
+
     With `replicated`, all ranks give the same `x`, `ids` and `weights`, and get the same result. Only an
     all-reduce then crosses the link, and nothing waits for the host.
 
-    The algorithm "sequential" uses our grouped GEMM, with the activation in its epilogue. "unfused" uses
-    torch's, and keeps the gate's and the up projection's products for the backward pass.
+    The algorithms "overlapped" and "sequential" use our grouped GEMM, with the activation in its epilogue.
+    The first starts on the tokens that have arrived, and sends results as they finish. "unfused" uses torch's
+    GEMM, and keeps all products for the backward pass.
     """
     tokens.require_tensors("moe", x=x, ids=ids, weights=weights)
-    experts = Experts(gate_up, down, gate_up_bias, down_bias, activation)
+    experts = Experts(
+        Projection(gate_up, gate_up_bias, gate_up_scale), Projection(down, down_bias, down_scale), activation
+    )
     if out is None:
         x, experts = core.autocast(x), experts.autocast()
     tokens.require_tokens("moe", x, ids, world, max_tokens)
@@ -93,49 +125,41 @@ def moe(
     if weights.shape != ids.shape:
         raise ValueError(f"moe: weights must be {tuple(ids.shape)}, like ids; got {tuple(weights.shape)}")
     require_config("moe", config)
-    is_invariant = config is not None and config.batch_invariant
-    one_of(
-        "moe: algorithm",
-        algorithm,
-        ("auto", "sequential") if is_invariant else ("auto", "sequential", "unfused"),
-    )
-    is_trained = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *experts[:4]))
-    if algorithm == "auto":
-        may_wait = max_tokens is None and not replicated
-        suits_torch = _suits_torch(world._launcher, x.dtype, is_trained, may_wait)
-        algorithm = "unfused" if suits_torch and not is_invariant else "sequential"
+    asked, count = config or Config(), len(down) * world.size
+    is_scaled, may_wait = gate_up_scale is not None, max_tokens is None and not replicated
+    is_trained = _needs_gradient(x, *experts.gate_up, *experts.down)
+    if is_scaled and (is_trained or _needs_gradient(weights)):
+        raise RuntimeError("moe: experts in fp8 have no gradients; call it under torch.no_grad()")
+    needs_our_gemm = asked.batch_invariant or is_scaled
+    _require_algorithm(algorithm, replicated, needs_our_gemm)
+    if (
+        algorithm == "auto"
+        and not needs_our_gemm
+        and _suits_torch(world._launcher, x.dtype, is_trained, may_wait)
+    ):
+        algorithm = "unfused"
 
-    hidden, count = x.shape[1], len(down)
-    capacity = len(x) if replicated else max_tokens or tokens.most_tokens(len(x), world)
-    experts = experts.with_aligned_rows()
-    if experts.down.shape[1] != hidden:
-        x = pad(x, (0, experts.down.shape[1] - hidden))
-    if algorithm == "unfused":
-        align = 16 // x.element_size()
-    else:
-        mean_rows = capacity * ids.shape[1] / count / (world.size if replicated else 1)
-        usual = _BATCH_INVARIANT_TILE_ROWS if is_invariant else grouped_gemm.tile_rows(mean_rows)
-        align = config.block_m if config is not None and config.block_m else usual
-
-    def run(rows: Tensor, offsets: Tensor) -> Tensor:
-        def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, name: str | None) -> Tensor:
-            if algorithm == "unfused":
-                return grouped_gemm.by_torch(rows, weight, bias, offsets, name)
-            return grouped_gemm.by_our_gemm(rows, weight, bias, offsets, name, world, align, config)
-
-        rows = experts.activate(multiply(rows, experts.gate_up, experts.gate_up_bias, experts.gate))
-        return multiply(rows, experts.down, experts.down_bias, None)[:, :hidden]
-
+    (length, hidden), experts = x.shape, experts.with_aligned_rows()
+    if experts.hidden != hidden:
+        x = pad(x, (0, experts.hidden - hidden))
+    capacity = max(1, length) if replicated else max_tokens or tokens.most_tokens(length, world)
+    mean_rows = capacity * ids.shape[1] * (1 if replicated else world.size) / count
+    align = 16 // x.element_size() if algorithm == "unfused" else _tile_rows(mean_rows, asked)
+    is_gathered = not replicated and world.node is not world
     if replicated:
         x, weights = core.shared(x, world._name), core.shared(weights, world._name)
-        own = _on_own_slots(x, ids, weights, world.rank * count, count, align, run)
-        y: Tensor = all_reduce(own, world, out=out, config=config)
-        return y
-    routed = tokens.find_route(
-        ids, world, count * world.size, capacity, align, max_tokens is not None, config
-    )
-    if max_tokens is None:
-        routed = routed._replace(rows=bucket(max(1, routed.rows // align)) * align)
-    # Only a weight's gradient mixes rows, and then only an expert's own.
-    rows = tokens.send(x, routed, world, exchange.ZERO_PADDING if is_trained else 0, None, "auto", config)
-    return tokens.combine(run(rows, routed.offsets), weights, routed, world, out=out, config=config)
+    elif is_gathered:
+        x, weights = nodes.gather(x, capacity, world), nodes.gather(weights, capacity, world)
+        ids, capacity = nodes.gather(ids, capacity, world, -1), len(x)
+
+    route = tokens.find_route(ids, world, count, capacity, align, replicated, config)
+    if may_wait and route.rows * x.shape[1] * x.element_size() > _BYTES_WORTH_A_WAIT:
+        route = route._replace(rows=bucket(max(1, tokens.count_rows(route.offsets, world) // align)) * align)
+    zeros = dispatch.ZERO_PADDING if is_trained else 0  # only a weight's gradient mixes an expert's rows
+    if not (replicated or is_gathered or x.shape[1] != hidden):
+        return _in_node(x, weights, experts, route, world, zeros, align, out, algorithm, config)
+    y = _in_node(x, weights, experts, route, world, zeros, align, None, algorithm, config)[:, :hidden]
+    if replicated:
+        total: Tensor = all_reduce(y, world, out=out, config=config)
+        return total
+    return tokens.delivered("moe", nodes.add_up(y, length, world) if is_gathered else y.contiguous(), out)

@@ -79,3 +79,11 @@ def constants(machine: Machine, vector: int, *, beside_gemm: bool = False) -> di
     block = 4096 if machine.hardware.arch == "cpu" else threads * LOADS_IN_FLIGHT.value * vector
     registers = REGISTERS_BESIDE_GEMM if beside_gemm else 128
     return {"VECTOR": vector, "BLOCK": block, "num_warps": WARPS, "num_stages": 1, "maxnreg": registers}
+
+
+def registers_of_gemm(warps: int, machine: Machine) -> dict[str, int]:
+    """The option that leaves registers for a collective's program on each SM."""
+    warps_per_scheduler = cdiv(warps, 4)
+    if warps_per_scheduler == 1 or not machine.hardware.supports_pdl:
+        return {}
+    return {"maxnreg": (512 - 2 * REGISTERS_BESIDE_GEMM) // warps_per_scheduler // 8 * 8}
