@@ -100,28 +100,24 @@ def tilewire_all_gather_in_turn(
 ):
     """An all-gather that feeds a GEMM: our own shard first, then the next rank's, and so on.
 
-    `staging` holds a whole shard, and step i + 1 says that round i of it can be read. Our rounds and the next
-    rank's alternate, so that the GEMM gets the first of those early.
+    `staging` holds a whole shard. Step 1 says that this program's chunks of it can be read.
     """
     launch_dependents()
     call, message = begin(peers, launch_token), vectorised(message, VECTOR)
     rounds = count_rounds(call, message)
     agreed, symmetric_input, _ = handshake(call, x_offset, NOT_SYMMETRIC)
     offered = x if symmetric_input else staging
-    for step in range(tl.where(agreed, RANKS * rounds, 0)):
-        turn, round = step // rounds, step % rounds
-        if step < 2 * rounds:
-            turn, round = step % 2, step // 2
-        shard, stage = (call.me + turn) % RANKS, (turn == 0) & (not symmetric_input)
-        source = x if turn == 0 else remote(offered, shard, peers)
-        wait_peer(call, round + 1, shard, (turn > 0) & (not symmetric_input))
-        timed = span_begin(peers)
-        start, length = chunk_of(call, message, round)
-        target, strided = out + shard * message.inner_size, among_shards(message, start, RANKS)
-        _place(target, strided, source + start, length, staging + start, stage, VECTOR, BLOCK)
-        span_end(timed, peers, "comm", "receive", turn * rounds + round)
-        if stage:
-            signal_peers(call, round + 1)
-        if turn > 0:
+    for turn in range(tl.where(agreed, RANKS, 0)):
+        shard = (call.me + turn) % RANKS
+        source, target = x if turn == 0 else remote(offered, shard, peers), out + shard * message.inner_size
+        wait_peer(call, 1, shard, (turn > 0) & (not symmetric_input))
+        for round in range(rounds):
+            timed = span_begin(peers)
+            start, length = chunk_of(call, message, round)
+            strided, stage = among_shards(message, start, RANKS), (turn == 0) & (not symmetric_input)
+            _place(target, strided, source + start, length, staging + start, stage, VECTOR, BLOCK)
+            span_end(timed, peers, "comm", "receive", turn * rounds + round)
             signal_progress(call, turn * rounds + round + 1, healthy(peers))
+        if turn == 0:
+            signal_peers(call, 1)
     finish(call, out, message.count * RANKS)

@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 
 from tilewire.ops.config import Config, KernelConfig
-from tilewire.ops.op import Algorithm, Machine, Problem, Traffic, cdiv, to_everyone
+from tilewire.ops.op import Algorithm, GemmShape, Machine, Placement, Problem, Traffic, cdiv, to_everyone
 from tilewire.ops.transport.chunks import CHUNK_BYTES
 from tilewire.ops.transport.copy_engine import copy_pause, count_chunks
 from tilewire.ops.tuning.heuristics import gemm_shape, has_slow_link, resolve_config
@@ -19,6 +19,7 @@ _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside i
 _COPIES_BEHIND_GEMM = 1.15  # how much longer copies over PCIe take, when they wait for tiles and for sums
 _STALL_BY_PCIE = 0.25  # the part of a kernel's transfer over PCIe for which it stalls a GEMM on its SMs
 _PCIE_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags
+_CACHED_BYTES = 24 << 20  # half of Hopper's L2
 _COPY_ROW_BYTES = 256  # starting a row costs a copy engine as much as these
 _ROUNDS_PER_BARRIER = 12  # most of a round's barrier hides behind other programs' data
 
@@ -102,13 +103,24 @@ def _link_rate(problem: Problem, traffic: Traffic, machine: Machine) -> float:
         row = max(1, _row_bytes(problem.communication))
         return speeds.copies / (1 - share + share / speeds.copies_one_way) * row / (row + _COPY_ROW_BYTES)
     efficiency = traffic.pcie_efficiency if machine.link == "host" else 1
-    return speeds.link * (speeds.link_one_way if one_way else efficiency)
+    return speeds.link * efficiency * (speeds.link_one_way if one_way else 1)
 
 
 def transfer_time(problem: Problem, traffic: Traffic, programs: int, machine: Machine) -> float:
     sending = float(link_bytes(problem, traffic, machine.size)) / _link_rate(problem, traffic, machine)
     busy = max(sending, memory_time(problem, traffic, machine))
     return LAUNCH + overhead(problem, traffic, programs, machine) + busy
+
+
+def _reading_weights(problem: Problem, shape: GemmShape, config: KernelConfig, machine: Machine) -> float:
+    """Each group of rows reads all of `b` again, unless the L2 cache holds it."""
+    nbytes, tile_rows = (
+        shape.n * shape.k * problem.dtype.itemsize,
+        shape.segments * cdiv(shape.m, config.block_m),
+    )
+    together = max(config.group_m, config.gemm_sms // max(1, cdiv(shape.n, config.block_n) * config.split_k))
+    is_cached = nbytes * machine.hardware.ranks_per_card < _CACHED_BYTES
+    return 0 if is_cached else cdiv(tile_rows, together) * nbytes / machine.speeds.memory
 
 
 def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
@@ -119,6 +131,7 @@ def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, mach
     shape, sms = gemm_shape(problem, algorithm, machine), min(config.gemm_sms, hardware.sms)
     seconds = LAUNCH + gemm_seconds(problem, shape, tile, config.split_k, sms, machine)
     if not algorithm.vendor_gemm:
+        seconds = max(seconds, _reading_weights(problem, shape, config, machine))
         return seconds * (
             1 if hardware.arch == "sm_90" and problem.dtype.itemsize <= 2 else _UNTUNED_SLOWDOWN
         )
@@ -168,14 +181,14 @@ def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, ma
     gemm = gemm_time(problem, algorithm, config, machine)
     transfer = transfer_time(problem, traffic, config.comm_sms, machine)
     exposed = _exposed(problem, traffic, config, machine)
-    # A GEMM that waits starts on its own shard, and one that pushes ends on it.
-    left_over = 0 if gemm_waits or traffic.shard_by_shard else exposed
+    # A GEMM that waits starts on its own shard, and one that pushes ends on it, with only a sum to follow.
+    left_over = 0 if gemm_waits or (traffic.shard_by_shard and has_slow_link(machine)) else exposed
     lost = memory_time(problem, traffic, machine) * (1 if gemm_waits else _INTERFERENCE)
     if gemm_waits and not traffic.copies:  # its shards are fetched in turn
         transfer /= machine.speeds.one_peer
     if has_slow_link(machine) and not traffic.copies:
         lost += _STALL_BY_PCIE * transfer
-        if gemm_waits and machine.link == "host":  # staging and reading take turns
+        if gemm_waits and machine.link == "host":  # a whole shard is staged before any peer reads it
             transfer += problem.input_bytes / (machine.speeds.link * machine.speeds.link_one_way)
     elif has_slow_link(machine) and not gemm_waits:
         transfer *= _COPIES_BEHIND_GEMM
@@ -197,6 +210,11 @@ def cheapest(problem: Problem, config: Config, machine: Machine) -> str:
     if problem.gemm is None and machine.link == "host":
         # Its tensors may lie on the heap, and then every copy would cross the link twice.
         candidates = {name: one for name, one in candidates.items() if not one.traffic.copies}
+    if has_slow_link(machine) and machine.hardware.supports_pdl:
+        # The few SMs that are set aside cannot fill it, and sharing SMs costs the GEMM none.
+        candidates = {
+            name: one for name, one in candidates.items() if one.placement is not Placement.SEPARATE_SMS
+        }
     if not is_competitive(machine):
         candidates = {name: one for name, one in candidates.items() if one.vendor_gemm} or candidates
     return min(candidates, key=lambda name: estimate(problem, candidates[name], config, machine))

@@ -163,6 +163,7 @@ def choose_tile(
     menu = _menu(problem, machine)
     if not holds_large_tiles(machine) and algorithm.placement is not Placement.IN_TURN:
         menu = menu[-2:]  # the widest leaves no registers for signals
-    tiles = dict.fromkeys(map(as_asked, menu))
+    tallest = max(4 * shape.m - 1, min(tile.m for tile in menu))  # padding takes room from the stages of `b`
+    tiles = dict.fromkeys(as_asked(tile) for tile in menu if config.block_m or tile.m <= tallest)
     candidates = [(tile, splits) for tile in tiles for splits in splits_of(tile)]
     return min(candidates, key=lambda both: gemm_seconds(problem, shape, both[0], both[1], sms, machine))
