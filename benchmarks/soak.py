@@ -17,11 +17,12 @@ import torch
 
 import tilewire as tw
 from tilewire.ops.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
+from tilewire.ops.fp8 import fp8_types
 from tilewire.ops.matmul import all_gather_matmul, matmul_all_gather, matmul_all_reduce, matmul_reduce_scatter
 from tilewire.ops.op import OPS
 
 CASES = [(operation, algorithm) for operation, op in OPS.items() for algorithm in op.algorithms]
-CASES += [("dispatch", "one_shot"), ("dispatch", "low_latency"), ("moe", "overlapped")]
+CASES += [("dispatch", "one_shot"), ("dispatch", "low_latency"), ("moe", "overlapped"), ("compress", "auto")]
 BATCHES = 3
 EAGER_EVERY = 200
 READINGS = 10  # of memory
@@ -34,6 +35,7 @@ class Soak:
         self.world = world
         self.draws, self.wrong, self.checked = torch.zeros(3, dtype=torch.int64, device=world.device)
         self.shared = world.zeros(64 * world.size * 512, dtype=torch.bfloat16)
+        self.fp8 = next(iter(fp8_types(world._launcher.hardware.arch)), None)
         self.on_gpu = world.mode != "cpu"
 
     def dawdle(self, cycles):
@@ -60,6 +62,10 @@ class Soak:
                 options["out"] = self.shared[: wanted.numel()].view_as(wanted)
             return getattr(tw, operation)(a[rank], b[rank], world, config=TILES, **options), wanted
         xs = self.fresh(rows, columns)
+        if operation == "compress":  # one rank has a term for each value, so that none is rounded
+            holder = (torch.arange(columns, device=world.device) + self.draws) % world.size
+            terms = [x * (holder == source) for source, x in enumerate(xs)]
+            return tw.all_reduce(terms[rank], world, compress=self.fp8), all_reduce.reference(terms)
         if operation in ("dispatch", "moe"):
             return self.experts(operation, xs[rank], options)
         x = self.shared[: rows * columns].view(rows, columns).copy_(xs[rank]) if symmetric else xs[rank]

@@ -51,6 +51,10 @@ def shipped(arch):
     for tokens, algorithm in [(1, "sequential"), (16384, "sequential"), (4096, "overlapped")]:
         call_moe(world, tokens, algorithm)
     call_moe(world, replicated=True)
+    call_moe(world, scaled=True)
+    (fp8, _), rows = fp8_types(arch), blank(torch.bfloat16, 4096, 4096)
+    tw.all_reduce(rows, world, compress=fp8)
+    tw.all_reduce_rms_norm(rows, rows, rows[0], world, quantize=fp8, group=128)
     with compiling_for(arch):  # attention launches it between torch's kernels
         halves, lse = blank(torch.bfloat16), blank(torch.float32)
         merge = tilewire_local_merge.warmup(
@@ -88,7 +92,15 @@ def named(*parts):
 
 def talking_to_peers():
     return named(
-        "all_reduce", "scatter", "gather", "all_to_all", "broadcast", "fused", "moe", "merge_attention"
+        "all_reduce",
+        "scatter",
+        "gather",
+        "all_to_all",
+        "broadcast",
+        "fused",
+        "moe",
+        "merge_attention",
+        "compressed",
     )
 
 
@@ -195,7 +207,8 @@ def test_data_moves_128_bits_at_a_time():
     for kernel in (kernel for kernel in moving if not kernel.name.endswith(("low_latency", "pull", "route"))):
         found = instructions(kernel)
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(found), kernel.name
-        narrow = "16" if re.search("merge|moe", kernel.name) else "16|32"  # a word: a log-sum-exp, an index
+        has_words = re.search("merge|moe", kernel.name) or "f8E" in kernel.asm["ttgir"]  # indices or scales
+        narrow = "16" if has_words else "16|32"
         assert not [i for i in found if re.match(rf"(ld|st)\.global\.(v2\.)?b({narrow})", i)], kernel.name
     assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(instructions(users("sm_90")[0]))
     assert any(".v8.bf16" in instruction for instruction in instructions(named("atomic")[0]))

@@ -355,3 +355,17 @@ def multiply_with_each_candidate(world, dtype, k):
 @pytest.mark.parametrize(("dtype", "k"), [(torch.bfloat16, 256), (torch.float16, 47)], ids=str)
 def test_every_kernel_that_may_be_the_vendors_baseline_is_right(ranks, dtype, k):
     assert min(ranks(2).run(multiply_with_each_candidate, dtype, k)) > 1
+
+
+@pytest.mark.parametrize(
+    ("workload", "options"),
+    [
+        ("all-reduce", {"compress": True, "size": 2048}),
+        ("reduce-scatter", {"compress": True, "size": 2048}),
+        ("all-reduce-rms-norm", {"datatype": "fp8", "scaling": "block", "m": 2}),
+    ],
+)
+@pytest.mark.slow
+def test_what_is_sent_or_left_in_fp8_is_checked_and_compared_with_the_plain_call(ranks, workload, options):
+    result = run(ranks, workload, **options)
+    assert result["success"] is True and result["plain_ms"] > 0

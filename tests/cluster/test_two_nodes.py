@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
-from tests import test_all_to_all, test_moe
+from tests import test_all_to_all, test_compression, test_moe
 from tests.attention import test_attention, test_merge
 from tests.cluster.launching import job_folder, torchrun
 from tests.support import assert_equal, assert_same_bits, exact, poisoned
@@ -87,6 +87,18 @@ def check_attention(world):
         test_attention.check(world, algorithm, causal=True, layout="zigzag", heads=(size, 2))
 
 
+def check_fp8(world):
+    """Returns what must have the same bits on all ranks."""
+    xs, fp8 = test_compression.uneven(world, 3, 100 * world.size), torch.float8_e4m3fn
+    x, wanted = xs[world.rank].to(world.device), xs.float().sum(0)
+    total = tw.all_reduce(x, world, compress=fp8).cpu()
+    share = tw.reduce_scatter(x, world, dim=1, compress=fp8).cpu()
+    for got, exact_sum in [(total, wanted), (share, wanted.chunk(world.size, 1)[world.rank])]:
+        assert 0.01 < (got - exact_sum).norm() / exact_sum.norm() < 0.06
+    test_compression.norm(world, 264, 128)
+    return total.flatten()
+
+
 def check_experts(world):
     test_moe.there_and_back(world, "even", align=4)
     test_moe.there_and_back(world, "skipped slots", max_tokens=12, algorithm="low_latency")
@@ -105,7 +117,7 @@ def operations(init):
         check_model(world, *with_twin(world, Mlp(), MLP_PLAN, True), sliced=True)
         with pytest.raises(ValueError, match="algorithm must be one of 'auto', 'hierarchical'"):
             tw.all_reduce(random(world, 4), world, algorithm="fast")
-        return tw.all_reduce(random(world, 1000, seed=world.rank), world).cpu()
+        return torch.cat([tw.all_reduce(random(world, 1000, seed=world.rank), world).cpu(), check_fp8(world)])
 
 
 def a_node_for_each_rank(init):
@@ -115,7 +127,8 @@ def a_node_for_each_rank(init):
         check_matmuls(world, config=CHUNKS_OF_16)
         test_attention.check(world, "ring", causal=True)
         test_moe.there_and_back(world, "one rank sends")
-        return world.node.size, tw.all_reduce(random(world, 1000, seed=world.rank), world).cpu()
+        total = tw.all_reduce(random(world, 1000, seed=world.rank), world).cpu()
+        return world.node.size, torch.cat([total, check_fp8(world)])
 
 
 def uneven_nodes(init):

@@ -14,7 +14,7 @@ import torch
 
 import tilewire as tw
 from examples.find_a_race import pass_right
-from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Experts, make_workload
+from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Compressed, Experts, make_workload
 from tilewire import kernels as _kernels
 from tilewire.interpreter.checker.accesses import Accesses
 from tilewire.interpreter.core import sites as _sites
@@ -102,7 +102,7 @@ def everyones(world, items):
 def scenarios(world):
     """Each is a function to run, and the workload that it calls."""
     cases = [(*case, symmetric) for symmetric in (False, True) for case in EVERY_ALGORITHM]
-    for case in [*cases, *zip(Experts.STAGES), ("split_k",)]:
+    for case in [*cases, *zip(Experts.STAGES), *Compressed.CASES, ("split_k",)]:
         workload = make_workload(world, *case)
         yield (lambda w=workload: (w(), w.take_over_the_workspace())), case
     inbox, flag, out = world.zeros(128), world.zeros(1, dtype=torch.int32), torch.empty(128)

@@ -7,7 +7,7 @@ import pytest
 
 import tilewire as tw
 from tests import test_matmuls, test_moe, test_split_k
-from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Experts, Workload
+from tests.interpreter.workloads import EVERY_ALGORITHM, SMALL_WORLD, Compressed, Experts, Workload
 from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops.matmul import matmul_all_reduce
@@ -55,6 +55,17 @@ def experts(world):
 @pytest.mark.slow
 def test_experts_back_to_back(ranks):
     ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(experts)
+
+
+def compressed(world):
+    for workload in 2 * [Compressed(world, *case) for case in Compressed.CASES]:
+        workload()
+    workload.take_over_the_workspace()
+
+
+@pytest.mark.slow
+def test_compressed_calls_back_to_back(ranks):
+    ranks(3, check=tw.Check(seed=1), **SMALL_WORLD).run(compressed)
 
 
 def splitting_k(world, operation, algorithm):

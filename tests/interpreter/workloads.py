@@ -1,6 +1,7 @@
 """Calls of every shipped algorithm, sized to go through every step of its protocol."""
 
 import dataclasses
+from functools import partial
 
 import torch
 
@@ -113,7 +114,22 @@ class SplitK(Workload):
         self._options["config"] = dataclasses.replace(_TILES, block_k=16, split_k=2, num_stages=num_stages)
 
 
+class Compressed(Workload):
+    CASES = (("all_reduce", "compressed"), ("reduce_scatter", "compressed"))
+
+    def __init__(self, world, operation, _, num_stages=None):
+        self._world, self._x = world, torch.ones(16 * world.size, 1024)
+        self._call = partial(
+            getattr(tw, operation), compress=torch.float8_e4m3fn, config=tw.Config(num_stages=num_stages)
+        )
+
+    def __call__(self):
+        self._call(self._x, self._world)
+
+
 def make_workload(world, *case, **options):
     if case == ("split_k",):
         return SplitK(world, **options)
+    if case in Compressed.CASES:
+        return Compressed(world, *case, **options)
     return (Experts if case[0] in Experts.STAGES else Workload)(world, *case, **options)

@@ -13,8 +13,8 @@ _TILES = {"BLK_M", "BLK_N", "BLK_K", "gsize_m", "num_stages", "num_warps", "gemm
 _OPERATION = {"datatype", "algorithm", "input_memory", "output_memory", "graph", "comm_sms"}
 _OPTIONS_BY_FAMILY = {
     "fused": {"m", "n", "k", "scaling", "fast_accum", *_OPERATION, *_TILES},
-    "collectives": {"size", *_OPERATION},
-    "norm": {"m", "n", "size", *_OPERATION},
+    "collectives": {"size", "compress", *_OPERATION},
+    "norm": {"m", "n", "size", "scaling", *_OPERATION},
     "experts": {
         "m",
         "n",

@@ -58,11 +58,14 @@ class Options:
     causal: bool = _option(_PROBLEM, truth, "a token attends to none after it", default=False)
     backward: bool = _option(_PROBLEM, truth, "attention's backward pass runs too", default=False)
     size: int = _option(_PROBLEM, byte_range, "bytes, such as 16KiB, or a range that doubles: 1KiB:1GiB")
-    datatype: str = _option(_PROBLEM, datatype, "fp16, bf16 (default) or fp32; or fp8 for a fused GEMM")
+    datatype: str = _option(
+        _PROBLEM, datatype, "fp16, bf16 (default) or fp32; or fp8 for a fused GEMM or the norm"
+    )
     scaling: str = _option(
         _PROBLEM, one_of("tensor", "row", "block"), "of fp8: tensor, row (default) or block"
     )
     fast_accum: bool = _option(_PROBLEM, truth, "leave fp8 sums in the tensor cores", default=False)
+    compress: bool = _option(_PROBLEM, truth, "all-reduce or reduce-scatter sends fp8", default=False)
     algorithm: str = _option(_PROBLEM, names, "auto (default on a GPU), a name, a list a,b or all")
     input_memory: str = _option(_PROBLEM, _memory, "ordinary (default) or symmetric")
     output_memory: str = _option(_PROBLEM, _memory, "ordinary, or symmetric (default for gemm-all-reduce)")

@@ -47,7 +47,9 @@ class Workload(ABC):
     def __init__(self, options: Options, world: World) -> None:
         self.options = options = options.with_defaults(**self.defaults(options))
         if options.datatype == "fp8" and not self.takes_fp8:
-            raise ValueError(f"{options.workload} has no --datatype fp8, which is for the fused GEMMs")
+            raise ValueError(
+                f"{options.workload} has no --datatype fp8, which is for the fused GEMMs and the norm"
+            )
         self.world, self.dtype = world, DTYPES[options.datatype]
         self.allocate()
 

@@ -52,6 +52,7 @@ _FIGURES = {
     ),
     "tflops": _Figure("TFLOP/s", _rate, in_sweeps=True, on_cpu=False),
     "copy_ms": _Figure("plain copy", _ms, "of the experts' rows"),
+    "plain_ms": _Figure("without fp8", _ms, "the same call in the ordinary type"),
     "kernels_ms": _Figure("kernels alone", _ms, "with no wait for the host"),
     "algbw_gb_s": _Figure("algorithm GB/s", _rate, "size / total", in_sweeps=True),
     "busbw_gb_s": _Figure("bus GB/s", _rate, "as nccl-tests defines it", in_sweeps=True),

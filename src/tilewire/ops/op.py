@@ -190,7 +190,7 @@ class Op:
         multinode: `multinode(hierarchy, *inputs, *outputs, **options)` gives a cluster's chunks of work.
         samples: for a number of ranks, keyword arguments of `function`, with a shape or `Spec` for a tensor.
         degenerate: the steps of a GEMM that has nothing to overlap, with one rank or no elements.
-        in_place: for each output, the index of an input whose memory the kernels may overwrite with it.
+        in_place: for each of the first outputs, the index of an input whose memory it may overwrite.
         token_inputs: how many of the first inputs have a row for each token.
         inputs_like: where those differ in shape, `inputs_like(problem, first, inputs)` gives a call's inputs
             as meta tensors, from a `first` with another token count.

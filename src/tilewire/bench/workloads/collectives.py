@@ -6,20 +6,34 @@ size / time. The bus bandwidth scales that to what each link must carry, so it c
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 
 from tilewire import ops
+from tilewire.bench.baselines import Exchange
 from tilewire.bench.data import Check, Inputs
 from tilewire.bench.options import Options
-from tilewire.bench.workload import Figures, Operation, Timings, gb_per_second, total
-from tilewire.runtime import Timing
+from tilewire.bench.workload import Contenders, Figures, Operation, PickFastest, Timings, gb_per_second, total
+from tilewire.ops.fp8 import OCP_TYPES, fp8_types
+from tilewire.runtime import Timing, World
+
+_FP8_ROUNDING = 2**-4
 
 
 def bandwidths(message: torch.Tensor, bus_factor: float, timing: Timing) -> Figures:
     algorithm = gb_per_second(message.nbytes, timing)
     return {"algbw_gb_s": algorithm, "busbw_gb_s": algorithm * bus_factor}
+
+
+def fp8_type(world: World) -> torch.dtype:
+    """Where the hardware has none, the operation says so."""
+    return (fp8_types(world._launcher.hardware.arch) or OCP_TYPES)[0]
+
+
+def without_fp8(timings: Timings) -> Figures:
+    return {"plain_ms": timings["plain"].ms} if "plain" in timings else {}
 
 
 class Collective(Operation):
@@ -34,6 +48,10 @@ class Collective(Operation):
         return (ranks - 1) / ranks
 
     def defaults(self, options: Options) -> Figures:
+        if options.compress and not isinstance(self, Reduction):
+            raise ValueError(
+                f"{options.workload} has no --compress, which is for all-reduce and reduce-scatter"
+            )
         return super().defaults(options) | {"size": 16 << 10 if options.mode == "cpu" else 64 << 20}
 
     def allocate(self) -> None:
@@ -67,14 +85,50 @@ class Collective(Operation):
         return total(timing) | bandwidths(self.message, self.bus_factor(self.world.size), timing)
 
 
-class AllReduce(Collective):
+class Reduction(Collective):
+    """With `--compress`, its baseline is the fastest algorithm without."""
+
+    compressed_algorithm = "one_shot"
+
+    def terms(self, inputs: Inputs, rank: int) -> torch.Tensor:
+        """Those of -1, 0 and 1 survive compression, which leaves only the sum's own rounding to allow for."""
+        x = inputs.exact("x", rank, self.x)
+        return x.sign() if self.options.compress else x
+
+    def fill(self, inputs: Inputs) -> None:
+        self.x.copy_(self.terms(inputs, self.world.rank))
+
+    def wanted(self, inputs: Inputs) -> torch.Tensor:
+        total = reduce(torch.add, (self.terms(inputs, rank) for rank in range(self.world.size)))
+        return self.own_part(total) if self.gets_one_part else total
+
+    def checks(self, inputs: Inputs) -> list[Check]:
+        if not self.options.compress:
+            return super().checks(inputs)
+        roundings = 1 if self.world.node is self.world else 1 + self.world.size  # nodes round their sums
+        return [Check("result", self.out, self.wanted(inputs), roundings * _FP8_ROUNDING)]
+
+    def usable(self) -> list[str]:
+        return [self.compressed_algorithm] if self.options.compress else super().usable()
+
+    def call(self, **how: Any) -> object:
+        return super().call(compress=fp8_type(self.world) if self.options.compress else None, **how)
+
+    def baselines(self, pick_fastest: PickFastest) -> Contenders:
+        if not self.options.compress:
+            return {}
+        return {"plain": Exchange(self.operation, self.x, self.out).fastest(self.world, pick_fastest)[1]}
+
+    def figures(self, subject: str, timings: Timings) -> Figures:
+        return super().figures(subject, timings) | without_fp8(timings)
+
+
+class AllReduce(Reduction):
     operation, in_parts = "all_reduce", False
+    compressed_algorithm = "two_shot"
 
     def bus_factor(self, ranks: int) -> float:
         return 2 * (ranks - 1) / ranks
-
-    def wanted(self, inputs: Inputs) -> torch.Tensor:
-        return inputs.exact_sum("x", self.world.size, self.x)
 
 
 class AllGather(Collective):
@@ -84,11 +138,8 @@ class AllGather(Collective):
         return torch.cat(list(self.all_inputs(inputs)))
 
 
-class ReduceScatter(Collective):
+class ReduceScatter(Reduction):
     operation, gets_one_part = "reduce_scatter", True
-
-    def wanted(self, inputs: Inputs) -> torch.Tensor:
-        return self.own_part(inputs.exact_sum("x", self.world.size, self.x))
 
 
 class AllToAll(Collective):

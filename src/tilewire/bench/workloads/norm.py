@@ -1,5 +1,9 @@
-"""All-reduce, residual add and RMSNorm on `-m` tokens of `-n` values, against the three in a row."""
+"""All-reduce, residual add and RMSNorm on `-m` tokens of `-n` values, against the three in a row.
 
+With `--datatype fp8` the result is quantized, and `--scaling block` gives it a scale for each 128 of a row.
+"""
+
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,19 +13,28 @@ from tilewire.bench.baselines import Exchange
 from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, Operation, PickFastest, Timings, total
-from tilewire.bench.workloads.collectives import bandwidths
+from tilewire.bench.workloads.collectives import bandwidths, fp8_type, without_fp8
+from tilewire.ops import fp8
 from tilewire.ops.collectives.all_reduce_rms_norm import reference
+from tilewire.ops.op import cdiv
 from tilewire.runtime import Stopwatch
 
 _EPS = 1e-6
+_FP8_STEP, _SCALE_TOLERANCE = 2**-3, 2**-11  # a norm that differs in its last bit may round the other way
 
 
 class AllReduceRmsNorm(Operation):
-    operation = "all_reduce_rms_norm"
+    operation, takes_fp8 = "all_reduce_rms_norm", True
 
     def defaults(self, options: Options) -> Figures:
         m, n = (8, 512) if options.mode == "cpu" else (64, 8192)
-        return super().defaults(options) | {"m": m, "n": n}
+        if options.scaling and (options.datatype != "fp8" or options.scaling == "tensor"):
+            raise ValueError("the norm takes --scaling row or block, with --datatype fp8")
+        return super().defaults(options) | {
+            "m": m,
+            "n": n,
+            "scaling": "row" if options.datatype == "fp8" else None,
+        }
 
     def allocate(self) -> None:
         options, hidden = self.options, self.options.n
@@ -32,6 +45,12 @@ class AllReduceRmsNorm(Operation):
             self.tensor(tokens, hidden, memory=options.output_memory) for _ in range(2)
         )
         self.reduced = self.intermediate(tokens, hidden)
+        self.group = fp8.GROUP if options.scaling == "block" else None
+        self.scale = self.tensor(tokens, cdiv(hidden, self.group or hidden), dtype=torch.float32)
+
+    @cached_property
+    def quantized(self) -> torch.Tensor:
+        return self.tensor(*self.x.shape, dtype=fp8_type(self.world))
 
     def fill(self, inputs: Inputs) -> None:
         self.x.copy_(inputs.exact("x", self.world.rank, self.x))
@@ -41,11 +60,31 @@ class AllReduceRmsNorm(Operation):
     def checks(self, inputs: Inputs) -> list[Check]:
         reduced = inputs.exact_sum("x", self.world.size, self.x)
         normed, added = reference([reduced], self.residual, self.weight, _EPS)
-        return [Check("norm", self.normed, normed, tolerance(normed)), Check("residual", self.added, added)]
+        checks = [Check("residual", self.added, added)]
+        if not self.options.scaling:
+            return [Check("norm", self.normed, normed, tolerance(normed)), *checks]
+        q, scale = fp8.by_torch(normed, self.group, self.quantized.dtype)
+        return [
+            Check("norm", self.quantized, q, _FP8_STEP),
+            Check("scale", self.scale, scale, _SCALE_TOLERANCE),
+            *checks,
+        ]
+
+    def plain(self, **how: Any) -> object:
+        operands, how = (
+            (self.x, self.residual, self.weight, self.world),
+            {"out": (self.normed, self.added)} | how,
+        )
+        return ops.all_reduce_rms_norm(*operands, eps=_EPS, **how)
 
     def call(self, **how: Any) -> object:
-        operands = (self.x, self.residual, self.weight, self.world)
-        return ops.all_reduce_rms_norm(*operands, eps=_EPS, out=(self.normed, self.added), **how)
+        if self.options.scaling:
+            how |= {
+                "quantize": self.quantized.dtype,
+                "group": self.group,
+                "out": ((self.quantized, self.scale), self.added),
+            }
+        return self.plain(**how)
 
     def used(self, subject: str) -> Figures:
         return super().used(subject) | {"m": len(self.x), "size": self.x.nbytes}
@@ -54,12 +93,18 @@ class AllReduceRmsNorm(Operation):
         exchange = Exchange("all_reduce", self.x, self.reduced)
         self.comm_algorithm, all_reduce = exchange.fastest(self.world, pick_fastest)
 
-        def unfused(watch: Stopwatch) -> torch.Tensor:
+        def unfused(watch: Stopwatch) -> object:
             all_reduce(watch)
             torch.add(self.reduced, self.residual, out=self.added)
-            return torch.nn.functional.rms_norm(self.added, self.weight.shape, self.weight, _EPS)
+            normed = torch.nn.functional.rms_norm(self.added, self.weight.shape, self.weight, _EPS)
+            return (
+                fp8.quantize(normed, group=self.group, dtype=self.quantized.dtype)
+                if self.options.scaling
+                else normed
+            )
 
-        return {"comm_alone": all_reduce, "unfused_baseline": unfused}
+        plain: Contenders = {"plain": lambda _: self.plain()} if self.options.scaling else {}
+        return {"comm_alone": all_reduce, "unfused_baseline": unfused} | plain
 
     def figures(self, subject: str, timings: Timings) -> Figures:
         timing, ranks = timings[subject], self.world.size
@@ -72,4 +117,4 @@ class AllReduceRmsNorm(Operation):
                 **dict.fromkeys(("unfused_ms", "vendor_unfused_ms"), unfused.ms),
                 **dict.fromkeys(("speedup", "vendor_speedup"), unfused.ms / timing.ms),
             }
-        return figures
+        return figures | without_fp8(timings)

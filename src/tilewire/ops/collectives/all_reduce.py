@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewire.kernels.all_reduce import tilewire_all_reduce, tilewire_all_reduce_ring
 from tilewire.kernels.gemm.schedule import TileSchedule
 from tilewire.kernels.low_latency import tilewire_all_reduce_low_latency
-from tilewire.ops.collectives import all_gather, reduce_scatter, reduction
+from tilewire.ops.collectives import all_gather, compression, reduce_scatter, reduction
 from tilewire.ops.config import Config
 from tilewire.ops.core import Plan, Shaped, dispatch, register, same_as
 from tilewire.ops.op import Algorithm, Machine, Op, Problem, Traffic, cdiv, to_everyone, twice_scattered
@@ -30,6 +30,7 @@ def all_reduce(
     world: World,
     *,
     op: str = "sum",
+    compress: torch.dtype | None = None,
     out: Tensor | None = None,
     algorithm: str = "auto",
     config: Config | None = None,
@@ -39,9 +40,11 @@ def all_reduce(
 
     `op` is "sum", "avg", "min" or "max". `out` may be `x`. The algorithms "low_latency", "one_shot",
     "two_shot" and "pipelined" add in fp32 in rank order and agree bit for bit; "ring" rounds at each hop.
-    With `async_op` it returns a `Work`.
+    `compress` is an fp8 type in which to send a sum or an average, by "two_shot": that is lossy, but all
+    ranks still get the same bits. With `async_op` it returns a `Work`.
     """
-    return dispatch(OP, world, (x,), (op,), None if out is None else (out,), algorithm, config, async_op)
+    form, options = (OP, (op,)) if compress is None else (COMPRESSED, (op, compress))
+    return dispatch(form, world, (x,), options, None if out is None else (out,), algorithm, config, async_op)
 
 
 def infer(ranks: int, x: Shaped, op: str) -> Problem:
@@ -215,3 +218,4 @@ OP = register(
         samples=lambda ranks: [{"x": (5, 24)}, {"x": (3, 2, 7), "op": "max"}],
     )
 )
+COMPRESSED = compression.compressed_form(OP, "two_shot")

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewire.kernels.gemm.schedule import TileSchedule
 from tilewire.kernels.push import tilewire_reduce_scatter_push
 from tilewire.kernels.reduce_scatter import tilewire_reduce_scatter
-from tilewire.ops.collectives import reduction
+from tilewire.ops.collectives import compression, reduction
 from tilewire.ops.config import Config
 from tilewire.ops.core import AUTO, Plan, Shaped, dimension, dispatch, operators, register, resized
 from tilewire.ops.op import Algorithm, Op, Problem, Spec, Traffic, scattered
@@ -27,6 +28,7 @@ def reduce_scatter(
     *,
     dim: int = 0,
     op: str = "sum",
+    compress: torch.dtype | None = None,
     out: Tensor | None = None,
     algorithm: str = "auto",
     config: Config | None = None,
@@ -35,9 +37,11 @@ def reduce_scatter(
     """Reduce `x` over all ranks; rank r gets the r-th of W equal slices along `dim`.
 
     `op` is "sum", "avg", "min" or "max". The algorithms "one_shot", "push" and "pipelined" add in fp32 in
-    rank order. With `async_op` it returns a `Work`.
+    rank order. `compress` is an fp8 type in which to send the terms of a sum or an average, by "one_shot":
+    that is lossy. With `async_op` it returns a `Work`.
     """
-    return dispatch(OP, world, (x,), (dim, op), None if out is None else (out,), algorithm, config, async_op)
+    form, options = (OP, (dim, op)) if compress is None else (COMPRESSED, (dim, op, compress))
+    return dispatch(form, world, (x,), options, None if out is None else (out,), algorithm, config, async_op)
 
 
 def infer(ranks: int, x: Shaped, dim: int, op: str) -> Problem:
@@ -53,7 +57,7 @@ def reference(x: Sequence[Tensor], rank: int, dim: int = 0, op: str = "sum") -> 
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    (dim, op), kept = ctx.options, ctx.saved_tensors
+    (dim, op, *_), kept = ctx.options, ctx.saved_tensors
     grad, *result = (operators.all_gather(part, dim, ctx.world, *AUTO) for part in (grad, *kept[1:]))
     return (reduction.gradient(grad, op, ctx.world, *kept[:1], *result),)
 
@@ -180,3 +184,4 @@ OP = register(
         samples=lambda ranks: [{"x": (3 * ranks, 24)}, {"x": (3, 2 * ranks, 7), "dim": 1}],
     )
 )
+COMPRESSED = compression.compressed_form(OP, "one_shot")

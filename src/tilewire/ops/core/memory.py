@@ -44,7 +44,7 @@ def aliasing(tensors: Sequence[Tensor], outs: int) -> tuple[int, ...]:
 
 def is_in_place(op: Op, inputs: Sequence[Any], index: int, out: Tensor) -> bool:
     """Whether `out`, given for output `index`, is the very input that the kernels may overwrite with it."""
-    if not op.in_place:
+    if index >= len(op.in_place):
         return False
     x = inputs[op.in_place[index]]
     return is_dense(x) and x.data_ptr() == out.data_ptr() and x.shape == out.shape

@@ -1,5 +1,6 @@
 """What `async_op=True` returns."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewire.runtime import Launcher
@@ -19,6 +20,11 @@ class Work:
         self._launcher.device.settle()
         self._in_use = None
         return self._result
+
+    def _arranged(self, arrange: Callable[[Any], Any]) -> "Work":
+        """For an operation whose result is not the plain tuple of its tensors."""
+        self._result = arrange(self._result)
+        return self
 
     def __del__(self) -> None:
         # torch hands a dropped tensor's memory to the stream that made it, so that stream must wait first.
