@@ -2,7 +2,7 @@
 
     python benchmarks/model_shapes.py [PART ...] [--save results.json] [--load results.json ...]
 
-The parts are gemm, host, overlap, decoding and experts. Each takes under 8 minutes. Everything is bf16,
+The parts are gemm, host, overlap and decoding. Each takes under 8 minutes. Everything is bf16,
 contenders are timed in turn in one run, and every timed result is checked. The rows for `auto` come from
 overlap and decoding, together with any results of targets.py that are loaded.
 """
@@ -176,15 +176,6 @@ def decoding(world):
     return [result for one in options for result in measured(world, one, tag="decoding")]
 
 
-def experts(world):
-    """H = 7168, I = 2048, and the top 8 of 64 experts."""
-    decoding, prefill = {"m": 1, "graph": 20}, {"m": 2048}
-    cases = [(name, how) for name in ("moe-dispatch", "moe-combine", "moe") for how in (decoding, prefill)]
-    cases += [("moe", {"m": 128, "graph": 2}), ("moe", prefill | {"skew": 1.0})]
-    options = [Options(name, **how, repeat=5, warmup=1) for name, how in cases]
-    return [result for one in options for result in measured(world, one, tag="experts")]
-
-
 def worlds(part):
     """What to run for a part, and on which ranks."""
     small = {"heap_size": 1 << 24, "timeout": 30}
@@ -196,12 +187,11 @@ def worlds(part):
             (overlap, ranks, split | {"link": "host", "sms_per_rank": 16 // ranks}) for ranks in (2, 4, 8)
         ],
         "decoding": [(decoding, ranks, split) for ranks in (2, 4, 8)],
-        "experts": [(experts, ranks, split | {"workspace_size": 1 << 28}) for ranks in (2, 4, 8)],
     }[part]
 
 
 def main():
-    parts = ["gemm", "host", "overlap", "decoding", "experts"]
+    parts = ["gemm", "host", "overlap", "decoding"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

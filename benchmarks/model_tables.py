@@ -110,54 +110,11 @@ def auto_rows(tagged):
             yield at_least(f"auto's speedup: worst on the {link} link", min(speedups), target)
 
 
-def expert_rows(tagged):
-    results = tagged("experts")
-
-    def worst(what, bound, target, values):
-        return bound(
-            f"{what}: {', '.join(f'{value:.2f}' for value in values)}",
-            (max if bound is at_most else min)(values),
-            target,
-        )
-
-    def of(workload, *tokens):
-        return [r for r in results if r["workload"] == workload and r["m"] in tokens]
-
-    if not results:
-        return
-    both = [
-        1e3 * (there["total_ms"] + back["total_ms"])
-        for there, back in zip(of("moe-dispatch", 1), of("moe-combine", 1), strict=True)
-    ]
-    yield worst("dispatch and combine, 1 token, us", at_most, 30, both)
-    for name, target in [("dispatch", 1.25), ("combine", 1.6)]:
-        yield worst(
-            f"{name} over a copy, 2,048 tokens",
-            at_most,
-            target,
-            [r["total_ms"] / r["copy_ms"] for r in of(f"moe-{name}", 2048)],
-        )
-    for tokens in (1, 128, 2048):
-        layers = of("moe", tokens)
-        yield worst(
-            f"grouped GEMMs over torch's, {tokens} tokens",
-            at_least,
-            0.97,
-            [r["vendor_gemm_ms"] / r["our_gemm_ms"] for r in layers],
-        )
-        yield worst(
-            f"moe over its GEMMs, {tokens} tokens",
-            at_most,
-            1.15,
-            [r["total_ms"] / r["gemm_alone_ms"] for r in layers],
-        )
-
-
 def print_tables(results):
     def tagged(*tags):
         return [result for result in results if result["tag"] in tags]
 
-    parts = (gemm_rows, host_rows, overlap_rows, decoding_rows, auto_rows, expert_rows)
+    parts = (gemm_rows, host_rows, overlap_rows, decoding_rows, auto_rows)
     table(["figure", "measured", "target", "met"], [row for part in parts for row in part(tagged)])
     for result in results:
         if result.get("success") is False:

@@ -360,8 +360,8 @@ def test_every_kernel_that_may_be_the_vendors_baseline_is_right(ranks, dtype, k)
 @pytest.mark.parametrize(
     ("workload", "options"),
     [
-        ("all-reduce", {"compress": True, "size": 2048}),
-        ("reduce-scatter", {"compress": True, "size": 2048}),
+        ("all-reduce", {"compress": True}),
+        ("reduce-scatter", {"compress": True}),
         ("all-reduce-rms-norm", {"datatype": "fp8", "scaling": "block", "m": 2}),
     ],
 )

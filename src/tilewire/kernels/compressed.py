@@ -43,7 +43,7 @@ class Round(NamedTuple):
     start: Any
     length: Any
     strided: Any
-    values: Any  # [ranks, chunk], in the slot
+    data: Any  # [ranks, chunk], in the slot
     scales: Any  # [ranks, groups], after them
     chunk: Any
     groups: Any
@@ -77,11 +77,11 @@ def _in_whole(round, message, total, owner, at, VECTOR: tl.constexpr):
 @triton.jit
 def _offer(round, scales, owner, values, first):
     """Put a block in our slot, as `owner`'s; returns what a peer will read."""
-    FP8: tl.constexpr = round.values.dtype.element_ty
+    FP8: tl.constexpr = round.data.dtype.element_ty
     groups, at, present = _block(round, first, values.shape[0])
     scale = scale_for(tl.max(magnitude(values), 1), FP8)
     rounded = to_fp8(values, scale[:, None], FP8)
-    tl.store(round.values + owner * round.chunk + at, rounded, present[:, None])
+    tl.store(round.data + owner * round.chunk + at, rounded, present[:, None])
     tl.store(scales + owner * round.groups + groups, scale, present)
     return rounded.to(tl.float32) * scale[:, None]
 
@@ -110,7 +110,7 @@ def _fetch_scales(call, round, scales, OF_SUMS: tl.constexpr, RANKS: tl.constexp
 @triton.jit
 def _fetch(call, round, scales, peer, owner, first, GROUPS: tl.constexpr):
     groups, at, present = _block(round, first, GROUPS)
-    values = tl.load(remote(round.values, peer, call.peers) + owner * round.chunk + at, present[:, None])
+    values = tl.load(remote(round.data, peer, call.peers) + owner * round.chunk + at, present[:, None])
     return values.to(tl.float32) * tl.load(scales + peer * round.groups + groups, present)[:, None]
 
 
@@ -162,8 +162,8 @@ def tilewire_compressed_reduce(
             at = _block(round, first, GROUPS)[1]
             offsets, mask = _in_whole(round, message, total, call.me, at, VECTOR)
             sums = tl.load(x + offsets, mask, 0).to(tl.float32)
-            for distance in tl.static_range(1, RANKS):
-                sums += _fetch(call, round, scales, (call.me + distance) % RANKS, call.me, first, GROUPS)
+            for i in tl.static_range(1, RANKS):
+                sums += _fetch(call, round, scales, (call.me + i) % RANKS, call.me, first, GROUPS)
             sums = conclude(sums, OP, RANKS)
             if GATHERS:
                 tl.store(out + offsets, _offer(round, scales, call.me, sums, first), mask)
