@@ -23,7 +23,10 @@ def test_the_function_takes_what_the_schema_names_and_its_docstring_names_every_
     op = OPS[name]
     assert getattr(tw, name) is op.function
     parameters = set(inspect.signature(op.function).parameters) - {"async_op"}
-    assert parameters == {*op.input_names, *op.option_names, "world", "out", "algorithm", "config"} - {"rank"}
+    names = (f"{form}{name}" for form in ("", "scaled_", "compressed_", "quantized_"))
+    forms = [getattr(torch.ops.tilewire, each) for each in names if hasattr(torch.ops.tilewire, each)]
+    declared = {argument.name for form in forms for argument in form.default._schema.arguments}
+    assert parameters == declared - {"rank"} | {"out"}
     assert all(f'"{algorithm}"' in op.function.__doc__ for algorithm in op.algorithms)
 
 
