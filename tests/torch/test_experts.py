@@ -27,7 +27,8 @@ def experts_of(model):
     return next(module for name, module in model.named_modules() if name.endswith(".experts"))
 
 
-def compare_experts(world, model, plan=None):
+def compare_experts(world, kind, config, plan=None):
+    model = one_layer(kind, **config)
     return compare(world, model, plan), len(local(experts_of(model).down_proj))
 
 
@@ -40,26 +41,27 @@ def compare_experts(world, model, plan=None):
     ],
 )
 def test_each_rank_holds_its_share_of_the_experts(run, kind, config):
-    results, counts = zip(*run(compare_experts, one_layer(kind, **config)), strict=True)
+    results, counts = zip(*run(compare_experts, kind, config), strict=True)
     assert_right(results)
     assert counts == (2, 2)
 
 
 def test_experts_that_do_not_divide_stay_whole_or_are_refused(run):
-    model = one_layer("mixtral", num_local_experts=3)
-    (result, count), _ = run(compare_experts, model)
+    model = "mixtral", {"num_local_experts": 3}
+    (result, count), _ = run(compare_experts, *model)
     assert (result.verdict, count) == ("right", 3)
-    (result, _), _ = run(compare_experts, model, {"experts": "experts"})
+    (result, _), _ = run(compare_experts, *model, {"experts": "experts"})
     assert "3 experts do not divide among 2 ranks" in result.detail
-    (result, _), _ = run(compare_experts, model, {"self_attn": "experts"})
+    (result, _), _ = run(compare_experts, *model, {"self_attn": "experts"})
     assert "must be experts of transformers" in result.detail
 
 
-def as_dtensors(world, model, folder):
+def as_dtensors(world, folder):
+    model = one_layer()
     state, config = copy.deepcopy(model.state_dict()), model.config
     with process_group(world, folder):
-        result, count = compare_experts(world, model, {"experts": "experts"})
-        assert (result.verdict, count, len(experts_of(model).down_proj)) == ("right", 2, 4)
+        assert compare(world, model, {"experts": "experts"}).verdict == "right"
+        assert [len(x) for x in (experts_of(model).down_proj, local(experts_of(model).down_proj))] == [4, 2]
         torch.testing.assert_close(tw.nn.full_state_dict(model), state)
         model.save_pretrained(folder / "saved")
         torch.testing.assert_close(type(model).from_pretrained(folder / "saved").state_dict(), state)
@@ -71,10 +73,10 @@ def as_dtensors(world, model, folder):
 
 @slow
 def test_they_are_saved_whole_and_initialised(run, tmp_path):
-    run(as_dtensors, one_layer(), tmp_path)
+    run(as_dtensors, tmp_path)
 
 
-def adapt(world, model):
+def adapt(world):
     import peft
 
     def adapted(model):
@@ -82,17 +84,18 @@ def adapt(world, model):
         config = peft.LoraConfig(target_modules=[], target_parameters=["down_proj"], init_lora_weights=False)
         return peft.get_peft_model(model, config)
 
-    assert compare(world, adapted(copy.deepcopy(model))).verdict == "right"
+    assert compare(world, adapted(one_layer())).verdict == "right"
     with pytest.raises(tw.TilewireError, match=r"apply it before tw\.nn\.parallelize"):
-        adapted(tw.nn.parallelize(model, world))(TOKENS)
+        adapted(tw.nn.parallelize(one_layer(), world))(TOKENS)
 
 
 @slow
 def test_lora_on_experts_comes_before_sharding(run):
-    run(adapt, one_layer())
+    run(adapt)
 
 
-def train_compiled(world, model):
+def compile_whole(world):
+    model = one_layer()
     torch.compiler.reset()
     wanted = step(copy.deepcopy(model)).logits
     compiled = torch.compile(tw.nn.parallelize(model, world), backend="aot_eager", fullgraph=True)
@@ -102,7 +105,7 @@ def train_compiled(world, model):
 
 @slow
 def test_they_compile_whole(run):
-    run(train_compiled, one_layer())
+    run(compile_whole)
 
 
 def train_by_transformers(world, folder, sizes, suits_moe):

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.gpu
 
 
 def compare_own_plan(world, model, sequence_parallel):
+    with torch.device("meta"):  # a model records router logits only where one of its class has been built
+        type(model)(model.config)
     return compare(world, model, sequence_parallel=sequence_parallel)
 
 
