@@ -20,8 +20,6 @@ class _ExpertParallel(EPImplementation):
         super().__init__(experts, ep_mesh, tp_mesh)
         self._experts, self._suits_moe = experts, are_experts(experts)
         self._world = world_of(ep_mesh.get_group())
-        if self._world.node is not self._world:
-            raise ValueError("ep_implementation='tilewire' needs each group of experts on one machine")
         self._tensor_world = self._world if self.shares_batch else None
         if not self.shares_batch and tp_mesh.size() > 1:
             self._tensor_world = world_of(tp_mesh.get_group())

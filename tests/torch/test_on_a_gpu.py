@@ -21,7 +21,9 @@ def compare_own_plan(world, model, sequence_parallel):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "qwen3", "deepseek_v3", "gpt_oss", "codegen"])
 def test_a_models_own_plan(run, kind, sequence_parallel):
-    results = run(compare_own_plan, tiny_model(kind), sequence_parallel)
+    if not (model := tiny_model(kind)).tp_plan:
+        pytest.skip(f"this release of transformers has no plan for {kind}")
+    results = run(compare_own_plan, model, sequence_parallel)
     assert [result.verdict for result in results] == ["right"] * 2, results
 
 

@@ -35,10 +35,8 @@ def _names(experts: Any) -> list[str]:
     return weights + [f"{name}_bias" for name in weights] if experts.has_bias else weights
 
 
-def obstacle_to_sharding(experts: Any, world: World) -> str | None:
-    if len(experts.down_proj) % world.size:
-        return f"{len(experts.down_proj)} experts do not divide among {world.size} ranks"
-    return None if world.node is world else "experts are sharded only within one machine"
+def count_experts(experts: Any) -> int:
+    return len(experts.down_proj)
 
 
 def run_experts(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, world: World, **how: Any) -> Tensor:
@@ -62,12 +60,12 @@ class ParallelExperts(ParallelLayer):
     """Rank r holds the r-th run of E/W experts. All are given the same tokens, and get the whole sum."""
 
     def _shard(self, experts: Any, world: World, config: Config | None) -> None:
-        if obstacle := obstacle_to_sharding(experts, world):
-            raise ValueError(f"{obstacle}; leave them out of the plan")
+        if (count := count_experts(experts)) % world.size:
+            raise ValueError(f"{count} experts do not divide among {world.size} ranks; leave them whole")
         self._adopt_as_it_is(experts, world)
         self._gemm_config = config  # `config` is the model's
         for name in _names(experts):
-            self._own(name, getattr(experts, name), Layout(0, (len(experts.down_proj),)))
+            self._own(name, getattr(experts, name), Layout(0, (count,)))
 
     def _new_whole(self) -> nn.Module:
         raise ValueError("experts have no initial values of their own; call the model's init_weights()")

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tilewire.nn.layers.embedding import FEATURES, VOCABULARY, shard_embedding
-from tilewire.nn.layers.experts import obstacle_to_sharding, shard_experts
+from tilewire.nn.layers.experts import count_experts, shard_experts
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear, features, is_conv1d
 from tilewire.nn.layers.parameters import views_of
@@ -43,7 +43,7 @@ class Sharding:
         self.key_heads: dict[str, int | None] = {}  # by attention module; see `count_own_heads`
         self.shared_heads: dict[str, int] = {}  # by layer
         for name, style in styles.items() if options.is_own_plan else ():
-            if style == EXPERTS and obstacle_to_sharding(model.get_submodule(name), options.world):
+            if style == EXPERTS and count_experts(model.get_submodule(name)) % options.world.size:
                 del self.styles[name]
         siblings: dict[str, dict[str, str]] = defaultdict(dict)
         for name in self.styles:
