@@ -11,6 +11,7 @@ import tilewire as tw
 from tests.torch.models import BATCH, MLP_PLAN, WIDTH, Attention, Mlp, assert_close, random
 from tests.torch.test_checks import compiled, eager
 from tests.torch.test_layers import PLAN, check_model, whole_gradients, with_twin
+from tilewire.nn.layers import projections
 from tilewire.ops.core import registration, routing
 
 pytestmark = pytest.mark.cpu
@@ -210,3 +211,21 @@ def test_layers_with_one_input_share_a_fused_gather_and_hide_it_in_the_backward_
     forward = ["all_gather_matmul", "matmul_reduce_scatter", "all_gather"]
     backward = ["all_gather_matmul", "async all_gather", "async reduce_scatter", "all_gather"]
     assert run(operations_of_a_step) == [forward + backward] * 2
+
+
+class WithItsInput(Gated):
+    def forward(self, x):
+        return self.down(self.gate(x).sigmoid() * self.up(x) * x.mean(-1, keepdim=True))
+
+
+def train_gated(world, block, can_hide):
+    models = with_twin(world, Stack(Residual(block)), MLP_PLAN | REGION | {"gate": "colwise"}, True)
+    with mock.patch.object(projections, "_can_hide", return_value=can_hide) as asked:
+        check_model(world, *models, sliced=False, tokens=7)
+    assert asked.called
+
+
+@pytest.mark.parametrize("can_hide", [False, True])
+@pytest.mark.parametrize("block", [Gated, WithItsInput])
+def test_either_backward_pass_gives_the_whole_models_gradients(run, block, can_hide):
+    run(train_gated, block(), can_hide)

@@ -1,6 +1,6 @@
 """One gather of the tokens for several column-parallel layers, fused with their GEMMs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from tilewire.ops import Config
 from tilewire.ops.core import autocast, shared
 from tilewire.ops.matmul.common import bias_grad, weight_grad
 from tilewire.runtime import World
+
+_Products = list[tuple[Tensor, Tensor]]  # for each layer, its output's gradient and its weight
+_Exchanged = tuple[Any, Callable[[], Tensor | None]]  # all tokens, and what waits for the slice's gradient
 
 
 def gather_and_project(x: Tensor, layers: Sequence[ColumnParallelLinear], tokens: Tokens) -> Tensor:
@@ -41,11 +44,7 @@ def _multiply(x: Tensor, weights: Any, biases: Any, world: World, config: Config
 
 
 class _GatherAndProject(torch.autograd.Function):
-    """Only the slice is kept for the backward pass, which gathers it again.
-
-    That gather runs beside the GEMMs for the input's gradient, and the scatter of that gradient runs beside
-    the GEMMs for the weights'.
-    """
+    """Only the slice is kept for the backward pass, which gathers it again."""
 
     @staticmethod
     def forward(ctx: Any, world: World, config: Config | None, x: Tensor, *operands: Any) -> Any:
@@ -60,13 +59,11 @@ class _GatherAndProject(torch.autograd.Function):
     def backward(ctx: Any, grad_whole: Tensor | None, *grads: Tensor | None) -> Any:
         (x, *weights), world, (_, _, for_x, *wanted) = ctx.saved_tensors, ctx.world, ctx.needs_input_grad
         for_weights, for_biases = wanted[: len(weights)], wanted[len(weights) :]
-        gathering = _start(ops.all_gather, x, world) if any(for_weights) else None
-        grad_x = grad_whole
-        for grad, weight in zip(grads, weights, strict=True):
-            if for_x and grad is not None:
-                grad_x = _add_product(grad_x, grad, weight)
-        scattering = _start(ops.reduce_scatter, grad_x, world) if for_x and grad_x is not None else None
-        whole = shared(gathering(), world._name) if gathering else x
+        products = [(grad, w) for grad, w in zip(grads, weights, strict=True) if for_x and grad is not None]
+        exchange = _beside_gemms if _can_hide(world) and not torch.is_grad_enabled() else _fused
+        whole, scattering = exchange(
+            world, x if any(for_weights) else None, grad_whole if for_x else None, products
+        )
         grad_weights = [
             weight_grad(whole, grad).T if is_wanted and grad is not None else None
             for grad, is_wanted in zip(grads, for_weights, strict=True)
@@ -75,18 +72,38 @@ class _GatherAndProject(torch.autograd.Function):
             bias_grad(grad) if is_wanted and grad is not None else None
             for grad, is_wanted in zip(grads, for_biases, strict=True)
         ]
-        return None, None, scattering() if scattering else None, *grad_weights, *grad_biases
+        return None, None, scattering(), *grad_weights, *grad_biases
+
+
+def _can_hide(world: World) -> bool:
+    """Within one card's memory, a transfer slows the GEMM beside it by as much as it would take alone."""
+    return world.link != "device" or world._launcher.hardware.ranks_per_card < world.size
+
+
+def _beside_gemms(world: World, x: Tensor | None, grad: Tensor | None, products: _Products) -> _Exchanged:
+    """The gather runs beside the GEMMs for the input's gradient, and the scatter beside the weights'.
+
+    Copy engines move the data, as a collective's kernel would take SMs from the vendor's GEMM.
+    """
+    how: dict[str, Any] = {"dim": SEQUENCE, "algorithm": "pipelined", "async_op": True}
+    gathering = None if x is None else ops.all_gather(x, world, **how)
+    for of_output, weight in products:
+        grad = _add_product(grad, of_output, weight)
+    whole = gathering and gathering.wait()
+    return whole, (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **how).wait
+
+
+def _fused(world: World, x: Tensor | None, grad: Tensor | None, products: _Products) -> _Exchanged:
+    """The scatter is fused with one GEMM for all layers. Each step has a derivative."""
+    own = None if grad is None else ops.reduce_scatter(grad, world, dim=SEQUENCE)
+    if products:
+        of_outputs, weights = zip(*products, strict=True)
+        part = ops.matmul_reduce_scatter(torch.cat(of_outputs, -1), torch.cat(weights), world, dim=SEQUENCE)
+        own = part if own is None else own + part
+    return None if x is None else shared(ops.all_gather(x, world, dim=SEQUENCE), world._name), lambda: own
 
 
 def _add_product(total: Tensor | None, grad: Tensor, weight: Tensor) -> Tensor:
     if total is None:
         return grad @ weight
     return torch.addmm(total.flatten(0, -2), grad.flatten(0, -2), weight).view(total.shape)
-
-
-def _start(collective: Any, x: Tensor, world: World) -> Any:
-    """A function that waits for the result. A second derivative needs the collective on autograd's stream."""
-    if torch.is_grad_enabled():
-        result = collective(x, world, dim=SEQUENCE)
-        return lambda: result
-    return collective(x, world, dim=SEQUENCE, async_op=True).wait
