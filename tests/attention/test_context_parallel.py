@@ -250,6 +250,10 @@ def misuse(world, model):
             shard(model, world)
     with pytest.raises(ValueError, match=r"takes a model of transformers.*tw\.attention"):
         tw.nn.context_parallel(torch.nn.Linear(2, 2), world)
+    model.added = torch.nn.Linear(2, 2, device=world.device)
+    model.added.weight.data.fill_(world.rank)
+    with pytest.raises(ValueError, match=r"different values of added\.weight"):
+        model(tokens)
     model.config._attn_implementation = "sdpa"
     with pytest.raises(tw.TilewireError, match="another attention implementation"):
         model(tokens)

@@ -17,6 +17,7 @@ from tilewire.nn.context import attention, check
 from tilewire.nn.context.attention import Method, Sequence
 from tilewire.nn.context.split import Split
 from tilewire.nn.layers.parameters import thread, views_of
+from tilewire.nn.layers.replicas import require_same_weights
 from tilewire.nn.layers.trees import Path, map_tensors, tensors_in
 from tilewire.nn.step import dropout
 
@@ -64,6 +65,8 @@ class ContextParallel:
                 "was given different inputs on different ranks; give every rank the same batch, with whole "
                 "sequences",
             )
+        if self._checked:
+            require_same_weights("context_parallel", self.model.named_parameters(), self.world)
         self._checked = modules
         try:
             self._check()
