@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 
 import torch
-from model_shapes import measured
 from model_tables import at_least, at_most, table
+from parts import measured
 from targets import time_raw_copies
 
 import tilewire as tw

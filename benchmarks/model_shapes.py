@@ -7,20 +7,17 @@ contenders are timed in turn in one run, and every timed result is checked. The 
 overlap and decoding, together with any results of targets.py that are loaded.
 """
 
-import argparse
 import dataclasses
 import itertools
-import json
 import statistics
 import sys
 import time
-from pathlib import Path
 
 import torch
 from model_tables import OTHER_WEIGHTS, TOKENS, WEIGHTS, print_tables
+from parts import measured, run_parts
 
 import tilewire as tw
-from tilewire.bench.driver import compare
 from tilewire.bench.options import Options
 from tilewire.ops.matmul.local import local_matmul
 from tilewire.runtime import compare_times
@@ -152,12 +149,6 @@ def scale_model_cases(ranks):
     }
 
 
-def measured(world, options, **about):
-    world._device.compiles_ahead = False  # no other number of tokens will come
-    about["speeds"] = vars(world._launcher.speeds)
-    return [result | about for result in compare(world, options)]
-
-
 def overlap(world):
     results = []
     for case, (workload, m, n, k) in scale_model_cases(world.size).items():
@@ -176,40 +167,16 @@ def decoding(world):
     return [result for one in options for result in measured(world, one, tag="decoding")]
 
 
-def worlds(part):
-    """What to run for a part, and on which ranks."""
-    small = {"heap_size": 1 << 24, "timeout": 30}
-    split = {"mode": "split", "heap_size": 1 << 27, "timeout": 30}
-    return {
-        "gemm": [(gemm, 1, small), (gemm_without_tma, 1, small)],
-        "host": [(host, 2, small), (generate, 1, small)],
-        "overlap": [
-            (overlap, ranks, split | {"link": "host", "sms_per_rank": 16 // ranks}) for ranks in (2, 4, 8)
-        ],
-        "decoding": [(decoding, ranks, split) for ranks in (2, 4, 8)],
-    }[part]
-
-
-def main():
-    parts = ["gemm", "host", "overlap", "decoding"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all, unless results are loaded")
-    parser.add_argument("--save", type=Path, help="write every result here, as it comes")
-    parser.add_argument("--load", type=Path, nargs="+", default=[], help="results that were saved earlier")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()!r}; use {', '.join(parts)}")
-    results = [result for path in args.load for result in json.loads(path.read_bytes())]
-    for part in args.parts or ([] if args.load else parts):
-        for function, ranks, options in worlds(part):
-            results += tw.spawn(function, ranks, **options)[0]
-            if args.save:
-                args.save.write_text(json.dumps(results))
-    print_tables(results)
-    return int(any(result.get("success") is False for result in results))
-
+SMALL = {"heap_size": 1 << 24, "timeout": 30}
+SPLIT = {"mode": "split", "heap_size": 1 << 27, "timeout": 30}
+PARTS = {
+    "gemm": [(gemm, 1, SMALL), (gemm_without_tma, 1, SMALL)],
+    "host": [(host, 2, SMALL), (generate, 1, SMALL)],
+    "overlap": [
+        (overlap, ranks, SPLIT | {"link": "host", "sms_per_rank": 16 // ranks}) for ranks in (2, 4, 8)
+    ],
+    "decoding": [(decoding, ranks, SPLIT) for ranks in (2, 4, 8)],
+}
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts(__doc__, PARTS, print_tables))

@@ -116,6 +116,3 @@ def print_tables(results):
 
     parts = (gemm_rows, host_rows, overlap_rows, decoding_rows, auto_rows)
     table(["figure", "measured", "target", "met"], [row for part in parts for row in part(tagged)])
-    for result in results:
-        if result.get("success") is False:
-            print("wrong result:", result)

@@ -51,10 +51,11 @@ def shipped(arch):
     for tokens, algorithm in [(1, "sequential"), (16384, "sequential"), (4096, "overlapped")]:
         call_moe(world, tokens, algorithm)
     call_moe(world, replicated=True)
-    call_moe(world, scaled=True)
-    (fp8, _), rows = fp8_types(arch), blank(torch.bfloat16, 4096, 4096)
-    tw.all_reduce(rows, world, compress=fp8)
-    tw.all_reduce_rms_norm(rows, rows, rows[0], world, quantize=fp8, group=128)
+    for fp8 in fp8_types(arch)[:1]:
+        rows = blank(torch.bfloat16, 4096, 4096)
+        call_moe(world, scaled=True)
+        tw.all_reduce(rows, world, compress=fp8)
+        tw.all_reduce_rms_norm(rows, rows, rows[0], world, quantize=fp8, group=128)
     with compiling_for(arch):  # attention launches it between torch's kernels
         halves, lse = blank(torch.bfloat16), blank(torch.float32)
         merge = tilewire_local_merge.warmup(
@@ -130,7 +131,7 @@ def test_every_kernel_compiles(arch):
             tensors = blank(torch.bfloat16), blank(dtype), blank(torch.float32)
             quantize = tilewire_quantize.warmup(*tensors, 3, 4096, 128, 32, 128, "both", False, grid=(1,))
             unplanned.append(quantize)
-    written -= set() if fp8_types(arch) else {"tilewire_quantize"}
+    written = {name for name in written if fp8_types(arch) or not re.search("quantize|compressed", name)}
     assert {kernel.name for kernel in [*shipped(arch), *unplanned]} == written
     assert all(kernel.metadata.shared <= TARGETS[arch][1].shared_memory for kernel in shipped(arch))
     with compiling_for(arch):
