@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from tests.support import ALGORITHMS, GEMM_OPERATIONS, forget_calls
 from tilewire import cli
 from tilewire.ops.experts.moe import _suits_torch
 from tilewire.runtime.device.base import Speeds
-from tilewire.runtime.measure import tuning_cache
+from tilewire.runtime.measure import link_probe, tuning_cache
+from tilewire.runtime.measure.timer import Timing
 
 
 @pytest.fixture
@@ -187,6 +189,40 @@ def test_a_winner_over_nvlink_does_not_serve_the_same_cards_over_pcie(cache):
     assert tuning_cache.load_winners(launcher)
     launcher.speeds = PCIE
     assert not tuning_cache.load_winners(launcher)
+
+
+def probe_a_mesh(world):
+    """What the probe reads, from buffers that hold 10**rank, and what it makes of given times."""
+    words, sums = 1 << 15 if world.mode == "cpu" else 1 << 22, {}
+    source, target = torch.zeros(2, words, dtype=torch.int32, device=world.device)
+    compare_times, buffers = link_probe.compare_times, link_probe._buffers
+
+    def marked_buffers(world, words):
+        every = buffers(world, words)
+        every[0].fill_(10**world.rank)
+        world.barrier()
+        return every
+
+    def given_times(contenders, world, **how):
+        timings = compare_times(contenders, world, **how)
+        for name, rate in {"each": 2e9, "next": 1e9}.items():
+            contenders[name](None)
+            sums[name] = int(target[0])
+            timings[name] = Timing((1e3 * words / rate,))
+        world.barrier()
+        return timings
+
+    with mock.patch.multiple(link_probe, compare_times=given_times, _buffers=marked_buffers):
+        return link_probe.measure_between_cards(world, source, target), sums
+
+
+@pytest.mark.kernels
+def test_between_cards_the_link_is_measured_to_all_peers_at_once(mode, ranks):
+    if mode == "split":
+        pytest.skip("threads would share the patches")
+    speeds, sums = ranks(3).run(probe_a_mesh)[0]
+    assert sums == {"each": 110, "next": 20}
+    assert (speeds.link, speeds.one_peer) == pytest.approx((2e9, 1 / 2))
 
 
 def test_on_a_mesh_shards_are_not_fetched_from_one_peer_at_a_time():

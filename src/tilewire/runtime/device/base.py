@@ -81,6 +81,10 @@ class Device(ABC):
     heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
 
     @abstractmethod
+    def map_heaps(self, nbytes: int) -> list[torch.Tensor]:
+        """Collective. New memory of every rank's, on the world's link, which lives as long as its tensors."""
+
+    @abstractmethod
     def current_stream(self) -> Stream: ...
 
     @abstractmethod

@@ -35,10 +35,13 @@ class CpuDevice(Device):
         self.hardware, self.store_address = INTERPRETER, control.shm.memory.address
         # The host link stands in for PCIe, so that a laptop refuses what such a machine would.
         self.has_atomics = settings.link == "device"
-        self.heaps = [heap.tensor() for heap in map_host_heaps(control, regions.end)]
         self._settings, self._control, self._regions = settings, control, regions
+        self.heaps = self.map_heaps(regions.end)
         self._shadow = self._map_shadow() if settings.check else None
         interpreter.activate()
+
+    def map_heaps(self, nbytes: int) -> list[torch.Tensor]:
+        return [heap.tensor() for heap in map_host_heaps(self._control, nbytes)]
 
     def _map_shadow(self) -> SharedMemory:
         control, nbytes = self._control, interpreter.Heap.shadow_size(self._control.size)

@@ -97,7 +97,7 @@ class GpuDevice(Device):
     ) -> None:
         self._index = torch.cuda.current_device()
         self.torch_device = torch.device("cuda", self._index)
-        self._partition = partition
+        self._settings, self._control, self._partition = settings, control, partition
         self._kernels: dict[Any, LoadedKernel] = {}
         self._deferred: dict[Any, tuple[Launch, tuple[Any, ...]]] | None = None
         self._event = self.current_stream().record_event()
@@ -120,12 +120,13 @@ class GpuDevice(Device):
             ranks_per_card=max(map(uuids.count, uuids)),
         )
         prepare_compiler(self.hardware)
-        if settings.mode == "split":
-            self.heaps = mapping.map_threads(control, regions.end, settings.link)
-        else:
-            self.heaps = mapping.map_processes(control, regions.end, settings.link)
+        self.heaps = self.map_heaps(regions.end)
         self.heaps[control.rank][: regions.workspace].zero_()
         self.has_atomics = all(control.exchange("start-up", self._reaches_with_atomics(settings.link, uuids)))
+
+    def map_heaps(self, nbytes: int) -> list[torch.Tensor]:
+        map_all = mapping.map_threads if self._settings.mode == "split" else mapping.map_processes
+        return map_all(self._control, nbytes, self._settings.link)
 
     def _reaches_with_atomics(self, link: str, uuids: list[str]) -> bool:
         if torch.version.hip:
