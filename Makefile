@@ -24,12 +24,15 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# What `test` leaves out: the slow tests, a short soak, and the oldest supported Triton.
-check: $(VENV)/oldest-triton
+# What `test` leaves out: the slow tests, a short soak, and the Tritons that supported torches bring.
+check: $(VENV)/oldest-triton $(VENV)/triton-3.7.1
 	$(PYTEST) -m slow
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
 	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not slow or compiles and not other_targets'
+	PYTHONPATH=$(abspath $(VENV))/triton-3.7.1 $(BIN)/python -c 'import triton; assert triton.__version__ == "3.7.1"'
+	PYTHONPATH=$(abspath $(VENV))/triton-3.7.1 $(PYTEST) -m 'kernels and not slow or compiles and not other_targets' \
+		-k 'not every_tile_fits' tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
 
 # Every architecture of transformers that has a plan, sharded and compared with the whole model.
 sweep: setup
@@ -37,3 +40,6 @@ sweep: setup
 
 $(VENV)/oldest-triton: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
+
+$(VENV)/triton-%: | setup
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*
