@@ -17,6 +17,8 @@ from tilewire.runtime.settings import setting_variables
 
 pytestmark = pytest.mark.cpu
 
+ROOTLESS = ["unshare", "--user", "--map-current-user"]
+
 
 def srun(rank=1, size=2, **more):
     step = {"PROCID": rank, "LOCALID": rank, "STEP_NUM_TASKS": size, "STEP_NUM_NODES": 1, "JOB_ID": 7}
@@ -97,7 +99,7 @@ def test_a_rank_keeps_the_gpu_that_the_caller_chose(monkeypatch, current, has_co
 def test_a_pid_namespace_for_each_rank_gets_a_warning():
     _warn_of_containers([["boot", "a", None], ["boot", "a", None], ["other", "b", None]])
     _warn_of_containers([["boot", "a", "0"], ["boot", "b", "1"]])
-    with pytest.warns(UserWarning, match="different PID namespaces"):
+    with pytest.warns(UserWarning, match="different PID or network namespaces"):
         _warn_of_containers([["boot", "a", None], ["boot", "b", None]])
 
 
@@ -122,10 +124,26 @@ def test_the_tasks_of_a_step_make_a_world():
     assert [out for out, _ in outputs] == ["0 3\n", "1 3\n"], outputs
 
 
+def require_user_namespaces():
+    if not shutil.which("unshare") or subprocess.run([*ROOTLESS, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, and a kernel that allows user namespaces")
+
+
 @pytest.mark.slow
-def test_ranks_in_rootless_containers_are_all_told_what_to_do():
-    unshare = ["unshare", "--user", "--map-current-user"]
-    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("needs user namespaces")
-    for _, errors in start_two(mpirun, *unshare):
-        assert "ranks 0, 1 cannot open each other's memory" in errors and "torchrun inside" in errors
+def test_ranks_in_rootless_containers_with_a_tmpdir_each_make_a_world(tmp_path):
+    require_user_namespaces()
+
+    def task(rank):
+        folder = tmp_path / (str(rank) * 120)  # longer than a socket's path may be
+        folder.mkdir()
+        return mpirun(rank) | {"TMPDIR": str(folder), "TILEWIRE_CHECK": "1"}
+
+    outputs = start_two(task, *ROOTLESS)
+    assert [out for out, _ in outputs] == ["0 3\n", "1 3\n"], outputs
+
+
+@pytest.mark.slow
+def test_ranks_that_cannot_tell_who_they_are_share_nothing_and_all_say_so():
+    require_user_namespaces()
+    for _, errors in start_two(mpirun, "unshare", "--user"):
+        assert "rank 0 did not share its memory" in errors and "user namespaces map" in errors, errors

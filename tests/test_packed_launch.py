@@ -1,5 +1,7 @@
 """A launch on packed arguments, held against Triton's ordinary launch."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -28,7 +30,7 @@ def both_ways(world, name, algorithm):
     forget_calls(world)
     kept = call(0)  # so that the next call's tensors lie elsewhere
     ((_, plan, *_),) = world._launcher.plans.values()
-    launches = [action for action in plan.actions if isinstance(action, PackedLaunch)]
+    launches = [action for action in map(inspect.unwrap, plan.actions) if isinstance(action, PackedLaunch)]
     assert len(launches) == len(plan.kernels) > 0
     ordinary = [launch._ordinary for launch in launches]
     for launch in launches:

@@ -30,7 +30,7 @@ def test_results_come_back_in_rank_order(mode, size):
 
 
 def exposure(world):
-    """What another user could reach: TCP sockets that listen, and shared memory."""
+    """What another user could reach: sockets that listen, and shared memory."""
     links = {}
     for fd in Path("/proc/self/fd").iterdir():
         if fd.exists():
@@ -40,6 +40,11 @@ def exposure(world):
         line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]
     ]
     listening = [fields[1] for fields in sockets if fields[3] == "0A" and f"socket:[{fields[9]}]" in links]
+    listening += [
+        line
+        for line in Path("/proc/self/net/unix").read_text().splitlines()
+        if "@tilewire" in line and f"socket:[{line.split()[6]}]" in links
+    ]
     in_dev_shm = [link for link in links if link.startswith("/dev/shm")]
     return listening, in_dev_shm, {mode for link, mode in links.items() if "memfd:tilewire" in link}
 

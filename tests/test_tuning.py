@@ -193,7 +193,7 @@ def test_a_winner_over_nvlink_does_not_serve_the_same_cards_over_pcie(cache):
 
 def probe_a_mesh(world):
     """What the probe reads, from buffers that hold 10**rank, and what it makes of given times."""
-    words, sums = 1 << 15 if world.mode == "cpu" else 1 << 22, {}
+    words, sums = 1 << 17 if world.mode == "cpu" else 1 << 22, {}
     source, target = torch.zeros(2, words, dtype=torch.int32, device=world.device)
     compare_times, buffers = link_probe.compare_times, link_probe._buffers
 
@@ -217,10 +217,11 @@ def probe_a_mesh(world):
 
 
 @pytest.mark.kernels
-def test_between_cards_the_link_is_measured_to_all_peers_at_once(mode, ranks):
+@pytest.mark.parametrize("workspace", [{}, {"workspace_size": 1 << 16}], ids=["ample", "small"])
+def test_between_cards_the_link_is_measured_to_all_peers_at_once(mode, ranks, workspace):
     if mode == "split":
         pytest.skip("threads would share the patches")
-    speeds, sums = ranks(3).run(probe_a_mesh)[0]
+    speeds, sums = ranks(3, **workspace).run(probe_a_mesh)[0]
     assert sums == {"each": 110, "next": 20}
     assert (speeds.link, speeds.one_peer) == pytest.approx((2e9, 1 / 2))
 

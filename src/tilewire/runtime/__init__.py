@@ -8,8 +8,8 @@ from tilewire.runtime.control.shm_store import signature_of
 from tilewire.runtime.device.base import COLD_CAPTURE, Hardware, Speeds
 from tilewire.runtime.device.cpu import INTERPRETER
 from tilewire.runtime.device.cuda_driver import has_peer_atomics
-from tilewire.runtime.device.mapping import COUNTS_RENDEZVOUS
 from tilewire.runtime.device.network import NetworkGroup, Transfer
+from tilewire.runtime.device.torch_mapping import COUNTS_RENDEZVOUS
 from tilewire.runtime.launch.graph import Graph
 from tilewire.runtime.launch.launcher import NOT_SYMMETRIC, Launcher
 from tilewire.runtime.launch.plan import LaunchPlan, PlanBuilder, plan_launch

@@ -23,7 +23,7 @@ STEPS = {
     ),
     "device-link": Step(
         partial(setting.start_up, "device"),
-        'Make all GPUs visible to every rank, give the ranks one TMPDIR, or pass link="host".',
+        'Make all GPUs visible to every rank (on AMD, with one TMPDIR), or pass link="host".',
         makes_worlds=True,
     ),
     "host-link": Step(
@@ -35,7 +35,9 @@ STEPS = {
     "order": Step(order.order, _TRY_HOST, time_limits=2, runs_for_a_time=True),
     "algorithms": Step(algorithms.algorithms, f"Do not use that algorithm. {_REPORT}", time_limits=8),
     "late-rank": Step(progress.late_rank, _TRY_HOST),
-    "two-worlds": Step(progress.two_worlds, "Keep the calls of all worlds on one stream.", makes_worlds=True),
+    "two-worlds": Step(
+        progress.two_worlds, "Keep the calls of all worlds on one stream.", makes_worlds=True, time_limits=2
+    ),
     "beside-nccl": Step(
         progress.beside_nccl,
         "Wait for NCCL's work before calling an operation.",

@@ -1,14 +1,18 @@
 """Whether calls end: with a late rank, beside other communication, and after a rank's death."""
 
+import math
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Sequence
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from tilewire.errors import RankFailure
-from tilewire.ops import all_reduce
+from tilewire.ops import all_gather_matmul, all_reduce
 from tilewire.runtime import World
 from tilewire.selftest.options import Options
 from tilewire.selftest.step import (
@@ -23,10 +27,11 @@ from tilewire.selftest.step import (
 
 _LATE_SECONDS = 1.0
 _ROUNDS = 4
+_DELAY_SORTS = 20  # some milliseconds, in which the host queues the other call
 
 
 def _length_that_fills_a_gpu(world: World) -> int:
-    return 256 if world.mode == "cpu" else 8 << 20
+    return 256 if world.mode == "cpu" else 16 << 20
 
 
 def late_rank(world: World, options: Options) -> Findings:
@@ -37,23 +42,34 @@ def late_rank(world: World, options: Options) -> Findings:
     return Findings(f"the others waited {_LATE_SECONDS:g} s")
 
 
-def two_worlds(options: Options) -> Findings:
+def _beside_each_other(worlds: Sequence[World], x: Tensor, call: Callable[[Tensor, World], Tensor]) -> None:
     """Each world's call waits behind other work on some ranks, so ranks' GPUs start them in either order."""
-    with open_world(options) as first, open_world(options) as second:
-        worlds = (first, second) if first.node is first else (first.node, second.node)
-        x, streams = ones(first, _length_that_fills_a_gpu(first)), [world.stream() for world in worlds]
+    streams, wanted = [world.stream() for world in worlds], [call(x, world) for world in worlds]
+    x.flatten().sort()  # so that no kernel is loaded while another spins
+    for round in range(_ROUNDS):
+        results = []
+        worlds[0].barrier()
+        for index, (world, stream) in enumerate(zip(worlds, streams, strict=True)):
+            with stream:
+                for _ in range(_DELAY_SORTS * ((world.rank + round) % 2 == index)):
+                    x.flatten().sort()
+                results.append(call(x, world))
         for world in worlds:
-            all_reduce(x, world)
             world.barrier()
-        for round in range(_ROUNDS):
-            works = []
-            for index, (world, stream) in enumerate(zip(worlds, streams, strict=True)):
-                with stream:
-                    is_delayed = (world.rank + round) % 2 == index
-                    works.append(all_reduce(x.sort().values if is_delayed else x, world, async_op=True))
-            for work in works:
-                require_sum_of_ones(work.wait(), worlds[0].size, "beside another world")
-    return Findings(f"{_ROUNDS} rounds on two streams")
+        if not all(map(torch.equal, results, wanted)):
+            raise Failed("a call gave another result beside another world's")
+
+
+def two_worlds(options: Options) -> Findings:
+    with open_world(options) as first, open_world(options) as second:
+        worlds, x = (first.node, second.node), ones(first, _length_that_fills_a_gpu(first))
+        _beside_each_other(worlds, x, all_reduce)
+        width = math.isqrt(len(x))
+        weight = x.view(width, width).bfloat16()
+        _beside_each_other(  # its GEMM waits on every SM
+            worlds, weight, lambda a, world: all_gather_matmul(a, weight, world, algorithm="overlapped")
+        )
+    return Findings(f"{_ROUNDS} rounds each of a collective and a fused GEMM, on two streams")
 
 
 def beside_nccl(options: Options) -> Findings:

@@ -24,7 +24,7 @@ _WORD = 0x5EED
 
 def _places() -> dict[str, str]:
     """These may hold names, so the report says only which ranks share each."""
-    namespaces = {kind: Path(f"/proc/self/ns/{kind}") for kind in ("pid", "user")}
+    namespaces = {kind: Path(f"/proc/self/ns/{kind}") for kind in ("pid", "net", "user")}
     return {
         "machine": socket.gethostname(),
         "temporary_folder": tempfile.gettempdir(),
@@ -95,7 +95,7 @@ def subgroup(options: Options) -> Findings:
     if options.ranks < 3:
         raise CannotRun("needs 3 ranks")
     if options.mode != "cpu" and options.link == "device" and COUNTS_RENDEZVOUS:
-        raise CannotRun("torch up to 2.13 cannot map these heaps")
+        raise CannotRun("on AMD, torch up to 2.13 cannot map these heaps")
     pair = dist.new_group([0, 1])
     if dist.get_rank() < 2:
         with open_world(options, group=pair) as world:

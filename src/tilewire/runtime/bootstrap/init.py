@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections import Counter
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from tilewire import interpreter
 from tilewire._launchers import TORCHRUN_VARIABLES, launched, launched_as_rank
 from tilewire.errors import TilewireError, WaitTimeout
 from tilewire.runtime.cluster import Cluster
-from tilewire.runtime.control.shared_memory import ONE_USER, SharedMemory
+from tilewire.runtime.control import fd_passing
+from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.control.shm_store import ShmStore, create_shm_store, name_ranks
 from tilewire.runtime.control.watchdog import end_process
 from tilewire.runtime.settings import DEFAULT_HEAP_SIZE, DEFAULT_TIMEOUT, MAX_RANKS, Settings, make_settings
@@ -58,14 +60,11 @@ def init(
         torch.cuda.set_device(choose_gpu(rank))
 
     patience = timedelta(seconds=max(settings.timeout, DEFAULT_TIMEOUT))
-    store.set(f"node/{rank}", json.dumps([_node_identity(), _user_identity()]))
-    places = [json.loads(_fetch(store, f"node/{peer}", patience, f"rank {peer}")) for peer in range(size)]
-    nodes = _ranks_by_node([node for node, _ in places])
-    for ranks in nodes:
-        if len({places[peer][1] for peer in ranks}) > 1:
-            raise TilewireError(f"{name_ranks(ranks)} cannot open each other's memory: {ONE_USER}")
+    store.set(f"node/{rank}", _node_identity())
+    identities = [_fetch(store, f"node/{peer}", patience, f"rank {peer}") for peer in range(size)]
+    nodes = _ranks_by_node(identities)
     if rank == 0:
-        _warn_of_containers([json.loads(node) for node, _ in places])
+        _warn_of_containers([json.loads(identity) for identity in identities])
     join = _join_node if len(nodes) == 1 else _join_cluster
     world = join(settings, store, rank, nodes, patience)
     _open_worlds[:] = [*(other for other in _open_worlds if not other._launcher.closed), world]
@@ -134,23 +133,19 @@ def connect_to_launcher() -> tuple[Store, int, int]:
 
 
 def _node_identity() -> str:
-    """Equal for processes that can open each other's memory and that the launcher calls one node."""
+    """Equal for processes that can watch and reach each other, and that the launcher calls one node."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return json.dumps([boot, str(Path("/proc/self/ns/pid").readlink()), os.environ.get("GROUP_RANK")])
-
-
-def _user_identity() -> str:
-    """Linux opens a process's files in /proc only to those for which this is equal."""
-    namespace = Path("/proc/self/ns/user")
-    return f"{os.geteuid()} {namespace.readlink() if namespace.is_symlink() else ''}"
+    namespaces = " ".join(str(Path(f"/proc/self/ns/{kind}").readlink()) for kind in ("pid", "net"))
+    return json.dumps([boot, namespaces, os.environ.get("GROUP_RANK")])
 
 
 def _warn_of_containers(identities: list[list[str | None]]) -> None:
     unnamed = {(boot, namespace) for boot, namespace, agent in identities if agent is None}
     if len({boot for boot, _ in unnamed}) < len(unnamed):
         warnings.warn(
-            "ranks of one machine are in different PID namespaces, so they count as different nodes and talk "
-            "over the network; start one container for each machine, and run torchrun inside it",
+            "ranks of one machine are in different PID or network namespaces, so they count as different "
+            "nodes and talk over the network; give their containers the host's, or start one container for "
+            "each machine and run torchrun inside it",
             stacklevel=3,
         )
 
@@ -180,17 +175,33 @@ def _ranks_by_node(identities: list[str]) -> list[list[int]]:
     return nodes
 
 
+def _share_store(store: Store, rank: int, ranks: list[int], timeout: timedelta) -> SharedMemory:
+    """The first rank makes it. If any cannot get it, all say so."""
+    first = ranks[0]
+    with ExitStack() as until_all_have_it:
+        if rank == first:
+            memory = create_shm_store(len(ranks))
+            store.set(f"shm/{first}", until_all_have_it.enter_context(fd_passing.offering(memory.fd)))
+        else:
+            address = _fetch(store, f"shm/{first}", timeout, f"rank {first}")
+            try:
+                memory = SharedMemory(fd_passing.fetch(address, f"rank {first}", timeout.total_seconds()))
+            except TilewireError as error:
+                store.set(f"refusal/{rank}", f"on rank {rank}: {error}")
+                raise
+        store.set(f"refusal/{rank}", "")
+        refusals = [_fetch(store, f"refusal/{peer}", timeout, f"rank {peer}") for peer in ranks]
+    if any(refusals):
+        raise TilewireError(next(filter(None, refusals)))
+    return memory
+
+
 def _join_node(
     settings: Settings, store: Store, rank: int, nodes: list[list[int]], timeout: timedelta
 ) -> World:
-    size = len(nodes[0])
-    first = rank - rank % size
-    if rank == first:
-        memory = create_shm_store(size)
-        store.set(f"shm/{first}", memory.path)
-    else:
-        memory = SharedMemory.open(_fetch(store, f"shm/{first}", timeout, f"rank {first}"))
-    return World(settings, ShmStore(memory, rank - first, size), end_process)
+    ranks = nodes[rank // len(nodes[0])]
+    memory = _share_store(store, rank, ranks, timeout)
+    return World(settings, ShmStore(memory, rank - ranks[0], len(ranks)), end_process)
 
 
 def _join_cluster(

@@ -71,7 +71,8 @@ class Ranks:
                 theirs = {}
                 for rank in ranks:
                     self._connections[rank], theirs[rank] = context.Pipe()
-                assignment = worker.Assignment(settings, self.size, self._shm.path, theirs, dict(os.environ))
+                shm_fd: Any = _Inherited(self._shm.fd)
+                assignment = worker.Assignment(settings, self.size, shm_fd, theirs, dict(os.environ))
                 process = context.Process(
                     target=worker.serve, args=(assignment, *map(_Inherited, self._output.fds))
                 )

@@ -34,7 +34,7 @@ HARDWARE_QUEUES = ("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 class Assignment:
     settings: Settings
     size: int
-    shm_path: str
+    shm_fd: int
     connections: dict[int, Connection]  # by rank
     # The fork server started earlier, and has the parent's surroundings as they were then.
     environment: dict[str, str]
@@ -106,6 +106,7 @@ def serve(assignment: Assignment, stdout: Any, stderr: Any) -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # so that lines show at once, and ranks' lines do not mix
             stream.reconfigure(line_buffering=True, write_through=False)
+    os.set_inheritable(assignment.shm_fd, False)
     os.environ.clear()
     os.environ.update(assignment.environment)
     # The parent takes Ctrl-C, and ends the ranks. Their own children would inherit SIG_IGN.
@@ -175,7 +176,7 @@ def _serve_rank(assignment: Assignment, rank: int, partition: Partition | None) 
             torch.cuda.set_stream(partition.new_stream() if partition else torch.cuda.Stream())
             # Otherwise one thread runs every rank's backward pass, and the first waits for the rest.
             torch.autograd.set_multithreading_enabled(False)
-        shm = ShmStore(SharedMemory.open(assignment.shm_path), rank, assignment.size)
+        shm = ShmStore(SharedMemory(os.dup(assignment.shm_fd)), rank, assignment.size)
         world = World(settings, shm, lambda fault: send(Raised.of(fault)), partition)
         while job := connection.recv_bytes():
             fn, args = jobs.unpack(job)

@@ -14,17 +14,12 @@ import torch
 
 from tilewire.errors import TilewireError
 
-ONE_USER = (
-    "the ranks of a machine must have one user and one user namespace; with rootless containers, start one "
-    "for each machine, and run torchrun inside it"
-)
-
 _libc = ctypes.CDLL(None)
 _libc_holding_gil = ctypes.PyDLL(None)  # for calls that never block, where a thread switch costs the most
 
 
 class SharedMemory:
-    """Zero-filled memory whose pages are committed when first touched."""
+    """Zero-filled memory whose pages are committed when first touched. It takes over `fd`."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -42,18 +37,6 @@ class SharedMemory:
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, nbytes)
         return cls(fd)
-
-    @classmethod
-    def open(cls, path: str) -> "SharedMemory":
-        try:
-            return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC))
-        except PermissionError as error:
-            raise TilewireError(f"cannot open another rank's memory at {path}: {ONE_USER}") from error
-
-    @property
-    def path(self) -> str:
-        """What other processes open, for as long as this object lives."""
-        return f"/proc/{os.getpid()}/fd/{self.fd}"
 
     def tensor(self) -> torch.Tensor:
         return torch.frombuffer(self.buffer, dtype=torch.uint8)

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from tilewire.runtime.control.node import Control
-from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.steps import Action, Launch, View
 
 COLD_CAPTURE = (
     "cannot be captured in a CUDA graph before it has run: call it once first, with the same shapes"
 )
+NO_PEER_ACCESS = 'use link="host" (--link host), which needs no peer access'
 
 _FASTEST_PCIE = 7e10  # bytes a second; PCIe 5 carries at most 64e9
 
@@ -62,14 +61,6 @@ class Speeds:
         """For worlds in which a measurement would mean nothing: one rank, a CPU, or cards shared in turns."""
         rate = 4e10 if link == "host" else 3e9 * hardware.sms
         return cls(memory=2.5e10 * hardware.sms, link=rate, copies=rate, latency=3e-6)
-
-
-def map_host_heaps(control: Control, nbytes: int) -> list[SharedMemory]:
-    own = SharedMemory.create(nbytes)
-    paths = control.exchange("start-up", own.path)
-    heaps = [own if rank == control.rank else SharedMemory.open(path) for rank, path in enumerate(paths)]
-    control.exchange("start-up", None)  # every path has been opened
-    return heaps
 
 
 class Device(ABC):

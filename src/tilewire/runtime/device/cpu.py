@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from tilewire import interpreter
+from tilewire.runtime.control.fd_passing import share_memory
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shared_memory import SharedMemory
-from tilewire.runtime.device.base import Device, Hardware, Stream, map_host_heaps
+from tilewire.runtime.device.base import Device, Hardware, Stream
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
 from tilewire.runtime.steps import Action, Launch, resolve
@@ -41,13 +42,11 @@ class CpuDevice(Device):
         interpreter.activate()
 
     def map_heaps(self, nbytes: int) -> list[torch.Tensor]:
-        return [heap.tensor() for heap in map_host_heaps(self._control, nbytes)]
+        return [heap.tensor() for heap in share_memory(self._control, SharedMemory.create(nbytes))]
 
     def _map_shadow(self) -> SharedMemory:
         control, nbytes = self._control, interpreter.Heap.shadow_size(self._control.size)
-        shadow = SharedMemory.create(nbytes) if control.rank == 0 else None
-        path = control.exchange("start-up", shadow.path if shadow else "")[0]
-        return shadow or SharedMemory.open(path)
+        return share_memory(control, SharedMemory.create(nbytes))[0]
 
     def attach(self, peers: torch.Tensor) -> None:
         control, regions = self._control, self._regions

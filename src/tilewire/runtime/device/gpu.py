@@ -20,7 +20,8 @@ from tilewire.language import layout
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shm_store import DEVICE_PART_BYTES
 from tilewire.runtime.device import cuda_driver, mapping, packed
-from tilewire.runtime.device.base import COLD_CAPTURE, Device, Hardware, Stream
+from tilewire.runtime.device.base import COLD_CAPTURE, NO_PEER_ACCESS, Device, Hardware, Stream
+from tilewire.runtime.device.launch_order import LaunchOrder, slots_taken
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
 from tilewire.runtime.steps import Action, Launch, holds_tensors, resolve
@@ -120,22 +121,39 @@ class GpuDevice(Device):
             ranks_per_card=max(map(uuids.count, uuids)),
         )
         prepare_compiler(self.hardware)
+        peers = self._indices_of(uuids)
+        if settings.link == "device":
+            self._require_peer_access(peers)
         self.heaps = self.map_heaps(regions.end)
         self.heaps[control.rank][: regions.workspace].zero_()
-        self.has_atomics = all(control.exchange("start-up", self._reaches_with_atomics(settings.link, uuids)))
+        self.has_atomics = all(control.exchange("start-up", self._reaches_with_atomics(settings.link, peers)))
+        waits_for_processes = settings.mode == "gpu" and control.size > 1
+        self._order = LaunchOrder(self._index, self.hardware, self._follow) if waits_for_processes else None
 
     def map_heaps(self, nbytes: int) -> list[torch.Tensor]:
         map_all = mapping.map_threads if self._settings.mode == "split" else mapping.map_processes
         return map_all(self._control, nbytes, self._settings.link)
 
-    def _reaches_with_atomics(self, link: str, uuids: list[str]) -> bool:
+    def _indices_of(self, uuids: list[str]) -> dict[int, int | None]:
+        """By rank, those on other GPUs. None stands for a GPU that this process cannot see."""
+        visible = {str(torch.cuda.get_device_properties(i).uuid): i for i in range(torch.cuda.device_count())}
+        return {
+            rank: visible.get(uuid) for rank, uuid in enumerate(uuids) if visible.get(uuid) != self._index
+        }
+
+    def _require_peer_access(self, peers: dict[int, int | None]) -> None:
+        for rank, index in peers.items():
+            if index is not None and not torch.cuda.can_device_access_peer(self._index, index):
+                raise TilewireError(
+                    f"rank {self._control.rank}'s GPU has no peer access to rank {rank}'s; {NO_PEER_ACCESS}"
+                )
+
+    def _reaches_with_atomics(self, link: str, peers: dict[int, int | None]) -> bool:
         if torch.version.hip:
             return link == "device"
         if link == "host":
             return cuda_driver.has_host_atomics(self._index)
-        visible = {str(torch.cuda.get_device_properties(i).uuid): i for i in range(torch.cuda.device_count())}
-        others = {visible.get(uuid) for uuid in uuids} - {self._index}
-        return all(peer is not None and cuda_driver.has_peer_atomics(self._index, peer) for peer in others)
+        return all(i is not None and cuda_driver.has_peer_atomics(self._index, i) for i in peers.values())
 
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self._index)
@@ -197,6 +215,19 @@ class GpuDevice(Device):
         )
 
     def bind_launch(self, kernel: LoadedKernel, launch: Launch, args: tuple[Any, ...]) -> Action:
+        action, compiled = self._bind_kernel(kernel, launch, args), kernel.compiled
+        if self._order is None or (launch.stream and launch.programs == 1):  # that only paces copies
+            return action
+        size = compiled.metadata.num_warps, compiled.n_regs, compiled.metadata.shared
+        return self._order.in_order(action, slots_taken(launch.programs, *size, self.hardware))
+
+    def _follow(self, stream: int, other: int) -> None:
+        with self._stream_of(other):
+            other_is_capturing = self.is_capturing()
+        if other_is_capturing == self.is_capturing():  # a capture starts from an idle device
+            self._stream_of(stream).wait_stream(self._stream_of(other))
+
+    def _bind_kernel(self, kernel: LoadedKernel, launch: Launch, args: tuple[Any, ...]) -> Action:
         programs, stream = launch.programs, launch.stream
         constexprs = [launch.constants[name] for name in launch.kernel.arg_names[len(args) :]]
 
@@ -245,3 +276,5 @@ class GpuDevice(Device):
 
     def close(self) -> None:
         self.heaps = []
+        if self._order:
+            self._order.close()

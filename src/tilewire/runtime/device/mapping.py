@@ -1,33 +1,24 @@
 """Giving a GPU rank its heap, and a tensor on every peer's."""
 
 import ctypes
-import itertools
-import tempfile
-import uuid
+import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from tilewire.errors import TilewireError
+from tilewire.runtime.control.fd_passing import gather_fds, share_memory
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shared_memory import SharedMemory
-from tilewire.runtime.device.base import map_host_heaps
-from tilewire.runtime.settings import setting_variables
+from tilewire.runtime.device.base import NO_PEER_ACCESS
+from tilewire.runtime.device.torch_mapping import map_with_torch
+from tilewire.runtime.device.virtual_memory import GpuMemory
 
 _PORTABLE_AND_MAPPED = 3
-NO_PEER_ACCESS = 'use link="host" (--link host), which needs no peer access'
-# torch tells GPUs apart by index, which is 0 on all ranks that each see one. Multicast, which we do not use,
-# can hang where the fabric manager is unwell.
-_RENDEZVOUS_VARIABLES = {
-    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-    "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
-}
-
-# Then torch names its keys by one counter for the whole process, and ranks whose counts differ never meet.
-COUNTS_RENDEZVOUS = torch.__version__ < "2.14"  # it compares as a version
-_rendezvous_made = itertools.count()
+_SHOW_ALL_GPUS = f"make all of the node's GPUs visible to every rank, or {NO_PEER_ACCESS}"
 
 
 class _Span:
@@ -79,52 +70,39 @@ def map_threads(control: Control, nbytes: int, link: str) -> list[torch.Tensor]:
 
 def map_processes(control: Control, nbytes: int, link: str) -> list[torch.Tensor]:
     if link == "host":
-        return [pin(heap, nbytes) for heap in map_host_heaps(control, nbytes)]
+        return _map_host_memory(control, nbytes)
     if control.size == 1:
         return [torch.empty(nbytes, dtype=torch.uint8, device="cuda")]
-    _require_equal_history(control)
-    with tempfile.TemporaryDirectory(prefix="tilewire-") as folder, setting_variables(_RENDEZVOUS_VARIABLES):
-        name, path = control.exchange("start-up", (f"tilewire-{uuid.uuid4()}", f"{folder}/store"))[0]
-        heaps = _map_with_torch(name, dist.FileStore(path, -1), control, nbytes)
-        control.exchange("start-up", None)  # nobody needs the store any more
-    return heaps
+    return map_with_torch(control, nbytes) if torch.version.hip else _map_gpu_memory(control, nbytes)
 
 
-def _require_equal_history(control: Control) -> None:
-    counts = control.exchange("start-up", next(_rendezvous_made))
-    if COUNTS_RENDEZVOUS and len(set(counts)) > 1:
-        raise TilewireError(
-            f"torch {torch.__version__} cannot map the heaps of ranks that have made different numbers of "
-            f'worlds, here {counts}; make the larger world first, or use link="host"'
-        )
+def _map_host_memory(control: Control, nbytes: int) -> list[torch.Tensor]:
+    memory = SharedMemory.create(nbytes)
+    own = pin(memory, nbytes)  # before any peer does, as a page lies on the socket that first touches it
+    return [own if heap is memory else pin(heap, nbytes) for heap in share_memory(control, memory)]
 
 
-def _map_with_torch(name: str, store: dist.Store, control: Control, nbytes: int) -> list[torch.Tensor]:
-    """torch finds its store through a named group. Ours has no backend, so the caller's are untouched."""
-    from torch._C import _distributed_c10d as c10d
-
-    memory: Any = c10d._SymmetricMemory
-    device = torch.device("cuda", torch.cuda.current_device())
-    # Not `symm_mem.empty`: its pool would keep the heap after the world has closed.
-    own = memory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
-    group = dist.ProcessGroup(store, control.rank, control.size)  # the registry does not keep it alive
-    c10d._register_process_group(name, group)  # type: ignore[arg-type]
+def _map_gpu_memory(control: Control, nbytes: int) -> list[torch.Tensor]:
+    index = torch.cuda.current_device()
+    with _explained(f"rank {control.rank} cannot allocate a heap of {nbytes:,} bytes", "lower heap_size"):
+        own = GpuMemory.create(nbytes, index)
+    fds = {control.rank: own.export()}
     try:
-        memory.set_group_info(name, control.rank, control.size, store)
-        handle = memory.rendezvous(own, name)
-    except RuntimeError as error:
-        raise TilewireError(
-            f"rank {control.rank} cannot map its peers' heaps ({error}); make all of the node's GPUs "
-            f"visible to every rank and give the ranks one TMPDIR, or {NO_PEER_ACCESS}"
-        ) from error
+        fds |= gather_fds(control, fds[control.rank])
+        heaps = []
+        for rank in range(control.size):
+            with _explained(f"rank {control.rank} cannot map the heap of rank {rank}", _SHOW_ALL_GPUS):
+                memory = own if rank == control.rank else GpuMemory.from_fd(fds[rank], own.nbytes)
+                heaps.append(memory.map(index)[:nbytes])
+        return heaps
     finally:
-        c10d._unregister_process_group(name)  # type: ignore[arg-type]
-    return [
-        own if rank == control.rank else _keep(handle.get_buffer(rank, (nbytes,), torch.uint8), (own, handle))
-        for rank in range(control.size)
-    ]
+        for fd in fds.values():
+            os.close(fd)
 
 
-def _keep(tensor: torch.Tensor, owner: Any) -> torch.Tensor:
-    tensor.untyped_storage().owner = owner  # type: ignore[attr-defined]
-    return tensor
+@contextmanager
+def _explained(failure: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except TilewireError as error:
+        raise TilewireError(f"{failure} ({error}); {remedy}") from error

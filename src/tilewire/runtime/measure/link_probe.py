@@ -44,8 +44,12 @@ def measure_speeds(world: Group) -> Speeds:
 
 
 def _buffers(world: Group, words: int) -> list[Tensor]:
-    """Every rank's, starting with our own. On a small heap, latency would be taken for bandwidth."""
-    buffers = [heap.view(torch.int32) for heap in world._launcher.device.map_heaps(4 * words)]
+    """Every rank's, starting with our own."""
+    launcher = world._launcher
+    if len(workspace := launcher.workspace(torch.int32)) >= words:
+        buffers = [launcher.on_peer(workspace[:words], rank) for rank in range(world.size)]
+    else:  # with less data, latency would be taken for bandwidth
+        buffers = [heap.view(torch.int32) for heap in launcher.device.map_heaps(4 * words)]
     return buffers[world.rank :] + buffers[: world.rank]
 
 

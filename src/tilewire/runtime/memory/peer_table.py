@@ -6,8 +6,7 @@ from tilewire.errors import TilewireError
 from tilewire.language import layout
 from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shm_store import Progress, name_ranks
-from tilewire.runtime.device.base import Device
-from tilewire.runtime.device.mapping import NO_PEER_ACCESS
+from tilewire.runtime.device.base import NO_PEER_ACCESS, Device
 from tilewire.runtime.regions import Regions
 
 # `tilewire.language.memory` says what each type of the table means to a kernel.
