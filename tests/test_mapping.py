@@ -12,7 +12,6 @@ import torch.distributed._symmetric_memory as symm_mem
 
 import tilewire as tw
 from tests.cluster.launching import job_folder, torchrun
-from tests.cluster.test_one_node import sum_of_ranks
 from tilewire.runtime.device.gpu import GpuDevice
 
 on_nvidia = pytest.mark.skipif(bool(torch.version.hip), reason="torch maps the heaps on AMD")
@@ -24,6 +23,10 @@ def test_gpus_without_peer_access_are_told_of_the_host_link(monkeypatch):
     GpuDevice._require_peer_access(device, {1: 1, 2: None})
     with pytest.raises(tw.TilewireError, match=r"""no peer access to rank 2's; use link="host\""""):
         GpuDevice._require_peer_access(device, {1: 1, 2: 3})
+
+
+def sum_of_ranks(world):
+    return tw.all_reduce(torch.tensor([world.rank], device=world.device), world).item()
 
 
 def some_ranks_and_then_all(init):
