@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.compiling import TARGETS, absent_world, call, call_moe
+from tests.compiling import TARGETS, absent_world, call, call_moe, compiling_for
 from tests.support import ALGORITHMS, GEMM_OPERATIONS, forget_calls
 from tilewire import cli
 from tilewire.ops.experts.moe import _suits_torch
@@ -224,6 +224,17 @@ def test_between_cards_the_link_is_measured_to_all_peers_at_once(mode, ranks, wo
     speeds, sums = ranks(3, **workspace).run(probe_a_mesh)[0]
     assert sums == {"each": 110, "next": 20}
     assert (speeds.link, speeds.one_peer) == pytest.approx((2e9, 1 / 2))
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize(("arch", "load"), [("sm_90", "ld.global.v4"), ("gfx942", "global_load_dwordx4")])
+def test_the_probe_reads_each_peer_128_bits_at_a_time(arch, load):
+    words = torch.empty(4096, dtype=torch.int32)
+    with compiling_for(arch):
+        asm = link_probe.tilewire_read_together.warmup((words,) * 7, words, grid=(1,)).asm
+    assert (asm.get("ptx") or asm["amdgcn"]).count(load) >= 7
 
 
 def test_on_a_mesh_shards_are_not_fetched_from_one_peer_at_a_time():
