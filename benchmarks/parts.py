@@ -15,7 +15,7 @@ def measured(world, options, **about):
 
 
 def run_parts(description, parts, print_tables):
-    """Each part is a list of what to spawn: a function that returns results, its ranks, and their settings."""
+    """Each part is a list of what to spawn: a function that gives results, its ranks and their settings."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )

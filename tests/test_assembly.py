@@ -317,7 +317,7 @@ def test_on_other_gpus_the_gemm_loads_128_bits_in_a_pipeline_and_spills_nothing(
     assert len(gemms) >= 3
     for kernel in gemms:
         ir = kernel.asm["ttgir"]
-        stages = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", ir)
+        stages = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x(?:bf16|f8)", ir)
         assert kernel.metadata.num_stages > 1 and len(stages) >= 2, kernel.name
         if arch.startswith("gfx"):
             code = kernel.asm["amdgcn"]

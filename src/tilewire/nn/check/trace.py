@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewire.nn.check.tokenwise import RESHAPES, is_tokenwise
 from tilewire.nn.layers.layer import ParallelLayer
-from tilewire.nn.layers.operators import OperatorMode
 from tilewire.nn.layers.trees import Path, map_tensors, tensors_in
+from tilewire.ops.core import OperatorMode
 
 _COLLECTIVES = ("tilewire", "c10d", "_c10d_functional")
 _GIVE_WHOLE_TENSORS = ("all_reduce", "all_gather", "broadcast", "matmul_all_reduce", "matmul_all_gather")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.library import custom_op
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewire import ops
 from tilewire.ops.collectives import all_gather
@@ -15,14 +14,6 @@ from tilewire.ops.config import config_from_list
 from tilewire.ops.core import AUTO, keep_options, operators, shared
 from tilewire.ops.matmul import common, local
 from tilewire.runtime import World, world_named
-
-
-class OperatorMode(TorchDispatchMode):
-    """A mode that sees our collectives too. They go past any mode that does not hold a tracer's key."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._mode_key = torch._C._TorchDispatchModeKey.FUNCTIONAL
 
 
 @custom_op("tilewire::column_linear", mutates_args=())

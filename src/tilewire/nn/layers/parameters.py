@@ -17,7 +17,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor
 
 from tilewire.nn.layers import mesh as meshes
-from tilewire.nn.layers.operators import OperatorMode, summed
+from tilewire.nn.layers.operators import summed
+from tilewire.ops.core import OperatorMode
 from tilewire.runtime import World
 
 

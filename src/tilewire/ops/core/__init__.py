@@ -12,11 +12,12 @@ from tilewire.ops.core.arguments import (
 from tilewire.ops.core.gradients import AUTO, keep_options, operators, own_slice, shared
 from tilewire.ops.core.plan import Plan
 from tilewire.ops.core.registration import register
-from tilewire.ops.core.routing import autocast, dispatch
+from tilewire.ops.core.routing import OperatorMode, autocast, dispatch
 
 __all__ = [
     "AUTO",
     "FLOATS",
+    "OperatorMode",
     "Plan",
     "Shaped",
     "autocast",

@@ -15,6 +15,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling  # unlike `is_compiling`, false while another thread compiles
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tilewire.ops.config import Config, config_as_list, require_config
 from tilewire.ops.core.arguments import FLOATS, Outs, flatten, map_inputs, require_out, require_tensors
@@ -25,6 +26,16 @@ from tilewire.runtime import require_world
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _TRACING_MODES = (_TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.FUNCTIONAL)
+
+
+class OperatorMode(TorchDispatchMode):
+    """A mode that sees our operations too. Unless autograd records them, they go past any other."""
+
+
+def _has_tracing_mode() -> bool:
+    return any(_get_dispatch_mode(key) is not None for key in _TRACING_MODES) or any(
+        isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack()
+    )
 
 
 def autocast(x: Any) -> Any:
@@ -76,7 +87,7 @@ def dispatch(
     traced = is_dynamo_compiling() or _is_tracing() or _are_functorch_transforms_active()
     has_modes = not traced and _len_torch_dispatch_stack()
     if has_modes:
-        traced = any(_get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+        traced = _has_tracing_mode()
     requires_grad = False
     x: Any
     for x in values if outs is None else (*values, *outs):

@@ -38,10 +38,12 @@ def gemm_shape(problem: Problem, algorithm: Algorithm, machine: Machine) -> Gemm
 
 def stages_that_fit(tile: Tile, itemsize: int, machine: Machine, out_itemsize: int | None = None) -> int:
     hardware, stage = machine.hardware, (tile.m + tile.n) * tile.k * itemsize
-    if not hardware.supports_pdl:  # one stage is in registers, and the epilogue uses the others' memory
+    # Except on Hopper and the large Blackwells, one stage is in registers.
+    if not hardware.supports_pdl:  # and the epilogue uses the others' memory
         return min(4 if hardware.arch.startswith("sm_") else 2, (hardware.shared_memory - 1024) // stage + 1)
     epilogue = tile.m * tile.n // 2 * (out_itemsize or itemsize)
-    return max(1, min(6 if itemsize <= 2 else 4, (hardware.shared_memory - epilogue - 1024) // stage))
+    fitting = (hardware.shared_memory - epilogue - 1024) // stage + (not holds_large_tiles(machine))
+    return max(1, min(6 if itemsize <= 2 else 4, fitting))
 
 
 def _wave_operands(shape: GemmShape, tile: Tile, programs: int, group_m: int) -> float:
