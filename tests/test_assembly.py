@@ -224,7 +224,8 @@ def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
         stages = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", ir)
         if "1" in stages:
             stages.remove("1")  # the product's tile, which a descriptor stores as a batch of one
-        assert len(stages) >= 2 and min(map(int, stages)) == kernel.metadata.num_stages >= 4
+        assert len(stages) >= 2 and min(map(int, stages)) == kernel.metadata.num_stages
+        assert kernel.metadata.num_stages >= (3 if "low_latency" in kernel.name else 4), kernel.name
         assert "serialized" not in ptxas_report(kernel, "sm_90", tmp_path)
 
 

@@ -16,6 +16,7 @@ from tilewire.ops.matmul.descriptors import Described, destination, operand, row
 from tilewire.ops.matmul.operands import Operand, Scaled, values_of
 from tilewire.ops.op import GemmShape, cdiv
 from tilewire.ops.transport import chunks
+from tilewire.ops.tuning.heuristics import has_slow_link
 from tilewire.ops.tuning.tiles import MAX_SPLIT_TILES, first_block, has_half_tiles
 from tilewire.runtime import Launch, PlanBuilder
 
@@ -125,7 +126,7 @@ class Gemm:
             shards=shards,
             first_shard=first_shard,
             halves=halves and self._first_block == block_n,
-            slow_link=plan.link == "host",
+            slow_link=has_slow_link(plan),
         )
         if self.scales:  # tensor cores take fp8 only with K contiguous
             self.a, a_transposed = row_major(plan, rows, block_m, block_k), False

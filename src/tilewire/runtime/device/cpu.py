@@ -83,7 +83,7 @@ class CpuDevice(Device):
     def stream_handle(self) -> Any:
         return interpreter.current_stream()
 
-    def new_stream(self) -> Stream:
+    def new_stream(self, priority: int = 0) -> Stream:
         return interpreter.Stream()
 
     def synchronize(self) -> None:

@@ -37,9 +37,9 @@ class Partition:
             "cuGreenCtxCreate", call("cuDevResourceGenerateDesc", [resource], 1), device, flags
         )
 
-    def new_stream(self) -> torch.cuda.Stream:
+    def new_stream(self, priority: int = 0) -> torch.cuda.Stream:
         flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING
-        return torch.cuda.ExternalStream(int(call("cuGreenCtxStreamCreate", self._context, flags, 0)))
+        return torch.cuda.ExternalStream(int(call("cuGreenCtxStreamCreate", self._context, flags, priority)))
 
 
 def split_card(ranks: int, sms_per_rank: int | None = None) -> list[Partition]:

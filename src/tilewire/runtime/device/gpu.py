@@ -161,8 +161,12 @@ class GpuDevice(Device):
     def stream_handle(self) -> Any:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
-    def new_stream(self) -> Stream:
-        return self._partition.new_stream() if self._partition else torch.cuda.Stream(self._index)
+    def new_stream(self, priority: int = 0) -> Stream:
+        return (
+            self._partition.new_stream(priority)
+            if self._partition
+            else torch.cuda.Stream(self._index, priority)
+        )
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)

@@ -15,6 +15,7 @@ from tilewire.runtime.settings import Settings
 
 NOT_SYMMETRIC = -1
 _ASYNC_STREAM = -1
+_HIGH_PRIORITY = -1  # or a transfer's small kernels would queue behind every block of a large GEMM
 _MOST_BRANCHING_RANKS = 4  # with four streams and four branches each, in a process's 32 queues
 
 
@@ -96,7 +97,7 @@ class Launcher:
 
     def _side(self, index: int) -> tuple[Stream, Any]:
         if index not in self._streams:
-            stream = self.device.new_stream()
+            stream = self.device.new_stream(_HIGH_PRIORITY)
             self._streams[index] = stream, self.device.handle_of(stream)
         return self._streams[index]
 
