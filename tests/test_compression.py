@@ -1,5 +1,7 @@
 """Collectives that send fp8, and the norm that makes it."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -109,6 +111,22 @@ def norm(world, hidden, group, algorithm="auto"):
 @pytest.mark.parametrize("case", [(264, 128, "one_shot"), (40, 128, "two_shot"), (264, None, "two_shot")])
 def test_the_norm_gives_what_quantize_would_make_of_its_result(ranks, case):
     ranks(2).run(norm, *case)
+
+
+def norm_after_a_mismatch(world, folder):
+    x, dtype = torch.ones(2, 128), torch.float8_e4m3fnuz  # in which all bits set is a number
+    q, scale = tw.quantize(x, dtype=dtype)
+    with pytest.raises(tw.MismatchError):
+        tw.all_reduce_rms_norm(x, x, x[0], world, eps=world.rank, quantize=dtype, out=((q, scale), x.clone()))
+        world.barrier()
+    (folder / str(world.rank)).write_text(str(bool((q.float() * scale).isnan().all())))
+
+
+@pytest.mark.cpu
+def test_a_fault_poisons_the_scales(tmp_path):
+    with contextlib.suppress(tw.MismatchError):
+        tw.spawn(norm_after_a_mismatch, 2, args=(tmp_path,), mode="cpu")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["True"] * 2
 
 
 def gemmas_gradients(world):

@@ -1,5 +1,7 @@
 """Several worlds on one GPU: their kernels either fit on it together, or follow the host's order."""
 
+import collections
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,13 +24,16 @@ def slots_of(operation):
 
 @pytest.fixture
 def queue():
-    """`queue(world, slots, *streams)` gives the waits that a launch brings."""
-    waits = []
-    worlds = [LaunchOrder(-1, H100, lambda *pair: waits.append(pair)) for _ in range(4)]
+    """`queue(world, slots, *streams)` gives the waits that it brings, each for a stream's first launches."""
+    gpu, waits, queued = object(), [], collections.Counter()
+    worlds = [
+        LaunchOrder(gpu, H100, lambda stream: f"{stream}{queued[stream]}", lambda *pair: waits.append(pair))
+        for _ in range(4)
+    ]
 
-    def launch(world, slots, *streams):
+    def launch(world, slots, *streams, begins_call=True):
         waits.clear()
-        worlds[world].in_order(lambda *_: None, slots)((), streams)
+        worlds[world].in_order(lambda *_: queued.update(streams[:1]), slots, begins_call)((), streams)
         return sorted(waits)
 
     yield launch
@@ -41,19 +46,25 @@ def test_three_worlds_largest_collectives_run_together_and_a_fourth_follows(queu
     slots = slots_of(operation)
     assert H100.sms - slots >= 32  # whole SMs, for NCCL
     assert [queue(world, slots, stream) for world, stream in enumerate("abc")] == [[], [], []]
-    assert queue(3, slots, "d") == [("d", "a"), ("d", "b"), ("d", "c")]
+    assert queue(3, slots, "d") == [("d", "a1"), ("d", "b1"), ("d", "c1")]
 
 
 def test_a_gemm_shares_the_gpu_with_no_other_worlds_kernel(queue):
     assert queue(0, 1, "a") == []
-    assert queue(1, GEMM, "b", "side") == [("b", "a"), ("side", "a")]
-    assert queue(1, 1, "c") == []
-    assert queue(0, 1, "a") == [("a", "c")]
+    assert queue(1, GEMM, "b", "side") == [("b", "a1"), ("side", "a1")]
+    assert queue(1, 1, "b", begins_call=False) == []
+    assert queue(0, 1, "a") == [("a", "b2")]
     assert queue(0, 1, "a") == []
 
 
-def test_calls_on_one_stream_need_no_wait(queue):
-    assert [queue(world, GEMM, "a") for world in (0, 1, 0)] == [[], [], []]
+def test_after_a_gemm_small_calls_follow_it_and_not_each_other(queue):
+    assert queue(0, GEMM, "a") == []
+    assert queue(0, 1, "a") == []
+    assert [queue(1, 1, "b"), queue(2, 1, "c")] == [[("b", "a1")], [("c", "a1")]]
+
+
+def test_calls_on_one_stream_wait_for_no_other(queue):
+    assert {mark[0] for world in (0, 1, 0) for _, mark in queue(world, GEMM, "a")} <= {"a"}
 
 
 def in_opposite_orders(init):

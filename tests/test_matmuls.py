@@ -133,6 +133,7 @@ def without_tma(world, operation, algorithm):
     forget_calls(world)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("operation", "algorithm"), FUSED)
 def test_every_algorithm_is_right_by_pointers_as_on_a_gpu_without_tma(ranks, operation, algorithm):
     ranks(2).run(without_tma, operation, algorithm)
@@ -169,10 +170,10 @@ def test_the_heap_never_limits_a_product(ranks, operation, algorithm):
     ranks(2, heap_size=1024, workspace_size=1 << 16).run(in_pieces, operation, algorithm)
 
 
-def with_its_collective_on_copy_engines(world, operation):
+def with_a_tuned_collective(world, operation, algorithm):
     check(world, operation, "unfused", (32, 16), 64)
     launcher = world._launcher
-    launcher.tuned = {str(launcher.last_choice.problem.collective): {"algorithm": "pipelined", "config": {}}}
+    launcher.tuned = {str(launcher.last_choice.problem.collective): {"algorithm": algorithm, "config": {}}}
     forget_calls(world)
     with mock.patch.object(common, "vendor_gemm", wraps=common.vendor_gemm) as vendor:
         check(world, operation, "unfused", (32, 16), 64, seed=1)
@@ -181,9 +182,13 @@ def with_its_collective_on_copy_engines(world, operation):
     return launcher.last_choice.collective, launcher.heap_offset(vendor.call_args.args[3]) is not None
 
 
-@pytest.mark.parametrize("operation", ["matmul_all_reduce", "matmul_reduce_scatter", "matmul_all_gather"])
-def test_a_product_stays_out_of_the_workspace_that_a_pipeline_takes(ranks, operation):
-    assert ranks(2).run(with_its_collective_on_copy_engines, operation) == [("pipelined", False)] * 2
+@pytest.mark.parametrize(
+    ("operation", "algorithm"),
+    [(f"matmul_{name}", "pipelined") for name in ("all_reduce", "reduce_scatter", "all_gather")]
+    + [("matmul_reduce_scatter", "push")],
+)
+def test_a_product_stays_out_of_a_workspace_that_its_collective_takes(ranks, operation, algorithm):
+    assert ranks(2).run(with_a_tuned_collective, operation, algorithm) == [(algorithm, False)] * 2
 
 
 def several_weights(world, algorithm):

@@ -237,7 +237,7 @@ def progress_hint(call, step):
 
 @triton.jit
 def poison(out, count):
-    """Set every bit, which is NaN in every floating-point type."""
+    """Set every bit, which is NaN in every floating-point type but gfx942's fp8; there the scales say it."""
     start = out.to(tl.pointer_type(tl.int8))
     nbytes = tl.cast(count, tl.int64) * (out.dtype.element_ty.primitive_bitwidth // 8)
     tl.debug_barrier()

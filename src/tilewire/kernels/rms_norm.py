@@ -97,3 +97,4 @@ def tilewire_fused_all_reduce_rms_norm(
         poison(new_residual, message.count)
         if q is not None:
             poison(q, message.count)
+            poison(scales, message.count // hidden * tl.cdiv(hidden, GROUP))

@@ -44,13 +44,13 @@ class Plan(PlanBuilder):
         except RuntimeError:
             return self.dense(x).view(shape)
 
-    def scratch(self, shape: Sequence[int], dtype: torch.dtype, *, for_copy_engines: bool = False) -> Tensor:
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype, *, in_workspace: bool = True) -> Tensor:
         """Room for a GEMM's product: after the slots, for peers to read, if it fits and the link is fast.
 
-        Copy engines take the whole workspace.
+        It cannot be `in_workspace` for a collective that takes all of that, as copy engines and pushes do.
         """
         start, count = slot_bytes(self.workspace_bytes) // dtype.itemsize, math.prod(shape)
-        if self.link == "host" or for_copy_engines or (start + count) * dtype.itemsize > self.workspace_bytes:
+        if self.link == "host" or not in_workspace or (start + count) * dtype.itemsize > self.workspace_bytes:
             return self.empty(shape, dtype)
         return self.workspace(dtype)[start : start + count].view(shape)
 

@@ -107,7 +107,7 @@ def multiply_and_communicate(plan: Plan, a: Operand, b: Operand, bias: Tensor | 
     if traffic.leaves_at_once:  # then peers may write the workspace early; and a new tensor takes time
         result = plan.empty(shape, out.dtype) if plan.in_host_memory(out) else out
     else:
-        result = plan.scratch(shape, out.dtype, for_copy_engines=traffic.copies is not None)
+        result = plan.scratch(shape, out.dtype, in_workspace=not (traffic.copies or traffic.shard_by_shard))
     multiply(plan, a, b, bias, result)
     return plan.communicate(result, out)
 

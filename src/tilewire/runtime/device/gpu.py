@@ -128,7 +128,9 @@ class GpuDevice(Device):
         self.heaps[control.rank][: regions.workspace].zero_()
         self.has_atomics = all(control.exchange("start-up", self._reaches_with_atomics(settings.link, peers)))
         waits_for_processes = settings.mode == "gpu" and control.size > 1
-        self._order = LaunchOrder(self._index, self.hardware, self._follow) if waits_for_processes else None
+        self._order = (
+            LaunchOrder(self._index, self.hardware, self._mark, self._follow) if waits_for_processes else None
+        )
 
     def map_heaps(self, nbytes: int) -> list[torch.Tensor]:
         map_all = mapping.map_threads if self._settings.mode == "split" else mapping.map_processes
@@ -223,13 +225,24 @@ class GpuDevice(Device):
         if self._order is None or (launch.stream and launch.programs == 1):  # that only paces copies
             return action
         size = compiled.metadata.num_warps, compiled.n_regs, compiled.metadata.shared
-        return self._order.in_order(action, slots_taken(launch.programs, *size, self.hardware))
+        begins_call = args[-1] % 2**32 != 0  # see `begin_as` for the launch's token
+        return self._order.in_order(action, slots_taken(launch.programs, *size, self.hardware), begins_call)
 
-    def _follow(self, stream: int, other: int) -> None:
-        with self._stream_of(other):
-            other_is_capturing = self.is_capturing()
-        if other_is_capturing == self.is_capturing():  # a capture starts from an idle device
-            self._stream_of(stream).wait_stream(self._stream_of(other))
+    def _mark(self, stream: int) -> torch.cuda.Event | Stream:
+        """An event would not outlive its capture, so there the stream stands for itself."""
+        with (marked := self._stream_of(stream)):
+            return marked if self.is_capturing() else marked.record_event()
+
+    def _follow(self, stream: int, mark: torch.cuda.Event | Stream) -> None:
+        """A capture starts from an idle device, so it follows nothing from outside."""
+        if isinstance(mark, torch.cuda.Event):
+            if not self.is_capturing():
+                self._stream_of(stream).wait_event(mark)
+        elif self.is_capturing() and mark.cuda_stream != stream:
+            with mark:
+                is_captured = self.is_capturing()
+            if is_captured:
+                self._stream_of(stream).wait_stream(mark)
 
     def _bind_kernel(self, kernel: LoadedKernel, launch: Launch, args: tuple[Any, ...]) -> Action:
         programs, stream = launch.programs, launch.stream
