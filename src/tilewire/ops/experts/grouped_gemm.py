@@ -30,9 +30,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
 }
 
-_TILES = {16: Tile(16, 128, 128), 64: Tile(64, 256, 64), 128: Tile(128, 256, 64)}  # by their rows
-_PLAIN_TILE = Tile(64, 64, 32)
-_FP8_TILE = Tile(128, GROUP, GROUP)
+_TILES = {16: Tile(16, 128, 128), 64: Tile(64, 256, 64), 128: Tile(128, 256, 64)}  # Hopper's, by their rows
+_PLAIN_TILE, _SMALL_TILE, _FP8_TILE = Tile(128, 128, 64), Tile(64, 64, 32), Tile(128, GROUP, GROUP)
 _UNITS_IN_PANEL = 2
 
 
@@ -88,17 +87,23 @@ def gradients(
     )
 
 
+def _usual_tile(block_m: int, itemsize: int, machine: Machine) -> Tile:
+    if itemsize == 4 or machine.hardware.arch == "cpu":
+        return _SMALL_TILE
+    if itemsize == 1:
+        return _FP8_TILE if holds_large_tiles(machine) else _FP8_TILE._replace(n=64)
+    return _TILES.get(block_m, _PLAIN_TILE) if cost_model.is_competitive(machine) else _PLAIN_TILE
+
+
 def _settle(asked: KernelConfig, block_m: int, blocks: int, itemsize: int, machine: Machine) -> KernelConfig:
     """The gate and the up projection are two `blocks`, which together are as wide as a tile."""
-    usual, is_fp8 = _PLAIN_TILE, itemsize == 1
-    if holds_large_tiles(machine) and itemsize <= 2:
-        usual = _FP8_TILE if is_fp8 else _TILES.get(block_m, _PLAIN_TILE)
+    usual, is_fp8 = _usual_tile(block_m, itemsize, machine), itemsize == 1
     block_n, block_k = asked.block_n or usual.n // blocks, asked.block_k or usual.k
     if is_fp8:  # a block has one scale
         block_n, block_k = min(block_n, GROUP), min(max(block_k, 32), GROUP)
     tile = Tile(block_m, blocks * block_n, block_k)
     stages = asked.num_stages or stages_that_fit(tile, itemsize, machine, max(itemsize, 2))
-    warps = asked.num_warps or (8 if tile.m * tile.n > 128 * (96 if is_fp8 else 192) else 4)
+    warps = asked.num_warps or (8 if tile.m > 64 and tile.n > 64 else 4)
     return KernelConfig(block_m, block_n, block_k, 1, asked.group_m or 8, stages, warps, asked.gemm_sms, 0)
 
 
