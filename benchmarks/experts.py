@@ -1,9 +1,9 @@
 """Mixtures of experts, and collectives in fp8, each figure beside its target. Needs one Hopper GPU.
 
-    python benchmarks/experts.py [PART ...] [--save results.json]
+    python benchmarks/experts.py [PART ...] [--ranks 2 4 8] [--save results.json]
 
-The parts are device, host and scale_model, each at 2, 4 and 8 ranks. H is 7168, I is 2048, each token goes to
-8 of 64 experts, and every timed result is checked.
+The parts are device, host and scale_model. H is 7168, I is 2048, each token goes to 8 of 64 experts, and
+every timed result is checked.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from targets import time_raw_copies
 import tilewire as tw
 from tilewire.bench.options import Options
 
-RANKS = (2, 4, 8)
 HIDDEN, TOP_K, EXPERTS, PREFILL = 7168, 8, 64, 2048
 DECODING = {"m": 1, "graph": 20}
 
@@ -139,8 +138,8 @@ def figures():
         yield "host", f"{case}: speed with compress", at_least, 1.7, ratio(case, "plain_ms", "total_ms")
 
 
-def print_tables(results):
-    rows, counts = [], [f"{ranks} ranks" for ranks in RANKS]
+def print_tables(results, sizes):
+    rows, counts = [], [f"{ranks} ranks" for ranks in sizes]
     for part, name, bound, target, figure in figures():
         if part in results:
             values = [figure(of_world) for of_world in results[part]]
@@ -162,16 +161,17 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument("--ranks", type=int, nargs="+", choices=(2, 4, 8), default=(2, 4, 8))
     parser.add_argument("--save", type=Path, help="write every result here, as it comes")
     args, results = parser.parse_args(), {}
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}; use {', '.join(parts)}")
     for part in args.parts or parts:
-        for ranks in RANKS:
+        for ranks in args.ranks:
             results.setdefault(part, []).append(tw.spawn(parts[part], ranks, **world_for(part, ranks))[0])
             if args.save:
                 args.save.write_text(json.dumps(results))
-    print_tables(results)
+    print_tables(results, args.ranks)
     every = (result for worlds in results.values() for of_world in worlds for result in of_world.values())
     wrong = [result for result in every if result.get("success") is False]
     print(*(f"wrong result: {result}" for result in wrong), sep="\n")

@@ -20,7 +20,7 @@ from tilewire.ops.op import LOCAL, Algorithm, GemmShape, Machine, Op, Problem, S
 from tilewire.ops.transport import chunks
 from tilewire.ops.tuning import cost_model
 from tilewire.ops.tuning.heuristics import stages_that_fit
-from tilewire.ops.tuning.tiles import Tile, holds_large_tiles
+from tilewire.ops.tuning.tiles import Tile
 from tilewire.runtime import Launch, World
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -91,7 +91,7 @@ def _usual_tile(block_m: int, itemsize: int, machine: Machine) -> Tile:
     if itemsize == 4 or machine.hardware.arch == "cpu":
         return _SMALL_TILE
     if itemsize == 1:
-        return _FP8_TILE if holds_large_tiles(machine) else _FP8_TILE._replace(n=64)
+        return _FP8_TILE
     return _TILES.get(block_m, _PLAIN_TILE) if cost_model.is_competitive(machine) else _PLAIN_TILE
 
 
