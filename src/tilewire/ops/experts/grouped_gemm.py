@@ -19,7 +19,7 @@ from tilewire.ops.matmul.gemm import precision, schedule_tiles
 from tilewire.ops.op import LOCAL, Algorithm, GemmShape, Machine, Op, Problem, Spec, ragged
 from tilewire.ops.transport import chunks
 from tilewire.ops.tuning import cost_model
-from tilewire.ops.tuning.heuristics import stages_that_fit
+from tilewire.ops.tuning.heuristics import has_slow_link, stages_that_fit
 from tilewire.ops.tuning.tiles import Tile
 from tilewire.runtime import Launch, World
 
@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 _TILES = {16: Tile(16, 128, 128), 64: Tile(64, 256, 64), 128: Tile(128, 256, 64)}  # Hopper's, by their rows
-_PLAIN_TILE, _SMALL_TILE, _FP8_TILE = Tile(128, 128, 64), Tile(64, 64, 32), Tile(128, GROUP, GROUP)
+_PLAIN_TILE, _SMALL_TILE, _FP8_TILE = Tile(128, 128, 32), Tile(64, 64, 32), Tile(128, GROUP, GROUP)
 _UNITS_IN_PANEL = 2
 
 
@@ -91,7 +91,7 @@ def _usual_tile(block_m: int, itemsize: int, machine: Machine) -> Tile:
     if itemsize == 4 or machine.hardware.arch == "cpu":
         return _SMALL_TILE
     if itemsize == 1:
-        return _FP8_TILE
+        return _FP8_TILE if machine.hardware.supports_pdl else _FP8_TILE._replace(k=64)
     return _TILES.get(block_m, _PLAIN_TILE) if cost_model.is_competitive(machine) else _PLAIN_TILE
 
 
@@ -161,7 +161,9 @@ class GroupedGemm:
             bs, transposed = tuple(row_major(plan, b, block_n, block_k) for b in blocks), (True,)
         a = row_major(plan, rows, block_m, block_k)
         c = destination(plan, out.view(len(out), panels, shape.n).transpose(0, 1), block_m, block_n // 2)
-        schedule = schedule_tiles(shape, config, shards=1, first_shard=None, halves=False, slow_link=False)
+        schedule = schedule_tiles(
+            shape, config, shards=1, first_shard=None, halves=False, slow_link=has_slow_link(plan)
+        )
         self.schedule = schedule._replace(paced=0)
         spec = GemmSpec(
             *config[:3], False, transposed[0], exact, gated=bool(activation), block_scaled=bool(scales)
@@ -184,6 +186,8 @@ class GroupedGemm:
             "num_warps": config.num_warps,
             "num_stages": config.num_stages,
         }
+        if not plan.hardware.supports_pdl:  # or ptxas may spill, to fit a second program that never comes
+            self._constants["maxnreg"] = min(255, 2048 // config.num_warps)
         self._registers = chunks.registers_of_gemm(config.num_warps, plan)
 
     def alone(self) -> Launch:
