@@ -144,3 +144,26 @@ def test_a_node_that_dies_ends_the_other_within_seconds(job):
     died = float((job.folder / "death").read_text())
     assert all(outcome.ended - died < 5 for outcome in job.outcomes(one_node_dies, range(2)))
     assert job.exit_codes == [1, -signal.SIGKILL]
+
+
+def routing_badly(init, expert, tokens):
+    with init() as world:
+        ids = torch.full(
+            (tokens if world.rank == 3 else 1, 1), expert * (world.rank == 3), device=world.device
+        )
+        tw.dispatch(ids.float(), ids, world, experts=4, max_tokens=2)
+        world.barrier()
+
+
+def no_such_expert(init):
+    routing_badly(init, 4, 1)
+
+
+def too_many_tokens(init):
+    routing_badly(init, 0, 3)
+
+
+def test_a_bad_routing_is_an_error_on_every_node(mode, tmp_path):
+    job = torchrun([no_such_expert, too_many_tokens], mode, tmp_path, nodes=2, ranks_per_node=2)
+    assert all("to expert 4; ids must be from 0 to 3" in error for error in job.errors(no_such_expert))
+    assert all("rank 3 has 3 tokens to dispatch" in error for error in job.errors(too_many_tokens))
