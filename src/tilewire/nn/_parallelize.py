@@ -34,6 +34,7 @@ def parallelize(
     *,
     sequence_parallel: bool = False,
     gather_logits: bool = True,
+    fp8: bool = False,
     config: Config | None = None,
 ) -> _Model:
     """Replace the layers that `plan` names with this rank's shards, in place; returns `model`.
@@ -53,6 +54,10 @@ def parallelize(
 
     With `gather_logits=False` a language model gives this rank's share of the vocabulary, and computes the
     loss for its `labels` with `cross_entropy`.
+
+    With `fp8`, the sharded linear layers but the head quantize their operands by row, multiply in fp8, and
+    gather tokens in fp8. The weights and their gradients keep their type. The layers and experts of a
+    block-scaled fp8 checkpoint are sharded with their scales, and need no option.
 
     `config` is given to every sharded layer, as in `tw.Config(batch_invariant=True)`.
     """
@@ -83,7 +88,7 @@ def parallelize(
     regions = regions_of(model, marked) if sequence_parallel else set()
 
     mesh = meshes.find_mesh(world)
-    sharding = Sharding(model, styles, Options(world, mesh, config, is_own, head))
+    sharding = Sharding(model, styles, Options(world, mesh, config, is_own, head, fp8))
     sharded = {id(shard) for layer in parallel_layers(model) for _, shard, _ in layer._shards()}
     tensors = chain(model.named_parameters(), model.named_buffers())
     require_same_weights("parallelize", [item for item in tensors if id(item[1]) not in sharded], world)

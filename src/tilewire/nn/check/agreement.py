@@ -27,7 +27,7 @@ def has_equal_shards(model: nn.Module, world: World) -> bool:
     """Collective. Constant shards do not count, since a model may start with zeros."""
     shards = [meshes.local(shard) for layer in parallel_layers(model) for _, shard, _ in layer._shards()]
     samples = [shard.flatten()[:_SAMPLE] for shard in shards if shard.numel()]
-    own = [fingerprint(sample) for sample in samples if sample.min() < sample.max()]
+    own = [fingerprint(sample) for sample in samples if sample.float().min() < sample.float().max()]
     first, *others = world._exchange("checking a step's shards", own)
     return bool(first) and all(theirs == first for theirs in others)
 

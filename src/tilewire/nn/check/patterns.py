@@ -65,6 +65,18 @@ def projections_of(call: Call, x: Value) -> tuple[ColumnParallelLinear, ...]:
     return tuple(dict.fromkeys(c for c in layers if isinstance(c, ColumnParallelLinear) and c._is_even))
 
 
+def fused_with_gather(call: Call, x: Value) -> tuple[ColumnParallelLinear, ...]:
+    """Layers in fp8 gather rounded tokens, so they may do that only if nothing else reads those."""
+    layers = projections_of(call, x)
+    readers = [value.layer for value in call.values() if x in value.inputs]
+    # A module may hand `x` to a kernel that no trace sees.
+    leaves = [c.module for c in call.calls() if x in c.inputs.values() and not c.module._modules]
+    is_alone = x not in call.outputs.values() and all(reader in layers for reader in (*readers, *leaves))
+    if is_alone and len({layer._fp8 for layer in layers}) == 1:
+        return layers
+    return tuple(layer for layer in layers if not layer._fp8)
+
+
 def is_fusable(call: Call, x: Value) -> bool:
     return len(projections_of(call, x)) > 1
 

@@ -14,10 +14,10 @@ from torch import nn
 from tilewire.nn.check.findings import Facts, Fault, Placement, Setting
 from tilewire.nn.check.patterns import (
     first_of,
+    fused_with_gather,
     has_layers,
     is_fusable,
     own_loss,
-    projections_of,
     sequence_of,
     tail_of,
 )
@@ -167,7 +167,7 @@ class _Placer:
             call, frame, inner, {path: conversion for path, x in call.inputs.items() if x in slices}
         )
         if inner.is_partial and len(set(slices)) == 1 and slices[0].is_float:
-            self.settings[call].inputs.projections = projections_of(call, slices[0])
+            self.settings[call].inputs.projections = fused_with_gather(call, slices[0])
 
     def _layer(self, call: Call, frame: _Frame, slices: list[Value]) -> None:
         layer, x = call.module, first_of(call.inputs)

@@ -9,6 +9,7 @@ from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.embedding import ParallelEmbedding
 from tilewire.nn.layers.experts import ParallelExperts
 from tilewire.nn.layers.layer import ParallelLayer
+from tilewire.nn.layers.linear import ParallelLinear
 from tilewire.ops.core import autocast
 
 
@@ -18,6 +19,8 @@ def probe(layer: ParallelLayer, x: Tensor, seed: int) -> Tensor:
         return _numbers(x.shape, x.dtype, x.device, seed)
     with torch.no_grad():
         like = meshes.local(layer._parameters["weight"]).new_empty(0)  # type: ignore[arg-type]
+    if isinstance(layer, ParallelLinear) and layer._fp8:
+        like = x.new_empty(0)
     if isinstance(layer, ParallelEmbedding):
         shape, dtype = (*x.shape, layer.embedding_dim), like.dtype
     else:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
+from tilewire.nn.layers.quantized import SCALE
 from tilewire.nn.plan.styles import tied_weights
 
 _INDEX = "model.safetensors.index.json"
@@ -69,8 +70,8 @@ def _targets(model: nn.Module, files: dict[str, tuple[Path, list[int]]], path: P
     """The key in the files for each tensor of the model. Tied weights are saved once."""
     aliases = {name: names for names in tied_weights(model) for name in names}
     prefix = f"{getattr(model, 'base_model_prefix', '')}."  # which a base model's files lack
-    targets, missing = {}, []
-    for name, own in model.state_dict(keep_vars=True).items():
+    targets, missing, state = {}, [], model.state_dict(keep_vars=True)
+    for name, own in state.items():
         keys = [
             key for alias in (name, *aliases.get(name, ())) for key in (alias, alias.removeprefix(prefix))
         ]
@@ -78,6 +79,11 @@ def _targets(model: nn.Module, files: dict[str, tuple[Path, list[int]]], path: P
             missing.append(name)
         elif files[key][1] != list(shape := _whole_shape(model, name, own)):
             raise ValueError(f"{key} is {tuple(files[key][1])} in {path}, and {tuple(shape)} in the model")
+        elif key + SCALE in files and name + SCALE not in state:
+            raise ValueError(
+                f"{key} has scales in {path}, and the model has none for it; before sharding, give the model "
+                "its fp8 layers with transformers.integrations.replace_with_fp8_linear"
+            )
         else:
             targets[name] = key
     if missing:

@@ -3,13 +3,16 @@
 import functools
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from tilewire import ops
 from tilewire.nn.layers import mesh as meshes
+from tilewire.nn.layers import quantized
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.layout import Layout
 from tilewire.ops import Config
+from tilewire.ops.fp8 import GROUP
 from tilewire.runtime import World
 
 # By their classes in `transformers` and in torch: the gates that our GEMM applies in its epilogue.
@@ -33,6 +36,11 @@ def are_experts(module: nn.Module) -> bool:
 def _names(experts: Any) -> list[str]:
     weights = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
     return weights + [f"{name}_bias" for name in weights] if experts.has_bias else weights
+
+
+def are_quantized_experts(module: nn.Module) -> bool:
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    return quantized.is_quantized(module) and hasattr(module, "_apply_gate") and not has_norm
 
 
 def count_experts(experts: Any) -> int:
@@ -59,12 +67,17 @@ def _activation(experts: Any) -> Any:
 class ParallelExperts(ParallelLayer):
     """Rank r holds the r-th run of E/W experts. All are given the same tokens, and get the whole sum."""
 
+    _scales: tuple[str, ...] = ()  # their names, if the weights are in fp8
+
     def _shard(self, experts: Any, world: World, config: Config | None) -> None:
         if (count := count_experts(experts)) % world.size:
             raise ValueError(f"{count} experts do not divide among {world.size} ranks; leave them whole")
         self._adopt_as_it_is(experts, world)
         self._gemm_config = config  # `config` is the model's
-        for name in _names(experts):
+        if quantized.is_quantized(experts):
+            _require_whole_blocks(experts, world)
+            self._scales = tuple(name + quantized.SCALE for name in _names(experts))
+        for name in (*_names(experts), *self._scales):
             self._own(name, getattr(experts, name), Layout(0, (count,)))
 
     def _new_whole(self) -> nn.Module:
@@ -76,7 +89,25 @@ class ParallelExperts(ParallelLayer):
         return self._compute(hidden_states, ids, weights)
 
     def _compute(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return run_experts(self, x, ids, weights, self.world, replicated=True, config=self._gemm_config)
+        how: dict[str, Any] = {"replicated": True, "config": self._gemm_config}
+        if not self._scales:
+            return run_experts(self, x, ids, weights, self.world, **how)
+        with torch.no_grad():
+            first, down = [meshes.local(getattr(self, name)).float() for name in self._scales]
+            y = run_experts(self, x, ids, weights, self.world, gate_up_scale=first, down_scale=down, **how)
+        if torch.is_grad_enabled():
+            y = quantized.WithoutGradient.apply(self._name, y, x, weights, meshes.local(self.down_proj))
+        return y
+
+
+def _require_whole_blocks(experts: Any, world: World) -> None:
+    quantized.require_block_scales(experts, _names(experts), world)
+    _, hidden, width = experts.down_proj.shape
+    if width % GROUP or hidden % 16:
+        raise ValueError(
+            f"experts in fp8 need a width that is a multiple of {GROUP} and a hidden size that is one of 16, "
+            f"and these are {width} and {hidden}; give a plan that leaves them out"
+        )
 
 
 @functools.cache

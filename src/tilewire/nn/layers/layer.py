@@ -27,6 +27,7 @@ class ParallelLayer(nn.Module):
     _layouts: dict[str, Layout]  # of the parameters that differ between ranks
     _packed_parts: tuple[int, ...] = ()  # of plain shards, where DTensors are cut as one part
     _mesh: DeviceMesh | None = None
+    _name = "a sharded layer"  # in its model, for errors that a backward pass raises
 
     def _adopt(self, whole: nn.Module, world: World) -> None:
         require_world(world)
@@ -150,7 +151,9 @@ class ParallelLayer(nn.Module):
             if note:
                 self._require_own(note["rank"], note["ranks"])
             if self._packed_parts and given.shape == meshes.local(parameter).shape:
-                whole = Layout(layout.dim, self._packed_parts).join(given.to(world.device), world)
+                unit = sum(self._packed_parts) // sum(layout.parts)  # a scale serves a block of features
+                packed = Layout(layout.dim, tuple(part // unit for part in self._packed_parts))
+                whole = packed.join(given.to(world.device), world)
                 given = layout.take(whole, world).clone(memory_format=torch.contiguous_format)
         if is_distributed and self._mesh and given.shape == meshes.local(parameter).shape:
             return meshes.distribute(given, self._mesh, layout)

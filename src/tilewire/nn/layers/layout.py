@@ -52,6 +52,8 @@ class Layout(NamedTuple):
         """`join`, with no gradient. The interpreter would take minutes over the weights of a real model."""
         if world.mode != "cpu" or shard.is_meta:
             return self.join(shard.detach(), world)
+        if shard.is_floating_point() and shard.itemsize == 1:  # torch cannot unpickle fp8
+            return self.join_weights(shard.view(torch.uint8), world).view(shard.dtype)
         whole = shard.new_empty(self.whole_shape(shard))
         for rank, theirs in enumerate(world._exchange("gathering weights", shard.detach().clone())):
             ranges = self.ranges(rank, world.size)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tilewire import ops
+from tilewire.nn.layers import fp8, quantized
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.layout import Layout, Ranges, select
@@ -49,6 +50,7 @@ class ParallelLinear(ParallelLayer, nn.Linear):
     """It is a `Linear` so that libraries which look for those, such as peft, find it."""
 
     _ranges: Ranges  # this rank's features, of the side that is divided
+    _fp8: fp8.Fp8 | None = None
     _hf_tp_plan = "colwise_gather_output"  # peft then makes whole adapters, and leaves them to us
 
     def _adopt_linear(
@@ -67,6 +69,26 @@ class ParallelLinear(ParallelLayer, nn.Linear):
         self._is_plain = world.size == 1 and config is None and self._is_direct and not self._needs_our_gemm
         if stays_whole:  # a small weight, which each rank cuts as it uses it
             self.weight, self.bias = linear.weight, linear.bias
+        if quantized.is_quantized(linear):
+            quantized.require_block_scales(linear, ["weight"], world)
+            self._multiply_in_fp8(by_block=True)
+
+    def _multiply_in_fp8(self, by_block: bool) -> None:
+        self._fp8, self._is_plain = fp8.in_fp8(self.world, by_block), False
+
+    @property
+    def _is_quantized(self) -> bool:
+        return self._fp8 is not None and self._fp8.by_block
+
+    def _own_parameters(self, linear: Any, layout: Layout, of_bias: Layout | None = None) -> None:
+        self._own("weight", linear.weight, layout)
+        self._own("bias", linear.bias, of_bias)
+        if self._is_quantized:
+            scales = quantized.scale_layout(layout, self.world.size)
+            self._own("weight_scale_inv", linear.weight_scale_inv, scales)
+
+    def _scale(self) -> Tensor | None:
+        return meshes.local(cast(Tensor, self.weight_scale_inv)) if self._is_quantized else None
 
     def _start_alike(self, linear: nn.Linear) -> Self:
         require_same_weights(f"{type(self).__name__}.from_linear", linear.named_parameters(), self.world)
@@ -83,6 +105,8 @@ class ParallelLinear(ParallelLayer, nn.Linear):
             )
 
     def _new_whole(self) -> nn.Module:
+        if self._is_quantized:
+            quantized.refuse_initial_values(self._name)
         like = meshes.local(self.weight)
         with like.device:
             if self._is_transposed:
@@ -175,9 +199,12 @@ class ColumnParallelLinear(ParallelLinear):
         # True where the features that this rank gives are not those that it computes.
         self._exchanges = mesh is not None and len(self.parts) > 1 and world.size > 1
         self._stored = (self.out_features,) if self._exchanges else self.parts
+        if self._is_quantized:  # whichever way it is stored
+            quantized.scale_layout(Layout(0, self.parts), world.size)
         if not stays_whole:
-            self._own("weight", linear.weight, Layout(int(self._is_transposed), self._stored))
-            self._own("bias", linear.bias, Layout(0, self._stored))
+            self._own_parameters(
+                linear, Layout(int(self._is_transposed), self._stored), Layout(0, self._stored)
+            )
 
     def _share_heads(self, heads: int) -> None:
         """With fewer heads than ranks, several ranks give the same head. Each still stores 1/W."""
@@ -200,6 +227,9 @@ class ColumnParallelLinear(ParallelLinear):
         if not self._sums_input_gradient:
             made = [y for layer, y in getattr(x, "_products", ()) if layer is self]  # while `x` was gathered
             own = made[0] if made else self._linear(x, weight, bias)
+        elif self._fp8 and self._is_even:
+            own = fp8.linear(fp8.ALL_GATHER if self.sequence_parallel else fp8.REPLICATED, x, self)
+            own = self._tokens.trim(own) if self.sequence_parallel else own
         elif self.sequence_parallel and self._is_even:
             own = ops.all_gather_matmul(x, weight.T, world, dim=SEQUENCE, bias=bias, config=config)
             own = self._tokens.trim(own)
@@ -222,6 +252,8 @@ class ColumnParallelLinear(ParallelLinear):
         return self.out_features % self.world.size == 0
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._fp8:
+            return fp8.linear(fp8.LOCAL, x, self)
         if not self._needs_our_gemm:
             return nn.functional.linear(x, weight, bias)
         operands = autocast(x), autocast(weight), autocast(bias)
@@ -278,18 +310,20 @@ class RowParallelLinear(ParallelLinear):
         layout = Layout(int(not self._is_transposed), (self.in_features,))
         self._ranges, self._splits_input = layout.ranges(world.rank, world.size), splits_input
         if not stays_whole:
-            self._own("weight", linear.weight, layout)
-            self._own("bias", linear.bias)
+            self._own_parameters(linear, layout)
 
     def _compute(self, x: Tensor) -> Tensor:
         world = self.world
-        weight, bias = (self.weight, self.bias) if self._is_direct else self._operands()
         if world.size > 1 and x.shape[-1:] == (self.in_features,):
             if not self._splits_input:
                 raise ValueError(self._whole_input_message())
             x = own_slice(x, -1, world._name)
         if self.sequence_parallel:
             x = self._tokens.pad(x)
+        if self._fp8:
+            return fp8.linear(fp8.REDUCE_SCATTER if self.sequence_parallel else fp8.ALL_REDUCE, x, self)
+        weight, bias = (self.weight, self.bias) if self._is_direct else self._operands()
+        if self.sequence_parallel:
             return ops.matmul_reduce_scatter(
                 x, weight.t(), world, dim=SEQUENCE, bias=bias, config=self.config
             )

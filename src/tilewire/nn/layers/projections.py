@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewire import ops
+from tilewire.nn.layers import fp8
 from tilewire.nn.layers.linear import ColumnParallelLinear
 from tilewire.nn.layers.tokens import SEQUENCE, Tokens
 from tilewire.ops import Config
@@ -23,7 +24,14 @@ def gather_and_project(x: Tensor, layers: Sequence[ColumnParallelLinear], tokens
     """All tokens of `x`. The result carries each layer's product, which the layer finds when it is called."""
     if not layers:
         return tokens.gather_for_shards(x)
-    world, config = tokens.world, layers[0].config
+    products, whole = fp8.gather_and_project(x, layers) if layers[0]._fp8 else _project(x, layers)
+    gathered: Any = tokens.trim(whole.to(x.dtype))
+    gathered._products = [(layer, tokens.trim(y)) for layer, y in zip(layers, products, strict=True)]
+    return gathered  # type: ignore[no-any-return]
+
+
+def _project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> tuple[list[Tensor], Tensor]:
+    world, config = layers[0].world, layers[0].config
     operands = [layer._operands() for layer in layers]
     weights, biases = [autocast(w) for w, _ in operands], [autocast(b) for _, b in operands]
     if is_dynamo_compiling():  # which orders the backward pass itself
@@ -31,9 +39,7 @@ def gather_and_project(x: Tensor, layers: Sequence[ColumnParallelLinear], tokens
         whole = shared(whole, world._name)
     else:
         whole, *products = _GatherAndProject.apply(world, config, autocast(x), *weights, *biases)
-    gathered: Any = tokens.trim(whole.to(x.dtype))
-    gathered._products = [(layer, tokens.trim(y)) for layer, y in zip(layers, products, strict=True)]
-    return gathered  # type: ignore[no-any-return]
+    return products, whole
 
 
 def _multiply(x: Tensor, weights: Any, biases: Any, world: World, config: Config | None) -> Any:

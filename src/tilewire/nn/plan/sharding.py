@@ -9,7 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from tilewire.nn.layers.embedding import FEATURES, VOCABULARY, shard_embedding
 from tilewire.nn.layers.experts import count_experts, shard_experts
 from tilewire.nn.layers.layer import ParallelLayer
-from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear, features, is_conv1d
+from tilewire.nn.layers.linear import (
+    ColumnParallelLinear,
+    ParallelLinear,
+    RowParallelLinear,
+    features,
+    is_conv1d,
+)
 from tilewire.nn.layers.parameters import views_of
 from tilewire.nn.plan import attention
 from tilewire.nn.plan.styles import (
@@ -35,6 +41,7 @@ class Options:
     config: Config | None
     is_own_plan: bool
     head: str | None  # the layer that gives sharded logits
+    fp8: bool
 
 
 class Sharding:
@@ -58,6 +65,9 @@ class Sharding:
             if style != PER_HEAD:
                 whole = model.get_submodule(name)
                 self.layers[name] = made[whole] = made[whole] if whole in made else self._shard(name, style)
+                self.layers[name]._name = name
+        if options.fp8:
+            self._multiply_in_fp8()
         for names_of_one in ties:
             self._tie(names_of_one)
 
@@ -71,6 +81,14 @@ class Sharding:
             if style == PER_HEAD:
                 owner, _, parameter = name.rpartition(".")
                 views_of(self.model.get_submodule(owner), world).cut.add(parameter)
+
+    def _multiply_in_fp8(self) -> None:
+        """Not in the layer that gives the logits, whose rounding would go straight into the loss."""
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        for name, layer in self.layers.items():
+            is_head = self.model.get_submodule(name) is getattr(head, "base_layer", head)
+            if isinstance(layer, ParallelLinear) and not (layer._is_quantized or is_head):
+                layer._multiply_in_fp8(by_block=False)
 
     def _parts(self, name: str) -> list[int]:
         style, (_, width) = self.styles[name], features(self.model.get_submodule(name))

@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from tilewire.nn.layers.experts import are_experts
+from tilewire.nn.layers.experts import are_experts, are_quantized_experts
 from tilewire.nn.layers.layer import ParallelLayer
 from tilewire.nn.layers.linear import is_conv1d
+from tilewire.nn.layers.quantized import is_quantized
 from tilewire.nn.plan.adapters import is_adapted
 from tilewire.runtime import whole_number
 
@@ -115,7 +116,8 @@ def _matches(name: str, pattern: str, is_own: bool) -> bool:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return is_conv1d(module) or (isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward)
+    is_known = type(module).forward is nn.Linear.forward or is_quantized(module)
+    return is_conv1d(module) or (isinstance(module, nn.Linear) and is_known)
 
 
 def _style_for(model: nn.Module, name: str, module: nn.Module | None, style: Style, is_own: bool) -> Style:
@@ -130,9 +132,9 @@ def _style_for(model: nn.Module, name: str, module: nn.Module | None, style: Sty
     elif isinstance(module, ParallelLayer):
         problem = "is already sharded"
     elif style == EXPERTS:
-        if are_experts(module) and not is_adapted(parent):
+        if (are_experts(module) or are_quantized_experts(module)) and not is_adapted(parent):
             return EXPERTS
-        problem = "must be experts of transformers, with no adapters or scales, to have the style 'experts'"
+        problem = "must be experts of transformers, with no adapters or norm, to have the style 'experts'"
     elif isinstance(module, nn.Embedding) and style in (VOCABULARY, ROWWISE, EMBEDDING_COLWISE):
         return EMBEDDING_COLWISE if style == EMBEDDING_COLWISE else VOCABULARY
     elif not _is_linear(module) or style in (VOCABULARY, EMBEDDING_COLWISE):
