@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.integrations import finegrained_fp8
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import tilewire as tw
 from benchmarks.architectures import TOKENS, gradient, local, own_gradients, tiny_config
@@ -192,6 +194,24 @@ def save_and_load(world, folder):
 @pytest.mark.cpu
 def test_scales_are_saved_and_loaded_as_dtensors(run, tmp_path):
     run(save_and_load, tmp_path)
+
+
+def save_pretrained(world, model, folder):
+    model = quantized(world, model)
+    model.config.quantization_config = FineGrainedFP8Config()
+    model.save_pretrained(folder / str(world.rank), save_original_format=False)
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):  # on a CPU it would dequantize
+        loaded = AutoModelForCausalLM.from_pretrained(folder / str(world.rank))
+        tw.nn.parallelize(loaded, world).save_pretrained(folder / "saved")
+        assert local(loaded.model.layers[0].mlp.experts.down_proj_scale_inv).shape == (2, 1, 1)
+        assert_same_bits(
+            AutoModelForCausalLM.from_pretrained(folder / "saved").state_dict(), model.state_dict()
+        )
+
+
+@pytest.mark.cpu
+def test_a_pretrained_checkpoint_is_saved_whole(run, tmp_path):
+    run(save_pretrained, language_model("qwen3_moe"), tmp_path)
 
 
 def refuse(world, mixture):

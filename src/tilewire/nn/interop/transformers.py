@@ -121,7 +121,7 @@ def _loss(
 
 def _save_pretrained(model: Any, world: World, save_directory: Any, *args: Any, **options: Any) -> Any:
     """Collective, unless it is given a whole `state_dict`. One rank writes to each folder."""
-    save = functools.partial(type(model).save_pretrained, model, save_directory, *args)
+    save = functools.partial(_save, model, save_directory, *args)
     given = options.get("state_dict")
     if options.get("distributed_checkpoint") or (given is not None and not _has_shards(model, given)):
         return save(**options)
@@ -133,6 +133,14 @@ def _save_pretrained(model: Any, world: World, save_directory: Any, *args: Any, 
         return save(**options) if writes else None
     finally:
         world._control.exchange("the end of save_pretrained", None, timeout=math.inf)
+
+
+def _save(model: Any, *args: Any, **options: Any) -> Any:
+    """A quantized model ignores the `state_dict` that it is given, and saves its own."""
+    with ExitStack() as stack:
+        if (given := options.get("state_dict")) is not None:
+            stack.enter_context(replaced(vars(model), "state_dict", lambda *_, **__: dict(given)))
+        return type(model).save_pretrained(model, *args, **options)
 
 
 def _has_shards(model: nn.Module, state: Mapping[str, Any]) -> bool:

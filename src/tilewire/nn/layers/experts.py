@@ -96,7 +96,8 @@ class ParallelExperts(ParallelLayer):
             first, down = [meshes.local(getattr(self, name)).float() for name in self._scales]
             y = run_experts(self, x, ids, weights, self.world, gate_up_scale=first, down_scale=down, **how)
         if torch.is_grad_enabled():
-            y = quantized.WithoutGradient.apply(self._name, y, x, weights, meshes.local(self.down_proj))
+            own = [meshes.local(getattr(self, name)) for name in self._layouts]
+            y = quantized.WithoutGradient.apply(self._name, y, x, weights, *own)
         return y
 
 

@@ -1,7 +1,7 @@
 """The GEMMs of linear layers in fp8, forward and backward.
 
-A checkpoint's weight is in fp8 with scales by block. It is not trained, and its input's gradient comes from the
-dequantized weight. Any other weight is quantized by row in each call, for the forward GEMM and for the
+A checkpoint's weight is in fp8 with scales by block. It is not trained, and its input's gradient comes from
+the dequantized weight. Any other weight is quantized by row in each call, for the forward GEMM and for the
 input's gradient. Its own gradient is a GEMM of operands that were never quantized.
 """
 
@@ -107,7 +107,7 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
 
 
 def _input_grad(call: _Call, grads: list[Tensor], weights: list[Tensor], scales: list[Any]) -> Any:
-    """By torch's operators: our functions check their arguments in ways that no compiled backward pass may."""
+    """By the operators: the functions read attributes that dynamo forbids in a backward pass."""
     grad, (dtype, by_block), world = _joined(grads, -1), call.fp8, call.world._name
     if by_block:
         wide = [dequantize(w, s.float(), BLOCK).to(grad.dtype) for w, s in zip(weights, scales, strict=True)]

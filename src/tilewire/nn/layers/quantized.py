@@ -1,4 +1,4 @@
-"""The modules that `transformers` makes for an fp8 checkpoint: which we can run, and how their scales are cut."""
+"""The modules of `transformers` for an fp8 checkpoint: which we can run, and how their scales are cut."""
 
 from typing import Any, NoReturn
 
