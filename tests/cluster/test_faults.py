@@ -163,6 +163,7 @@ def too_many_tokens(init):
     routing_badly(init, 0, 3)
 
 
+@pytest.mark.slow
 def test_a_bad_routing_is_an_error_on_every_node(mode, tmp_path):
     job = torchrun([no_such_expert, too_many_tokens], mode, tmp_path, nodes=2, ranks_per_node=2)
     assert all("to expert 4; ids must be from 0 to 3" in error for error in job.errors(no_such_expert))
