@@ -1,6 +1,8 @@
 """Expert parallelism, against plain torch on all ranks' tokens."""
 
 import random
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -340,21 +342,20 @@ def test_every_tile(ranks, algorithm):
     ranks(2).run(every_tile, algorithm)
 
 
-def compiled(world):
-    layer(
-        world,
-        "even",
-        "sequential",
-        dtype=torch.bfloat16,
-        max_tokens=9,
-        call=torch.compile(tw.moe, fullgraph=True, backend="aot_eager"),
-    )
+def compiled(world, algorithm, dtype, max_tokens):
+    torch.compiler.reset()
+    call = torch.compile(tw.moe, fullgraph=max_tokens is not None, backend="aot_eager")
+    layer(world, "even", algorithm, dtype=dtype, max_tokens=max_tokens, call=call)
 
 
 @pytest.mark.slow
 @pytest.mark.cpu
-def test_with_max_tokens_the_layer_compiles_whole(ranks):
-    ranks(2).run(compiled)
+@pytest.mark.parametrize(
+    ("algorithm", "dtype", "max_tokens"),
+    [("sequential", torch.bfloat16, 9), ("sequential", torch.float32, 9), ("unfused", torch.float32, None)],
+)
+def test_the_layer_compiles_and_with_max_tokens_whole(ranks, algorithm, dtype, max_tokens):
+    ranks(2).run(compiled, algorithm, dtype, max_tokens)
 
 
 def replayed(world):
@@ -460,3 +461,9 @@ def refusals(world):
 def test_bad_arguments_are_named_and_leave_the_world_usable(ranks):
     for got, wanted in ranks(2).run(refusals):
         torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.slow
+def test_importing_the_operations_leaves_the_compiler_unloaded():
+    program = "import sys, tilewire.ops; print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 from torch.nn import functional
 
 from tilewire.kernels.gemm.mainloop import GemmSpec
@@ -44,6 +45,34 @@ def every_tile(config: Config) -> list[dict[str, Any]]:
     return [{}] if config.block_m or config.batch_invariant else [{"block_m": rows} for rows in _TILES]
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """torch runs its grouped GEMM in any type, but traces it only in bf16."""
+    is_opaque = a.dtype != torch.bfloat16 and (torch.compiler.is_dynamo_compiling() or type(a) is not Tensor)
+    product: Tensor = (_opaque_grouped_mm if is_opaque else torch._grouped_mm)(a, b, offsets)
+    return product
+
+
+@custom_op("tilewire::grouped_mm", mutates_args=())
+def _opaque_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, offsets).contiguous()
+
+
+@_opaque_grouped_mm.register_fake
+def _grouped_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """If `b` is a matrix, the groups divide K, and each has a product of its own."""
+    return a.new_empty(*(offsets.shape if b.ndim == 2 else ()), a.shape[0], b.shape[-1])
+
+
+def _grouped_mm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    (rows, weight, offsets), grad = ctx.saved_tensors, grad.contiguous()
+    return _grouped_mm(grad, weight.mT, offsets), _grouped_mm(grad.T, rows, offsets).mT, None
+
+
+_opaque_grouped_mm.register_autograd(
+    _grouped_mm_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
 def _ones(rows: Tensor) -> Tensor:
     """A bias is the weight of an input that is 1. A grouped GEMM takes no narrower input than this."""
     return rows.new_ones(len(rows), 16 // rows.element_size())
@@ -53,7 +82,7 @@ def by_torch(
     rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, activation: str | None
 ) -> Tensor:
     """`weight` is (experts, N, K). With an activation it is the gate and then the up projection."""
-    product = torch._grouped_mm(rows, weight.mT, offsets)
+    product = _grouped_mm(rows, weight.mT, offsets)
     if bias is not None:
         ones = _ones(rows)
         product = product + by_torch(
@@ -81,9 +110,9 @@ def gradients(
         pull_back = torch.func.vjp(lambda gate, up: ACTIVATIONS[activation](gate) * up, gate, up)[1]
         grad = torch.cat(pull_back(grad), -1)
     return (
-        torch._grouped_mm(grad, weight, offsets) if needed[0] else None,
-        torch._grouped_mm(grad.T, rows, offsets) if needed[1] else None,
-        torch._grouped_mm(grad.T, _ones(rows), offsets)[..., 0] if needed[2] else None,
+        _grouped_mm(grad, weight, offsets) if needed[0] else None,
+        _grouped_mm(grad.T, rows, offsets) if needed[1] else None,
+        _grouped_mm(grad.T, _ones(rows), offsets)[..., 0] if needed[2] else None,
     )
 
 

@@ -50,7 +50,7 @@ def require_tokens(operation: str, x: Tensor, ids: Tensor, world: World, max_tok
         whole_number(f"{operation}: max_tokens", max_tokens, 1)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler, which takes seconds
 def most_tokens(tokens: int, world: World) -> int:
     """Rounded up, so that a few launch plans serve every count."""
     if world._device.is_capturing():
@@ -60,7 +60,7 @@ def most_tokens(tokens: int, world: World) -> int:
     return bucket(max(1, *world._exchange("dispatch", tokens)))
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def count_rows(offsets: Tensor, world: World) -> int:
     count = int(offsets[-1])
     world.raise_if_failed()
