@@ -120,7 +120,7 @@ def opcheck(world, name):
         "reduce_scatter": (x, 1, "sum", *setting),
         "all_to_all": (x, 1, 2, [1, 3], None, world.rank, *setting),
         "broadcast": (x, 1, *setting),
-        "all_reduce_rms_norm": (x, x.detach() + 1, b.detach()[:, 0].requires_grad_(), 1e-6, *setting),
+        "all_reduce_rms_norm": (x, x.detach() + 1, b.detach()[:, 0].requires_grad_(), 1e-6, 1.0, *setting),
         "merge_attention": (x.detach(), x.detach()[..., 0], b.detach()[:4, 0], 1, 2.0, True, *setting),
         "matmul_all_reduce": (x, b, bias, *setting),
         "matmul_reduce_scatter": (x, b, bias, -2, *setting),
