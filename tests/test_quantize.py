@@ -60,6 +60,12 @@ def test_the_kernel_gives_what_torch_does(ranks):
     ranks(1).run(by_kernel)
 
 
+def test_fp8_tensors_go_to_the_ranks_and_come_back(ranks):
+    q, _ = tw.quantize(normal(4, 8))
+    (back,) = ranks(1).run(lambda world, q: q.to(world.device), q.T)
+    assert_same_bits(back, q.T)
+
+
 @pytest.mark.parametrize("group", GROUPS)
 def test_layouts_and_empty_tensors(group):
     weight = normal(200, 140)

@@ -84,7 +84,7 @@ class Checker:
     def _accept_all(self, model: nn.Module) -> list[Scope]:
         scopes = list(filter(None, map(scope_of, model.modules())))
         for scope in scopes:
-            scope.is_checked = [True, True]
+            scope.is_checked = {False: True, True: True}
         return scopes
 
     def _rehearse(self, scope: Scope, given: Arguments, is_step: bool = True) -> tuple[Trace, Placement]:
@@ -165,7 +165,7 @@ class Checker:
         if any(self._settings.get(module, new) != new for module, new in settings.items()):
             for scope in self._scopes():  # what was decided for other steps may no longer fit
                 scope.steps.clear()
-                scope.is_checked = [False, False]
+                scope.is_checked = {False: False, True: False}
         self._settings |= settings
         self._draws.learn(trace, placement.slices)
         drawing = self._draws.ends_of_stretches(trace) if self.world.mode != "split" else set()

@@ -43,7 +43,7 @@ class Scope:
     def __init__(self, module: nn.Module, checker: Checker) -> None:
         self.module, self.checker, self.forward = module, checker, module.forward
         self.steps: set[Hashable] = set()  # the kinds of step that were checked with this module outermost
-        self.is_checked = [False, False]  # as part of a step, in evaluation and in training mode
+        self.is_checked = {False: False, True: False}  # as part of a step, by `module.training`
         self.is_alone = False  # whatever it is given is whole, with a complete gradient
         self.is_idle = True  # all that follows is as here
         self.inputs: Side | None = None

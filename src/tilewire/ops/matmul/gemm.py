@@ -200,11 +200,4 @@ class Gemm:
         )
 
     def _beside_collective(self) -> dict[str, Any]:
-        """It leaves registers for a collective's program on each SM."""
-        warps_per_scheduler = cdiv(self._config.num_warps, 4)
-        if warps_per_scheduler == 1 or not self._plan.hardware.supports_pdl:
-            return self.constants
-        return {
-            **self.constants,
-            "maxnreg": (512 - 2 * chunks.REGISTERS_BESIDE_GEMM) // warps_per_scheduler // 8 * 8,
-        }
+        return self.constants | chunks.registers_of_gemm(self._config.num_warps, self._plan)

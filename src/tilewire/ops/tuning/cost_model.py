@@ -17,6 +17,7 @@ _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been t
 _RATE_BESIDE_GEMM = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
 _COPIES_BEHIND_GEMM = 1.15  # how much longer copies over PCIe take, when they wait for tiles and for sums
+_READS_BEHIND_GEMM = 1.08  # the same for a gather by a kernel, which has fewer programs there
 _STALL_BY_PCIE = 0.25  # the part of a kernel's transfer over PCIe for which it stalls a GEMM on its SMs
 _PCIE_FLAGS_AT_ONCE = 4  # more programs than this, on one card, queue for their flags
 _CACHED_BYTES = 24 << 20  # half of Hopper's L2
@@ -188,6 +189,7 @@ def overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, ma
         transfer /= machine.speeds.one_peer
     if has_slow_link(machine) and not traffic.copies:
         lost += _STALL_BY_PCIE * transfer
+        transfer *= _READS_BEHIND_GEMM if traffic.mostly_reads and not gemm_waits else 1
         if gemm_waits and machine.link == "host":  # a whole shard is staged before any peer reads it
             transfer += problem.input_bytes / (machine.speeds.link * machine.speeds.link_one_way)
     elif has_slow_link(machine) and not gemm_waits:

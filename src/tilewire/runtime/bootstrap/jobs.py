@@ -19,6 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+import torch
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITCallable, JITFunction, KernelInterface
 
@@ -65,6 +66,13 @@ def _sent_class(key: int) -> type:
     return _sent_classes[key]
 
 
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    """torch pickles fp8 in a form that it cannot read, so that travels as bytes."""
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        return torch.Tensor.view, (tensor.detach().view(torch.uint8), tensor.dtype)
+    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
@@ -77,6 +85,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if len(entry) == 4 and entry[1] is None:  # it has no time of modification
                 self.sources[value.co_filename] = entry
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file's name
+        if type(value) is torch.Tensor:
+            return reduce_tensor(value)
         if isinstance(value, _KERNELS):
             return _reduce_kernel(value)
         if isinstance(value, FunctionType | type | _CACHED_FUNCTION) and _is_importable(value, value):

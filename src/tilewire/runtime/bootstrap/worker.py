@@ -82,7 +82,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # A tensor must outlive its rank, and a view must not bring a whole heap along.
         if type(value) is torch.Tensor:
-            return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+            return jobs.reduce_tensor(value.detach().to("cpu", copy=True))
         return jobs.reduce_received_class(value) if isinstance(value, type) else NotImplemented
 
 

@@ -4,7 +4,7 @@ An operation describes its work on placeholders, which are meta tensors that it 
 builder notes which of the call's tensors each argument is a part of. A warm call only fills in addresses.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -181,14 +181,6 @@ class PlanBuilder:
         for side in sorted(unjoined):
             self._wait(0, side)
         self._thread_barrier()
-
-    def compile_once(self, family: Hashable, launches: Callable[[], Iterable[Launch]]) -> None:
-        """Load kernels that later calls may need, unless that has been done for this `family` of calls."""
-        if self._device.compiles_ahead and family not in self._launcher.warmed_up:
-            with self._device.loading_together():
-                for launch in launches():
-                    self._device.load(launch, (*launch.args, self._launcher.peers, 1 << 32))
-            self._launcher.warmed_up[family] = None
 
     def _on_its_stream(self, step: Step) -> Step:
         without_pdl = isinstance(step, Launch) and step.dependent and not self.hardware.supports_pdl
