@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 
 import tilewire as tw
-from tests import test_all_to_all, test_compression, test_moe
+from tests import test_all_to_all, test_compression, test_moe, test_scaled_matmuls
 from tests.attention import test_attention, test_merge
 from tests.cluster.launching import job_folder, torchrun
-from tests.support import assert_equal, assert_same_bits, exact, poisoned
+from tests.support import GEMM_OPERATIONS, assert_equal, assert_same_bits, exact, poisoned
 from tests.torch.models import MLP_PLAN, Mlp, random
 from tests.torch.test_layers import check_model, with_twin
 from tilewire import cli
@@ -103,6 +103,19 @@ def check_experts(world):
     test_moe.there_and_back(world, "even", align=4)
     test_moe.there_and_back(world, "skipped slots", max_tokens=12, algorithm="low_latency")
     test_moe.scaled(world)
+    for operation in GEMM_OPERATIONS:
+        test_scaled_matmuls.check(
+            world,
+            operation,
+            "auto",
+            (2, 18, 136),
+            24,
+            "block",
+            config=CHUNKS_OF_16,
+            bias=True,
+            out_dtype=torch.float32,
+        )
+    test_scaled_matmuls.gathered(world, "auto")
     test_moe.by_hand(world)
     test_moe.layer(world, "even", "overlapped")
     test_moe.biased(world, "unfused", "silu", replicated=True)

@@ -10,7 +10,6 @@ from tilewire.kernels.chunks import (
     copy,
     copy_rows,
     count_rounds,
-    known_multiple,
     other_ranks,
     slot_of,
     vectorised,
@@ -27,6 +26,7 @@ from tilewire.kernels.protocol import (
     wait_peers,
 )
 from tilewire.language import layout, remote, span_begin, span_end
+from tilewire.language.blocks import known_multiple
 from tilewire.language.faults import fail
 
 CHUNK_UNIT = tl.constexpr(512)  # bytes; ranks that move words of different widths agree on chunks in these

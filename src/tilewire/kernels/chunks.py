@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewire.language.blocks import known_multiple as known_multiple
+from tilewire.language.blocks import known_multiple
 from tilewire.language.target import backend
 
 # A round's slot is last read in the next round, and a peer's signal of the round after that says so.

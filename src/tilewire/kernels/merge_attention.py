@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewire.kernels.chunks import SLOTS, known_multiple, padded
+from tilewire.kernels.chunks import SLOTS, padded
 from tilewire.kernels.low_latency import receive, row_of, send
 from tilewire.kernels.protocol import (
     LAST_STEP,
@@ -24,6 +24,7 @@ from tilewire.kernels.protocol import (
 from tilewire.kernels.reduction import contributions
 from tilewire.kernels.softmax import INF, blend, weigh
 from tilewire.language import remote, span_begin, span_end
+from tilewire.language.blocks import known_multiple
 
 
 class Rows(NamedTuple):

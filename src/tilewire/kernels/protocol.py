@@ -24,7 +24,7 @@ from tilewire.language import layout, rank, remote, size
 from tilewire.language.faults import fail, healthy
 from tilewire.language.memory import pointee, word
 from tilewire.language.signals import reached, release, spin
-from tilewire.language.target import atomic_store, one_per_thread, quiet_barrier, threads, uniform
+from tilewire.language.target import atomic_store, backend, one_per_thread, quiet_barrier, threads, uniform
 
 LAST_STEP = tl.constexpr(2**layout.SEQUENCE_BITS.value - 1)
 NOT_SYMMETRIC = tl.constexpr(-1)
@@ -241,8 +241,9 @@ def poison(out, count):
     start = out.to(tl.pointer_type(tl.int8))
     nbytes = tl.cast(count, tl.int64) * (out.dtype.element_ty.primitive_bitwidth // 8)
     tl.debug_barrier()
-    for first in range(0, nbytes, 256):
-        at = first + tl.arange(0, 256)
+    BLOCK: tl.constexpr = 256 if backend() == "cpu" else threads()
+    for first in range(0, nbytes, BLOCK):
+        at = first + tl.arange(0, BLOCK)
         tl.store(start + at, -1, mask=at < nbytes)
 
 

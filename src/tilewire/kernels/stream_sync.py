@@ -6,7 +6,7 @@ timeout. These kernels follow the ordinary protocol, with a `lane` in place of t
 
 import triton.language as tl
 
-from tilewire.kernels.chunks import chunk_of, count_rounds, known_multiple, offsets_in, vectorised, with_gaps
+from tilewire.kernels.chunks import chunk_of, count_rounds, offsets_in, vectorised, with_gaps
 from tilewire.kernels.gemm.schedule import wait_tiles
 from tilewire.kernels.protocol import (
     NOT_SYMMETRIC,
@@ -22,6 +22,7 @@ from tilewire.kernels.protocol import (
 )
 from tilewire.kernels.reduction import reduce_ranks
 from tilewire.language import span_begin, span_end
+from tilewire.language.blocks import known_multiple
 from tilewire.language.faults import healthy
 
 

@@ -64,6 +64,11 @@ def hopper_or_later(_semantic: Any = None) -> tl.constexpr:
 
 
 @python_builtin
+def on_hopper(_semantic: Any = None) -> tl.constexpr:
+    return tl.constexpr(backend(_semantic) == "cuda" and _semantic.builder.options.arch == "sm90")
+
+
+@python_builtin
 def threads(_semantic: Any = None) -> tl.constexpr:
     options = _semantic and _semantic.builder.options
     return tl.constexpr(options.num_warps * options.warp_size if options else 1)

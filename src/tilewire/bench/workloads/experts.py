@@ -78,8 +78,10 @@ class Routed(Workload):
 
     def fill(self, inputs: Inputs) -> None:
         self.x.copy_(inputs.normal("x", self.world.rank, self.x))
-        # Of length 1 for each token, as tolerances are for results of unit variance.
-        self.weights.copy_(normalize(inputs.normal("weights", self.world.rank, self.weights), dim=1))
+        # Of length 1 for each token, as tolerances are for results of unit variance; and exact in the
+        # tokens' type, to which torch's baseline rounds them.
+        weights = normalize(inputs.normal("weights", self.world.rank, self.weights), dim=1)
+        self.weights.copy_(weights.to(self.dtype))
 
     @abstractmethod
     def call(self, **how: Any) -> object: ...

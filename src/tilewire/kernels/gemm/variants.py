@@ -8,7 +8,7 @@ from tilewire.kernels.gemm.schedule import next_units, wait_rows
 from tilewire.kernels.protocol import begin, kernel, on_its_own, signal_progress
 from tilewire.language import span_end
 from tilewire.language.blocks import block_extent, store_block
-from tilewire.language.target import finish_descriptor_stores, launch_dependents, wait_for_primary
+from tilewire.language.target import finish_descriptor_stores, launch_dependents, on_hopper, wait_for_primary
 
 
 @triton.jit
@@ -118,13 +118,14 @@ def tilewire_gemm_consumer(
     SPEC: tl.constexpr,
 ):
     """A flattened loop cannot wait, so it waits between runs of units whose rows have arrived."""
+    FLATTEN: tl.constexpr = on_hopper()  # on Blackwell that would take more shared memory than there is
     call, weights = begin(peers, launch_token), Weights(b, narrow_b, bias, partials, scales)
     first, spans = call.program, start_multiplying(call, schedule)
     while first < schedule.full_width_units:
         stop = next_units(call, schedule, gather, first)
         rows = (own, a, wait_rows(call, schedule, gather, stop))
         multiply_units(
-            call, schedule, rows, weights, c, first, stop, spans, SPEC, _own_or_gathered, store, True
+            call, schedule, rows, weights, c, first, stop, spans, SPEC, _own_or_gathered, store, FLATTEN
         )
         first += tl.cdiv(stop - first, schedule.programs) * schedule.programs
     multiply_half(call, schedule, (own, a, gather), weights, c, spans, SPEC, _once_gathered, store)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewire.kernels.chunks import LOADS_IN_FLIGHT, known_multiple, padded, slot_of
+from tilewire.kernels.chunks import LOADS_IN_FLIGHT, padded, slot_of
 from tilewire.kernels.gemm.schedule import wait_tiles
 from tilewire.kernels.low_latency import receive, row_of, send
 from tilewire.kernels.moe.experts import for_routed_rows
@@ -25,6 +25,7 @@ from tilewire.kernels.protocol import (
     wait_peers,
 )
 from tilewire.language import remote, span_begin, span_end
+from tilewire.language.blocks import known_multiple
 from tilewire.language.target import backend, wait_for_primary
 
 _CELLS = tl.constexpr(1024)  # Triton 3.6 cannot compile a cumsum over fewer elements than there are threads

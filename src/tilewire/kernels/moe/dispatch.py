@@ -5,16 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewire.kernels.chunks import (
-    LOADS_IN_FLIGHT,
-    chunk_of,
-    copy,
-    count_rounds,
-    known_multiple,
-    padded,
-    slot_of,
-    vectorised,
-)
+from tilewire.kernels.chunks import LOADS_IN_FLIGHT, chunk_of, copy, count_rounds, padded, slot_of, vectorised
 from tilewire.kernels.low_latency import receive, row_of, send
 from tilewire.kernels.moe.strips import along_rows, count_strips, locate, places_of
 from tilewire.kernels.protocol import (
@@ -34,6 +25,7 @@ from tilewire.kernels.protocol import (
     wait_peers,
 )
 from tilewire.language import remote, span_begin, span_end
+from tilewire.language.blocks import known_multiple
 from tilewire.language.target import backend, launch_dependents
 
 _NO_ROW = tl.constexpr(2**31 - 1)

@@ -84,6 +84,8 @@ def constants(machine: Machine, vector: int, *, beside_gemm: bool = False) -> di
 def registers_of_gemm(warps: int, machine: Machine) -> dict[str, int]:
     """The option that leaves registers for a collective's program on each SM."""
     warps_per_scheduler = cdiv(warps, 4)
-    if warps_per_scheduler == 1 or not machine.hardware.supports_pdl:
+    if not machine.hardware.supports_pdl:
         return {}
+    if warps_per_scheduler == 1:  # for Blackwell, ptxas would choose to spill unless it is offered them all
+        return {} if machine.hardware.arch == "sm_90" else {"maxnreg": 255}
     return {"maxnreg": (512 - 2 * REGISTERS_BESIDE_GEMM) // warps_per_scheduler // 8 * 8}

@@ -161,8 +161,8 @@ def choose_tile(
         return tile_of(config.block_m or tile.m, width, config.block_k or tile.k, problem, machine)
 
     menu = _menu(problem, machine)
-    if not holds_large_tiles(machine) and algorithm.placement is not Placement.IN_TURN:
-        menu = menu[-2:]  # the widest leaves no registers for signals
+    if machine.hardware.arch != "sm_90" and algorithm.placement is not Placement.IN_TURN:
+        menu = tuple(tile for tile in menu if tile.n <= 128)  # wider ones leave no registers for signals
     tallest = max(4 * shape.m - 1, min(tile.m for tile in menu))  # padding takes room from the stages of `b`
     tiles = dict.fromkeys(as_asked(tile) for tile in menu if config.block_m or tile.m <= tallest)
     candidates = [(tile, splits) for tile in tiles for splits in splits_of(tile)]
