@@ -56,6 +56,11 @@ def shipped(arch):
         call_moe(world, scaled=True)
         tw.all_reduce(rows, world, compress=fp8)
         tw.all_reduce_rms_norm(rows, rows, rows[0], world, quantize=fp8, group=128)
+    if arch != "sm_90":  # one variant of each kernel, and every one of the GEMM
+        variants = {
+            key if key[0].__name__.startswith("tilewire_gemm") else key[0]: key for key in world.loaded
+        }
+        world.loaded = {key: world.loaded[key] for key in variants.values()}
     with compiling_for(arch):  # attention launches it between torch's kernels
         halves, lse = blank(torch.bfloat16), blank(torch.float32)
         merge = tilewire_local_merge.warmup(

@@ -94,7 +94,13 @@ def kinds(world, operation, algorithm):
     check(world, operation, algorithm, (5, 264), 264, "block", config=wide, out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
+@pytest.mark.parametrize(
+    ("operation", "algorithm"),
+    [
+        pytest.param(*case, marks=() if case[1] == "pipelined" else pytest.mark.slow)
+        for case in EVERY_ALGORITHM
+    ],
+)
 def test_every_algorithm_with_scales_by_row_and_by_block(ranks, operation, algorithm):
     ranks(2).run(kinds, operation, algorithm)
 
