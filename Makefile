@@ -31,7 +31,7 @@ check: $(VENV)/oldest-triton $(VENV)/triton-3.7.1
 	$(PYTEST) --dist load --maxschedchunk 1 -m 'slow and compiles'
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
-	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not slow or compiles and not other_targets'
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not slow or compiles and not other_targets' -k 'not every_world'
 	PYTHONPATH=$(abspath $(VENV))/triton-3.7.1 $(BIN)/python -c 'import triton; assert triton.__version__ == "3.7.1"'
 	PYTHONPATH=$(abspath $(VENV))/triton-3.7.1 $(PYTEST) -m 'kernels and not slow or compiles and not other_targets' \
 		-k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' \

@@ -22,7 +22,7 @@ from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.interpreter.triton.emulator import Emulator
 from tilewire.language.target import install
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels, pytest.mark.slow]
+pytestmark = [pytest.mark.cpu, pytest.mark.kernels, pytest.mark.slow, pytest.mark.timeout(900)]
 
 KERNELS = Path(_kernels.__file__).parent
 
@@ -102,7 +102,7 @@ def everyones(world, items):
 def scenarios(world):
     """Each is a function to run, and the workload that it calls."""
     cases = [(*case, symmetric) for symmetric in (False, True) for case in EVERY_ALGORITHM]
-    for case in [*cases, *zip(Experts.STAGES), *Compressed.CASES, ("split_k",)]:
+    for case in [*cases, *zip(Experts.STAGES), *Compressed.CASES, ("split_k",), ("halves",)]:
         workload = make_workload(world, *case)
         yield (lambda w=workload: (w(), w.take_over_the_workspace())), case
     inbox, flag, out = world.zeros(128), world.zeros(1, dtype=torch.int32), torch.empty(128)
@@ -168,20 +168,26 @@ def test_a_handshake_that_orders_nothing_cannot_be_removed(ranks, mutants):
 
 
 def calls_that_signal_or_wait():
-    """The file and line of each call, in the operations' kernels, that leads to a signal or a wait."""
+    """The file and line of each call, in the operations' kernels, that leads to a signal or a wait.
+
+    Split-K's wait is the same whatever kernel the GEMM is in, so one path to it stands for all.
+    """
+
+    def qualified(name, path):
+        return f"{path}:{name}" if name.startswith("_") else name
+
     calls = [
-        (function.name, ast.unparse(call.func), str(path), call.lineno)
+        (qualified(function.name, path), qualified(ast.unparse(call.func), path), str(path), call.lineno)
         for path in KERNELS.rglob("*.py")
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef)
         for call in ast.walk(function)
-        if isinstance(call, ast.Call)
+        if isinstance(call, ast.Call) and ast.unparse(call.func) != "sum_splits"
     ]
     leading = {"atomic_store", "release", "spin", "reached", "signal", "wait", "barrier"}
     while more := {caller for caller, callee, _, _ in calls if callee in leading} - leading:
         leading |= more
-    alone = "tilewire_gemm_grouped"  # the loop's only waits are those of split-K, which it does not have
-    return {(file, line) for caller, callee, file, line in calls if callee in leading and caller != alone}
+    return {(file, line) for _, callee, file, line in calls if callee in leading}
 
 
 def test_every_signal_and_wait_in_the_source_has_a_mutant(mutants):

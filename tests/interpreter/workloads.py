@@ -127,7 +127,19 @@ class Compressed(Workload):
         self._call(self._x, self._world)
 
 
+class Halves(Workload):
+    """The last tile is halved, and its rows arrive in later rounds than those of the first wave."""
+
+    def __init__(self, world, num_stages=None):
+        config = dataclasses.replace(_TILES, block_m=64, gemm_sms=3, comm_sms=1, num_stages=num_stages)
+        self._world, self._operation, self._others = world, "all_gather_matmul", (torch.ones(64, 32),)
+        self._x, self._out = torch.empty(128, 64), torch.empty(128 * world.size, 32)
+        self._options = {"algorithm": "overlapped", "config": config, "out": self._out}
+
+
 def make_workload(world, *case, **options):
+    if case == ("halves",):
+        return Halves(world, **options)
     if case == ("split_k",):
         return SplitK(world, **options)
     if case in Compressed.CASES:
