@@ -179,6 +179,8 @@ def _define(patches: Patches) -> None:
         patches.set_attr(tl.tensor, name, lambda *args, _name=name, **kw: getattr(tl, _name)(*args, **kw))
     for name in map("__{}__".format, _OPERATORS.split()):
         patches.set_attr(tl.constexpr, name, _yielding_to_tensors(getattr(tl.constexpr, name)))
+    to_ir = tl.dtype.to_ir  # Triton 3.6's lacks gfx942's fp8
+    patches.set_attr(tl.dtype, "to_ir", lambda kind, builder: kind if kind.is_fp8() else to_ir(kind, builder))
     patches.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
     patches.set_attr(tl.tensor, "__bool__", _truth)
     patches.set_attr(tl.tensor, "__str__", lambda value: str(widen(value.handle).data))
