@@ -151,6 +151,11 @@ def _in_fp32(fold: Callable[..., Any]) -> Callable[..., Any]:
     return folded
 
 
+def _with_every_fp8(to_ir: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton 3.6's interpreter lacks gfx942's."""
+    return lambda kind, builder: kind if kind.is_fp8() else to_ir(kind, builder)
+
+
 def _yielding_to_tensors(operator: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap an operator of `tl.constexpr`, which would call its result a constant whatever the operand."""
 
@@ -179,8 +184,7 @@ def _define(patches: Patches) -> None:
         patches.set_attr(tl.tensor, name, lambda *args, _name=name, **kw: getattr(tl, _name)(*args, **kw))
     for name in map("__{}__".format, _OPERATORS.split()):
         patches.set_attr(tl.constexpr, name, _yielding_to_tensors(getattr(tl.constexpr, name)))
-    to_ir = tl.dtype.to_ir  # Triton 3.6's lacks gfx942's fp8
-    patches.set_attr(tl.dtype, "to_ir", lambda kind, builder: kind if kind.is_fp8() else to_ir(kind, builder))
+    patches.wrap(tl.dtype, "to_ir", _with_every_fp8)
     patches.set_attr(tl.tensor, "__index__", lambda value: int(value.handle.data.item()))
     patches.set_attr(tl.tensor, "__bool__", _truth)
     patches.set_attr(tl.tensor, "__str__", lambda value: str(widen(value.handle).data))
