@@ -165,7 +165,6 @@ def slowest_gemm_ms(profiler, ranks, repeat):
 
 
 def cost_of_tracing(world, folder):
-    world._device.compiles_ahead = False  # no other number of tokens will come, so none is compiled for
     options = Options("gemm-all-reduce", algorithm="two_shot", num_ranks=world.size, **PROBLEM)
     workload, launcher = WORKLOADS[options.workload].load()(options, world), world._launcher
     workload.fill(Inputs(0, world.device))

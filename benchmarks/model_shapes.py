@@ -56,11 +56,11 @@ def gemm(world):
             results.append(time_gemm(world, normal(world, m, k), weight.T, tag="forward", m=m, n=n, k=k))
         if (n, k) in WEIGHTS:
             x, grad = normal(world, BACKWARD_TOKENS, k), normal(world, BACKWARD_TOKENS, n)
-            world._device.compiles_ahead = False  # no other number of tokens will come
+            world._launcher.compiles_ahead = False  # no other number of tokens will come
             results += [
                 time_gemm(world, *pair, tag="backward", n=n, k=k) for pair in [(grad, weight), (grad.T, x)]
             ]
-            world._device.compiles_ahead = True
+            world._launcher.compiles_ahead = True
     return results
 
 
@@ -68,7 +68,6 @@ def gemm_without_tma(world):
     """The loads and tiles that an A100 gets, run on this card."""
     launcher = world._launcher
     launcher.hardware = dataclasses.replace(launcher.hardware, arch="sm_80", shared_memory=166912)
-    world._device.compiles_ahead = False
     return [
         time_gemm(world, normal(world, 8192, k), normal(world, n, k, scale=k**-0.5).T, tag="without TMA")
         for n, k in [(7168, 8192), (8192, 3584), (4096, 3584)]
@@ -168,10 +167,11 @@ def decoding(world):
 
 
 SMALL = {"heap_size": 1 << 24, "timeout": 30}
+ANY_TOKENS = SMALL | {"compile_ahead": True}
 SPLIT = {"mode": "split", "heap_size": 1 << 27, "timeout": 30}
 PARTS = {
-    "gemm": [(gemm, 1, SMALL), (gemm_without_tma, 1, SMALL)],
-    "host": [(host, 2, SMALL), (generate, 1, SMALL)],
+    "gemm": [(gemm, 1, ANY_TOKENS), (gemm_without_tma, 1, SMALL)],
+    "host": [(host, 2, ANY_TOKENS), (generate, 1, ANY_TOKENS)],
     "overlap": [
         (overlap, ranks, SPLIT | {"link": "host", "sms_per_rank": 16 // ranks}) for ranks in (2, 4, 8)
     ],

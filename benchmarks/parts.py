@@ -9,7 +9,6 @@ from tilewire.bench.driver import compare
 
 
 def measured(world, options, **about):
-    world._device.compiles_ahead = False  # no other number of tokens will come
     about["speeds"] = vars(world._launcher.speeds)
     return [result | about for result in compare(world, options)]
 
@@ -28,7 +27,7 @@ def run_parts(description, parts, print_tables):
     results = [result for path in args.load for result in json.loads(path.read_bytes())]
     for part in args.parts or ([] if args.load else parts):
         for function, ranks, settings in parts[part]:
-            results += tw.spawn(function, ranks, **settings)[0]
+            results += tw.spawn(function, ranks, **{"compile_ahead": False} | settings)[0]
             if args.save:
                 args.save.write_text(json.dumps(results))
     print_tables(results)

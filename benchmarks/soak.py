@@ -117,8 +117,6 @@ class Soak:
 
     def capture(self):
         """A graph for each seed."""
-        # Every size comes in the first batches, so no others are compiled for.
-        self.world._device.compiles_ahead = False
         batches = [partial(self.batch, seed) for seed in range(BATCHES)]
         for batch in batches:
             batch()
@@ -166,9 +164,8 @@ def main():
     if args.calls < 1:
         parser.error(f"--calls must be at least 1; got {args.calls}")
     timeout = 10 if args.mode == "split" else 300  # processes compile, or interpret, out of step
-    results = tw.spawn(
-        soak, args.ranks, args=(args.calls,), mode=args.mode, heap_size=1 << 26, timeout=timeout
-    )
+    options = {"mode": args.mode, "heap_size": 1 << 26, "timeout": timeout, "compile_ahead": False}
+    results = tw.spawn(soak, args.ranks, args=(args.calls,), **options)
     checked, wrong = results[0][0], sum(wrong for _, wrong in results)
     device = "CPU" if args.mode == "cpu" else torch.cuda.get_device_name()
     print(f"{device}, {args.mode} mode, {args.ranks} ranks: {checked:,} calls checked on each, {wrong} wrong")

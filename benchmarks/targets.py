@@ -79,7 +79,6 @@ def balanced(world, options):
 
 
 def run_one(world, tag, options):
-    world._device.compiles_ahead = False  # no other number of tokens will come, so none is compiled for
     options = options.with_defaults(warmup=1)
     results = compare(world, balanced(world, options) if tag == "balanced" else options)
     extra = {"tag": tag, "speeds": vars(world._launcher.speeds)}
@@ -153,7 +152,7 @@ def started(ranks, link):
     heap, workspace = (
         (320, 512) if link == "device" else (160 if ranks == 2 else 1, 420 if ranks == 2 else 210)
     )
-    running = Ranks(ranks, make_settings("split", link, heap << 20, workspace << 20, 30))
+    running = Ranks(ranks, make_settings("split", link, heap << 20, workspace << 20, 30, compile_ahead=False))
     running.run(repr)
     return running
 

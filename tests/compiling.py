@@ -33,10 +33,10 @@ EVERY_ALGORITHM = [
 class AbsentGpu:
     """Notes each kernel that an operation loads, and runs nothing."""
 
-    torch_device, has_atomics = torch.device("meta"), True
+    torch_device, has_atomics, compiles = torch.device("meta"), True, True
 
-    def __init__(self, hardware, heap_bytes, compiles):
-        self.hardware, self.compiles_ahead, self.loaded = hardware, compiles, {}
+    def __init__(self, hardware, heap_bytes):
+        self.hardware, self.loaded = hardware, {}
         self.heaps = [torch.empty(heap_bytes, dtype=torch.uint8, device="meta")] * 8
 
     def load(self, launch, args):
@@ -52,9 +52,9 @@ class AbsentGpu:
 
 
 def absent_world(arch, size=4, *, link="device", traced=False, warms_up=False):
-    settings = make_settings("cpu", link)
+    settings = make_settings("cpu", link, compile_ahead=warms_up)
     regions = Regions.plan(settings, size)
-    device = AbsentGpu(TARGETS[arch][1], regions.end, warms_up)
+    device = AbsentGpu(TARGETS[arch][1], regions.end)
     store = SimpleNamespace(remember_call=lambda *call: None)
     control = SimpleNamespace(rank=0, size=size, shm=store, raise_if_failed=lambda: None)
     peers = torch.empty(1, dtype=torch.uint64 if traced else torch.int64, device="meta")

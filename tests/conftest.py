@@ -6,8 +6,7 @@ from tilewire.runtime.bootstrap.spawn import Ranks
 from tilewire.runtime.settings import make_settings
 
 # Small enough that the tests' larger tensors go through in pieces.
-TEST_WORLD = {"heap_size": 16 << 20, "workspace_size": 1 << 20, "timeout": 60}
-KEPT_WORLDS = 4  # a GPU has hardware queues for a few dozen at most
+TEST_WORLD = {"heap_size": 16 << 20, "workspace_size": 1 << 20, "timeout": 60, "compile_ahead": False}
 
 
 def pytest_addoption(parser):
@@ -43,15 +42,17 @@ def mode(request):
 
 
 @pytest.fixture(scope="session")
-def ranks(mode):
+def ranks(mode, worker_id):
     """`ranks(4, link="host").run(fn, *args)` runs `fn(world, *args)` on ranks that are kept between tests."""
     kept = {}
+    # A GPU has hardware queues for a few dozen worlds at most, which all workers share.
+    most = 4 if mode == "cpu" or worker_id == "master" else 1
 
     def get(size, **options):
         settings = make_settings(**{"mode": mode, **TEST_WORLD, **options})
         key = (size, settings)
         running = kept.pop(key, None)
-        while len(kept) >= KEPT_WORLDS:
+        while len(kept) >= most:
             kept.pop(next(iter(kept))).close()
         kept[key] = running if running and running.alive else Ranks(size, settings)
         return kept[key]

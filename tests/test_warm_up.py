@@ -30,6 +30,12 @@ def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
     assert set(world.loaded) == loaded
 
 
+def test_without_compile_ahead_a_call_compiles_only_its_own_kernel():
+    world = absent_world("sm_90", warms_up=False)
+    call(world, "matmul_all_reduce", "low_latency")
+    assert len(world.loaded) == 1
+
+
 def test_compiling_ahead_works_out_no_large_call_that_needs_no_new_kernel():
     """Its steps could be millions: here, several for each row."""
     world = absent_world("sm_90", 2, link="host", warms_up=True)

@@ -85,7 +85,9 @@ def settings_for(configurations: Sequence[Options]) -> Settings:
     # half of it, up to 96 MiB, stages three rounds of a message, and the rest holds a GEMM's product.
     workspace = min(512 * _MIB, max(64 * _MIB, min(6 * message, 192 * _MIB), 2 * message))
     heap = options.heap_size or heap + _MIB
-    return make_settings(options.mode, options.link, heap, workspace, sms_per_rank=options.sms_per_rank)
+    return make_settings(  # each configuration has one token count
+        options.mode, options.link, heap, workspace, sms_per_rank=options.sms_per_rank, compile_ahead=False
+    )
 
 
 def run_all(configurations: Sequence[Options]) -> Iterator[list[Result]]:
@@ -151,22 +153,17 @@ def _world_of(options: Options) -> tuple[Any, ...]:
     return options.num_ranks, options.mode, options.link, options.heap_size, options.sms_per_rank
 
 
-def _prepare(world: World) -> None:
-    world._device.compiles_ahead = False  # each configuration has one token count
-    world.barrier()
-
-
 @contextlib.contextmanager
 def start_ranks(size: int, settings: Settings) -> Iterator[Callable[[Job, Options], Any]]:
     """New ranks, or the launcher's. Gives a function that runs a job on all, and returns one's result."""
     if not under_launcher():
         with Ranks(size, settings) as ranks:
-            ranks.run(_prepare)  # so that a failure to start is raised here
+            ranks.run(World.barrier)  # so that a failure to start is raised here
             yield lambda job, options: ranks.run(job, options)[0]
         return
     sizes = {"heap_size": settings.heap_size, "workspace_size": settings.workspace_size}
-    with init(mode=settings.mode, link=settings.link, **sizes) as world:  # type: ignore[arg-type]
-        _prepare(world)
+    with init(mode=settings.mode, link=settings.link, compile_ahead=False, **sizes) as world:  # type: ignore[arg-type]
+        world.barrier()
 
         def run(job: Job, options: Options) -> Any:
             try:

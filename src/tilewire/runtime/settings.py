@@ -31,7 +31,8 @@ class Settings:
     workspace_size: int
     timeout: float
     check: "interpreter.Check | None"
-    sms_per_rank: int | None = None
+    compile_ahead: bool
+    sms_per_rank: int | None
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -99,6 +100,7 @@ def make_settings(
     workspace_size: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     check: "bool | interpreter.Check" = False,
+    compile_ahead: bool = True,
     sms_per_rank: int | None = None,
 ) -> Settings:
     if sms_per_rank is not None:
@@ -118,6 +120,8 @@ def make_settings(
         raise TypeError(f"timeout must be a number of seconds; got {timeout!r}")
     if not 0 < timeout < 1e9:
         raise ValueError(f"timeout must be a positive, finite number of seconds; got {timeout!r}")
+    one_of("compile_ahead", compile_ahead, (True, False))
+    checker = _resolve_check(check, mode)
     return Settings(
-        mode, link, heap_size, workspace_size, float(timeout), _resolve_check(check, mode), sms_per_rank
+        mode, link, heap_size, workspace_size, float(timeout), checker, compile_ahead, sms_per_rank
     )

@@ -1,6 +1,7 @@
 """What a self-test is asked to do."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -23,6 +24,11 @@ class Options:
     @property
     def heap_size(self) -> int:
         return 4 << 20 if self.mode == "cpu" else 256 << 20
+
+    @property
+    def for_worlds(self) -> dict[str, Any]:
+        """No step has a new token count in the middle of its work."""
+        return {"mode": self.mode, "link": self.link, "heap_size": self.heap_size, "compile_ahead": False}
 
 
 def settle(

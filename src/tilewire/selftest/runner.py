@@ -177,8 +177,7 @@ def _run(name: str, options: Options, rank: int, folder: str | None) -> Findings
     step = STEPS[name]
     os.environ.update(step.variables)
     if _runs_as_threads(step, options):
-        how: dict[str, Any] = {"mode": options.mode, "link": options.link, "heap_size": options.heap_size}
-        return spawn(_run_on, options.ranks, args=(name, options), **how)[0]
+        return spawn(_run_on, options.ranks, args=(name, options), **options.for_worlds)[0]
     dist.init_process_group("gloo", store=_store(name, rank, folder), rank=rank, world_size=options.ranks)
     if step.makes_worlds:
         return step.run(options)

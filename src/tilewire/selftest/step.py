@@ -44,7 +44,7 @@ class Step:
 
 def open_world(options: Options, *, link: str | None = None, group: Any = None) -> World:
     mode = "cpu" if options.mode == "cpu" else "gpu"
-    return init(group=group, mode=mode, link=link or options.link, heap_size=options.heap_size)
+    return init(group=group, **options.for_worlds | {"mode": mode, "link": link or options.link})
 
 
 def ones(world: World, length: int = 256) -> torch.Tensor:

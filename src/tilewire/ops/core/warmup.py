@@ -53,9 +53,11 @@ def compile_for_every_token_count(
     launcher: Launcher, problem: Problem, inputs: Sequence[Any], algorithm: str, config: Config | None
 ) -> None:
     first, op = inputs[0], problem.op
-    if launcher.device.compiles_ahead and op.variants:
+    if not launcher.compiles_ahead:
+        return
+    if op.variants:
         _compile_variants(launcher, problem, inputs, algorithm, config or Config())
-    if not launcher.device.compiles_ahead or first.ndim == 0 or problem.token_dim is None:
+    if first.ndim == 0 or problem.token_dim is None:
         return
     family = (buckets.family(problem), first.stride(-1) == 1, algorithm, config)
     if family in launcher.warmed_up:

@@ -42,6 +42,7 @@ def init(
     workspace_size: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     check: "bool | interpreter.Check" = False,
+    compile_ahead: bool = True,
 ) -> World:
     """The `World` of a process of torchrun, srun or mpirun. Collective. Use it in `with`, or `close()` it.
 
@@ -50,10 +51,8 @@ def init(
     options are those of `tw.spawn`. The ranks may lie on several machines, with as many on each.
     A rank keeps the GPU that the caller has chosen or used, and otherwise takes that of its local rank.
     """
-    if (
-        mode == "split"
-        or (settings := make_settings(mode, link, heap_size, workspace_size, timeout, check)).mode == "split"
-    ):
+    options = link, heap_size, workspace_size, timeout, check, compile_ahead
+    if mode == "split" or (settings := make_settings(mode, *options)).mode == "split":
         raise ValueError("tw.init cannot use mode='split', whose ranks are threads; start them with tw.spawn")
     store, rank, size = _find_store(group)
     if settings.mode == "gpu":

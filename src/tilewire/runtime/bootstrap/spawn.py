@@ -208,6 +208,7 @@ def spawn(
     workspace_size: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     check: "bool | interpreter.Check" = False,
+    compile_ahead: bool = True,
     sms_per_rank: int | None = None,
 ) -> list[_T]:
     """Run `fn(world, *args)` on `ranks` ranks of this machine, and return their results in rank order.
@@ -227,10 +228,13 @@ def spawn(
             By default half of `heap_size`, and at most 512 MiB.
         timeout: seconds for one wait, never for the job.
         check: True or a `tw.Check` runs the race checker, in `cpu` mode.
+        compile_ahead: whether a first call also compiles the kernels of all other token counts.
         sms_per_rank: in `split` mode, the SMs of each partition. By default the ranks share the whole GPU.
     """
     if isinstance(args, str | Mapping | torch.Tensor) or not isinstance(args, Iterable):
         raise TypeError(f"args must be a tuple of arguments, such as (x,); got {type(args)}")
-    settings = make_settings(mode, link, heap_size, workspace_size, timeout, check, sms_per_rank)
+    settings = make_settings(
+        mode, link, heap_size, workspace_size, timeout, check, compile_ahead, sms_per_rank
+    )
     with Ranks(ranks, settings) as running:
         return running.run(fn, *args)

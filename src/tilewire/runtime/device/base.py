@@ -67,7 +67,7 @@ class Device(ABC):
     torch_device: torch.device
     hardware: Hardware
     has_atomics: bool
-    compiles_ahead: bool  # the kernels of other token counts
+    compiles: bool  # its kernels, which otherwise it interprets
     store_address: int  # where kernels find the hosts' shared memory
     heaps: list[torch.Tensor]  # every rank's, as bytes, where this rank can reach it
 

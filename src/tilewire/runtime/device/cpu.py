@@ -29,7 +29,7 @@ def _on_stream(function: Callable[..., object], args: Sequence[Any], stream: int
 
 
 class CpuDevice(Device):
-    compiles_ahead = False
+    compiles = False
 
     def __init__(self, settings: Settings, control: Control, regions: Regions) -> None:
         self.torch_device = torch.device("cpu")

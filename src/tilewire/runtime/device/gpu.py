@@ -87,7 +87,7 @@ def kernel_key(launch: Launch, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class GpuDevice(Device):
-    compiles_ahead = True
+    compiles = True
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class Launcher:
         self.hardware, self.has_atomics = device.hardware, device.has_atomics
         self.speeds = Speeds.nominal(self.hardware, self.link)
         self.heap_start, self.heap_bytes = device.heaps[self.rank].data_ptr(), regions.end
+        self.compiles_ahead = settings.compile_ahead and device.compiles
         self.closed = False
         self.retained: list[torch.Tensor] | None = None  # while a graph is being captured
 
