@@ -220,6 +220,12 @@ def test_data_moves_128_bits_at_a_time():
     assert any(".v8.bf16" in instruction for instruction in instructions(named("atomic")[0]))
 
 
+def test_quantizing_divides_for_each_scale_and_not_for_each_value():
+    """An exact division is a branch and a call. A thread of the norm holds 16 values, in two groups."""
+    (norm,) = (kernel.asm["ptx"] for kernel in named("rms_norm") if ".e4m3" in kernel.asm["ptx"])
+    assert 0 < norm.count("div.rn.f32") < 16
+
+
 def test_the_gemm_keeps_the_tensor_cores_busy(tmp_path):
     assert len(menu()) > 8
     for kernel in [*(kernel for kernel in named("gemm") if ".e4m3" not in kernel.asm["ptx"]), *menu()]:

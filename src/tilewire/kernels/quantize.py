@@ -28,9 +28,10 @@ def scale_for(largest_magnitude, FP8: tl.constexpr):
 
 @triton.jit
 def to_fp8(x, scale, FP8: tl.constexpr):
-    """The conversion itself would turn an infinity into the largest number."""
-    x, scale = tl.broadcast(x, scale)
-    return tl.where(tl.abs(x) < float("inf"), tl.div_rn(x, scale), float("nan")).to(FP8)
+    """An exact division is a branch and a call, so there is one for each scale and not for each value."""
+    inverse = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+    # The conversion itself would turn an infinity into the largest number.
+    return tl.where(tl.abs(x) < float("inf"), x * inverse, float("nan")).to(FP8)
 
 
 @triton.jit(do_not_specialize=["rows"])

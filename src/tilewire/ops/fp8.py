@@ -104,7 +104,8 @@ def by_torch(x: Tensor, group: Group, dtype: torch.dtype) -> tuple[Tensor, Tenso
         largest = padded.amax(-1, keepdim=group is None)
     # By a tensor, as a GPU would multiply by a number's reciprocal.
     scale = (largest / torch.full_like(largest, torch.finfo(dtype).max)).clamp_min(torch.finfo(x.dtype).tiny)
-    return torch.where(x.isfinite(), x / _spread(scale, x.shape, group), torch.nan).to(dtype), scale
+    scaled = x * _spread(scale.reciprocal(), x.shape, group)
+    return torch.where(x.isfinite(), scaled, torch.nan).to(dtype), scale
 
 
 def by_kernel(x: Tensor, group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
