@@ -19,6 +19,8 @@ AS_SAVED = {
     "decimal point": CLEAN.replace("4096", "4096.0").encode(),
     "decimal comma": CLEAN.replace(",", ";").replace("4096", "4096,0").encode(),
     "thousands": CLEAN.replace("4096", '"4,096"').encode(),
+    "thousands, between semicolons": CLEAN.replace(",", ";").replace("4096", "4,096").encode(),
+    "thousands with a point": CLEAN.replace(",", ";").replace("4096", "4.096").encode(),
     "case and padding": CLEAN.upper().replace(",", " , ").replace("BLK_M", "Blk M").encode(),
     "title and blank rows": ("Shapes, second try\n,,,\n" + CLEAN.replace("\n", "\n\n")).encode(),
     "title that names a column": ("Mode,split\n" + CLEAN).encode(),
@@ -45,6 +47,11 @@ def test_a_column_of_remarks_is_passed_over(tmp_path):
     assert ([(row.m, row.n) for row in rows], warnings) == ([(16, 32), (8, 100)], [])
 
 
+def test_a_fraction_may_have_a_decimal_comma(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("m;skew\n4.000;1,2\n")
+    assert [(row.m, row.skew) for row in read_sweep(str(path), "moe", {})[0]] == [(4000, 1.2)]
+
+
 def test_an_empty_cell_takes_the_flags_value_and_any_option_is_a_column(tmp_path):
     rows = read(tmp_path, b"m,num-ranks,gemm_only,heap size\n,4,TRUE,1GiB\n5\n", m=9)
     assert rows == [
@@ -60,6 +67,8 @@ def test_an_empty_cell_takes_the_flags_value_and_any_option_is_a_column(tmp_path
         ("m,speed,colour\n1,2,3\n", "line 1: unknown column 'speed'"),
         ("m,n,M\n1,2,3\n", "line 1: the column 'M' comes twice"),
         ("m,n\n1,2\n\n3,4.5\n", "line 4: n must be a whole number, at least 1; got '4.5'"),
+        ("m;n\n4.000;8\n", "line 2: m could be 4 or 4000, so write it as one of those; got '4.000'"),
+        ("m\tn\n4,000\t8\n", "line 2: m could be 4 or 4000"),
         ("m,blk_m\n1,100\n", "line 2: BLK_M must be one of 16, 32, 64, 128, 256; got '100'"),
         ("m,n\n4096,5,512\n", "line 2: '512' is in column 3, which has no heading"),
         ("only_gemm,only_comm\nyes,yes\n", "line 2: --only_gemm and --only_comm exclude each other"),

@@ -10,7 +10,8 @@ from typing import Any
 
 from tilewire.bench.catalog import configurations
 from tilewire.bench.options import FILES, OPTIONS, Options
-from tilewire.text import Notes, Table, find_table, parse_number, read_lines
+from tilewire.bench.values import Parse
+from tilewire.text import Notes, Table, decimal_mark, find_table, parse_number, read_lines
 
 
 def _plain(heading: str) -> str:
@@ -42,12 +43,13 @@ def _read(path: str, workload: str, flags: Mapping[str, Any], notes: Notes) -> l
     table = _only_table(lines)
     columns = _columns(table.header, table.header_line)
     rows = list(table.rows)
-    mark = table.decimal_mark((cell for _, cells in rows for cell in cells), notes)
+    shown = decimal_mark(cell for _, cells in rows for cell in cells)
+    marks = shown or ("." if table.separator == "," else ".,")  # semicolons and tabs go with either
     found = []
     for line, cells in rows:
         try:
             _require_closed_quotes(lines[line - 1 :], table.separator)
-            if values := _values(columns, cells, mark):
+            if values := _values(columns, cells, marks):
                 found += configurations(workload, {**flags, **values})
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
@@ -120,7 +122,7 @@ def _columns(header: list[str], line: int) -> list[str | None]:
     return columns
 
 
-def _values(columns: list[str | None], cells: list[str], mark: str) -> dict[str, Any]:
+def _values(columns: list[str | None], cells: list[str], marks: str) -> dict[str, Any]:
     values = {}
     for index, cell in enumerate(cells):
         name = columns[index] if index < len(columns) else None
@@ -128,10 +130,20 @@ def _values(columns: list[str | None], cells: list[str], mark: str) -> dict[str,
             continue
         if name is None:
             raise ValueError(f"{cell!r} is in column {index + 1}, which has no heading")
-        number = parse_number(cell, mark)
-        text = str(int(number)) if number is not None and number == int(number) else cell
         try:
-            values[name] = OPTIONS[name].parse(text)
+            values[name] = _value(OPTIONS[name].parse, cell, marks)
         except ValueError as error:
             raise ValueError(f"{name} {error}; got {cell!r}") from None
     return values
+
+
+def _value(parse: Parse, cell: str, marks: str) -> Any:
+    """The one value that the option allows, of those that the cell has with each of these decimal marks."""
+    numbers = {parse_number(cell, mark) for mark in marks}
+    texts, allowed = sorted(f"{number.normalize():f}" for number in numbers if number is not None), []
+    for text in texts:
+        with contextlib.suppress(ValueError):
+            allowed.append(parse(text))
+    if len(allowed) > 1:
+        raise ValueError(f"could be {' or '.join(texts)}, so write it as one of those")
+    return allowed[0] if allowed else parse(cell)

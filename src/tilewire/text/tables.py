@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tilewire.text.lines import TextError
-from tilewire.text.notes import Notes
-from tilewire.text.numbers import decimal_mark
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 10_000
@@ -25,20 +23,6 @@ class Table:
     rows: Iterator[Row]
     """Read lazily, and once. Blank rows, code fences and repeats of the header are left out."""
     header_line: int
-
-    def decimal_mark(self, numbers: Iterable[str], notes: Notes) -> str:
-        """The decimal mark of these cells. Where they allow either, the separator decides, with a note."""
-        numbers = list(numbers)
-        if mark := decimal_mark(numbers):
-            return mark
-        if not any("," in number for number in numbers):
-            if self.separator == ";":
-                notes.add("numbers such as 1.234 were read with a decimal point")
-            return "."
-        mark = "," if self.separator == ";" else "."
-        meaning = "a decimal comma" if mark == "," else "a comma between thousands"
-        notes.add(f"numbers such as 1,234 were read with {meaning}")
-        return mark
 
 
 def find_table(lines: Iterable[str], is_header: Callable[[list[str]], bool]) -> Table | None:
