@@ -93,3 +93,28 @@ def store_block(matrix, batch, row, column, block):
         tl.store(pointers, block, mask)
     else:
         matrix.store([batch, row, column], block.to(matrix.dtype).reshape(1, block.shape[0], block.shape[1]))
+
+
+@triton.jit
+def _halves(block, DIM: tl.constexpr):
+    ROWS: tl.constexpr = block.shape[0]
+    COLUMNS: tl.constexpr = block.shape[1]
+    if DIM == 0:
+        pairs = tl.permute(tl.reshape(block, (2, ROWS // 2, COLUMNS)), (1, 2, 0))
+    else:
+        pairs = tl.permute(tl.reshape(block, (ROWS, 2, COLUMNS // 2)), (0, 2, 1))
+    return tl.split(pairs)
+
+
+@triton.jit
+def cut_block(block, DIM: tl.constexpr, LENGTH: tl.constexpr):
+    """The parts of `block` along `DIM`, each at most `LENGTH` long. There may be up to 16."""
+    parts = (block,)
+    for _ in tl.static_range(4):
+        if parts[0].shape[DIM] > LENGTH:
+            halves = ()
+            for i in tl.static_range(len(parts)):
+                first, second = _halves(parts[i], DIM)
+                halves += (first, second)
+            parts = halves
+    return parts

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tilewire.kernels.gemm.schedule import Unit
 from tilewire.language import layout
+from tilewire.language.blocks import cut_block
 from tilewire.language.memory import word
 from tilewire.language.signals import reached
 
@@ -21,20 +22,6 @@ _ALL_ARRIVED = tl.constexpr(256)
 def band_rows(block_m: int, splits: int) -> int:
     """Blocks are powers of two, so a few splits may get no band."""
     return max(block_m >> splits.bit_length() - 1, 1)
-
-
-@triton.jit
-def _bands(total, BAND: tl.constexpr):
-    bands = (total,)
-    for _ in tl.static_range(4):
-        if bands[0].shape[0] > BAND:
-            halves = ()
-            for i in tl.static_range(len(bands)):
-                pairs = tl.reshape(bands[i], (2, bands[i].shape[0] // 2, total.shape[1]))
-                upper, lower = tl.split(tl.permute(pairs, (1, 2, 0)))
-                halves += (upper, lower)
-            bands = halves
-    return bands
 
 
 @triton.jit
@@ -63,7 +50,7 @@ def sum_splits(call, schedule, partials, totals, unit, SPEC):
     top, height = split * BAND, tl.minimum(schedule.m - unit.row, SPEC.block_m)
     kept = ()
     for i in tl.static_range(len(totals)):
-        bands = _bands(totals[i], BAND)
+        bands = cut_block(totals[i], 0, BAND)
         own = bands[0]
         for band in tl.static_range(len(bands)):
             at, mask = _band_at(parts + split * SIZE + i * FIRST_BLOCK, band * BAND, own, height)

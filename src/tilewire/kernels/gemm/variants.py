@@ -7,7 +7,7 @@ from tilewire.kernels.gemm.mainloop import Weights, multiply, multiply_half, mul
 from tilewire.kernels.gemm.schedule import next_units, wait_rows
 from tilewire.kernels.protocol import begin, kernel, on_its_own, signal_progress
 from tilewire.language import span_end
-from tilewire.language.blocks import block_extent, store_block
+from tilewire.language.blocks import block_extent, cut_block, store_block
 from tilewire.language.target import finish_descriptor_stores, launch_dependents, on_hopper, wait_for_primary
 
 
@@ -44,16 +44,7 @@ def window(schedule, row, column, stride, ROWS: tl.constexpr, COLUMNS: tl.conste
 @triton.jit
 def _store_in_strips(product, total, unit, column):
     """A tile passes through shared memory, and halves or quarters leave room there for another stage."""
-    WIDTH: tl.constexpr = block_extent(product, 1)
-    strips = (total,)
-    for _ in tl.static_range(2):
-        if strips[0].shape[1] > WIDTH:
-            halves = ()
-            for i in tl.static_range(len(strips)):
-                pairs = tl.reshape(strips[i], (total.shape[0], 2, strips[i].shape[1] // 2))
-                left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
-                halves += (left, right)
-            strips = halves
+    strips = cut_block(total, 1, block_extent(product, 1))
     for i in tl.static_range(len(strips)):
         store_block(product, unit.segment, unit.row, column + i * strips[i].shape[1], strips[i])
 

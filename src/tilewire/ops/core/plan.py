@@ -32,11 +32,7 @@ class Plan(PlanBuilder):
 
     def dense(self, x: Tensor) -> Tensor:
         """`x` itself, or a copy."""
-        if is_dense(x):
-            return x
-        copy = self.empty(x.shape, x.dtype)
-        self.copy(copy, x)
-        return copy
+        return x if is_dense(x) else self.clone(x)
 
     def reshape(self, x: Tensor, *shape: int) -> Tensor:
         try:

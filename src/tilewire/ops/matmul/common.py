@@ -11,7 +11,7 @@ from tilewire.ops.fp8 import FP8
 from tilewire.ops.matmul import scaled_mm
 from tilewire.ops.matmul.gemm import Gemm, precision
 from tilewire.ops.matmul.operands import Operand, Scaled, allowed_scales, as_matrix
-from tilewire.ops.op import Algorithm, Machine, Problem, Spec, Traffic
+from tilewire.ops.op import Algorithm, Machine, Problem, Traffic
 from tilewire.ops.transport.copy_engine import capacity
 from tilewire.ops.tuning import cost_model
 
@@ -44,12 +44,9 @@ def row_dimension(operation: str, dim: int, a: Shaped, *, divisible_by: int = 1)
 
 
 def gemm_options(a: Shaped, has_bias: bool) -> tuple[tuple[str, Any], ...]:
-    options: tuple[tuple[str, Any], ...] = (("bias", has_bias),)
-    return (
-        (*options, ("precision", precision(a)))
-        if a.dtype == torch.float32 and type(a) is not Spec
-        else options
-    )
+    """A `Spec` stands for fp8 values, whatever type it has for their product."""
+    is_fp32 = isinstance(a, Tensor) and a.dtype == torch.float32
+    return (("bias", has_bias), ("precision", precision(a))) if is_fp32 else (("bias", has_bias),)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

@@ -85,14 +85,8 @@ def schedule_tiles(
 def _scales(plan: PlanBuilder, a: Scaled, b: Scaled) -> Scales:
     for name, x in (("a", a), ("b", b)):
         require_fp8_type("matmul", name, x.values.dtype, plan.hardware.arch)
-    of_a, of_b = (_copy(plan, x.scale) if x.scale.is_neg() else x.scale for x in (a, b))
+    of_a, of_b = (plan.clone(x.scale) if x.scale.is_neg() else x.scale for x in (a, b))
     return Scales._make((of_a, of_b, *of_a.stride(), 0, *of_b.stride()))
-
-
-def _copy(plan: PlanBuilder, x: Tensor) -> Tensor:
-    copy = plan.empty(x.shape, x.dtype)
-    plan.copy(copy, x)
-    return copy
 
 
 class Gemm:
@@ -134,7 +128,7 @@ class Gemm:
         else:
             self.a, a_transposed = operand(plan, rows, (block_m, block_k))
             self.b, b_transposed = operand(plan, weight, (block_k, self._first_block))
-        self.bias = bias if bias is None or (bias.stride(0) == 1 and not bias.is_neg()) else _copy(plan, bias)
+        self.bias = bias if bias is None or (bias.stride(0) == 1 and not bias.is_neg()) else plan.clone(bias)
         self._spec = GemmSpec(
             *config[:3],
             a_transposed,

@@ -146,6 +146,11 @@ class PlanBuilder:
         """`dst.copy_(src)` on the current stream, between two calls."""
         self._add(self._device.bind_strided_copy, dst, src)
 
+    def clone(self, x: Tensor) -> Tensor:
+        """A placeholder for a dense copy of `x`."""
+        self.copy(copy := self.empty(x.shape, x.dtype), x)
+        return copy
+
     def compute(self, function: Callable[..., object], *args: Tensor | None) -> None:
         """A function of torch's operations, on the current stream, between two calls.
 
