@@ -44,7 +44,8 @@ class Step:
 
 def open_world(options: Options, *, link: str | None = None, group: Any = None) -> World:
     mode = "cpu" if options.mode == "cpu" else "gpu"
-    return init(group=group, **options.for_worlds | {"mode": mode, "link": link or options.link})
+    how: dict[str, Any] = options.for_worlds | {"mode": mode, "link": link or options.link}
+    return init(group=group, **how)
 
 
 def ones(world: World, length: int = 256) -> torch.Tensor:
