@@ -182,6 +182,20 @@ def test_peers_over_pcie_get_the_grids_of_the_host_link(operation):
     assert over_pcie.comm_sms < grids(operation, "two_shot", NVLINK).comm_sms
 
 
+@pytest.mark.parametrize(("link", "speeds"), [("device", NVLINK), ("device", PCIE), ("host", PCIE)])
+def test_ranks_with_different_sizes_get_the_same_grids(link, speeds):
+    def launches(rows):
+        world, x = absent_world("sm_90", 2, link=link), torch.empty(rows, 512, device="meta")
+        world._launcher.speeds = speeds
+        tw.all_to_all(x, world, scatter_sizes=[rows - 2, 2], gather_sizes=[rows - 2, 2])
+        ids = torch.empty(rows, 2, dtype=torch.int64, device="meta")
+        sent, route = tw.dispatch(x, ids, world, experts=4, max_tokens=4000)
+        tw.combine(sent, ids.float(), route, world)
+        return [(launch.kernel, launch.programs, launch.constants) for launch, _ in world.loaded.values()]
+
+    assert launches(4) == launches(4000) != []
+
+
 def test_a_winner_over_nvlink_does_not_serve_the_same_cards_over_pcie(cache):
     launcher = absent_world("sm_90", 2)._launcher
     launcher.mode, launcher.speeds = "gpu", NVLINK

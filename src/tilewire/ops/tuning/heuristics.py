@@ -75,7 +75,8 @@ def _group(shape: GemmShape, tile: Tile, programs: int, over_slow_link: bool) ->
 
 def _programs_for_a_slow_link(problem: Problem, machine: Machine) -> int:
     """Each carries its share of the data, but the flags of all that are on a card are served one by one."""
-    balanced = math.sqrt(problem.message_bytes / SHORTEST_CHUNK_BYTES)
+    is_uneven = problem.on_all_ranks and problem.on_all_ranks.shapes != problem.shapes  # grids must agree
+    balanced = _SMS_FOR_A_SLOW_LINK if is_uneven else math.sqrt(problem.message_bytes / SHORTEST_CHUNK_BYTES)
     wanted = math.ceil(balanced / machine.hardware.ranks_per_card)
     return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, machine.hardware.sms))
 

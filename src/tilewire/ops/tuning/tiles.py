@@ -12,8 +12,15 @@ from tilewire.ops.op import Algorithm, GemmShape, Machine, Placement, Problem, c
 MAX_SPLIT_TILES: int = layout.MAX_SPLIT_TILES.value
 
 # Dense 16-bit FLOP/s of one SM. Hopper's is measured; the others are three quarters of the data sheet's.
-_SM_FLOPS = {"sm_80": 2.2e12, "sm_90": 6.7e12, "sm_100": 1.1e13, "gfx942": 3.2e12, "gfx950": 7e12}
-_OTHER_SM_FLOPS = 1e12
+_SM_FLOPS = {
+    "sm_80": 2.2e12,
+    "sm_90": 6.7e12,
+    "sm_100": 1.1e13,
+    "sm_103": 1.1e13,
+    "gfx942": 3.2e12,
+    "gfx950": 7e12,
+}
+_OTHER_SM_FLOPS = 1e12  # as on a GeForce
 _FP32_SLOWDOWN = {"tf32": 2, "ieee": 16}
 _SM_BYTES = 5e10  # a second, that an epilogue stores or loads
 _UNIT_SECONDS = 4e-7  # between two tiles
