@@ -75,12 +75,23 @@ def _do_bench(
 
 
 def _stand_in_for_iris() -> None:
+    """Iris's answers about the devices must be those of `torch.cuda`, as programs mix the two."""
+
     def start(init: Callable[..., None], ctx: iris.Iris, *args: Any, **kwargs: Any) -> None:
         init(ctx, *args, **kwargs)
         ctx.gpu_id = ctx.cur_rank
         ctx.device = f"cuda:{ctx.gpu_id}"
         cpu_cuda.set_device(ctx.gpu_id)
 
+    def set_device(check: Callable[[int], None], gpu_id: int) -> None:
+        check(gpu_id)
+        cpu_cuda.set_device(gpu_id)
+
     wrap(iris.Iris, "__init__", start)
     wrap(iris.Iris, "get_device", lambda _, ctx: cpu_cuda.current_gpu())
+    wrap(iris.Iris, "get_cu_count", lambda _, ctx: cpu_cuda.SMS)
+    wrap(iris, "get_device_id_for_rank", lambda _, rank: rank % cpu_cuda.device_count())
     wrap(iris.hip, "count_devices", lambda _: cpu_cuda.device_count())
+    wrap(iris.hip, "get_cu_count", lambda _, device_id=None: cpu_cuda.SMS)
+    wrap(iris.hip, "get_device_id", lambda _: cpu_cuda.current_device())
+    wrap(iris.hip, "set_device", set_device)

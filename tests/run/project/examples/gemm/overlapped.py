@@ -43,7 +43,12 @@ def work(rank, meeting, acquire):
     device = torch.device(f"cuda:{rank}")
     dist.init_process_group("nccl", init_method=meeting, world_size=2, rank=rank, device_id=device)
     ctx = iris.iris(1 << 24)
-    assert torch.cuda.get_device_properties(rank).multi_processor_count > 2
+    sms = torch.cuda.get_device_properties(rank).multi_processor_count
+    assert ctx.get_cu_count() == iris.hip.get_cu_count() == sms > 2
+    for card in 0, iris.get_device_id_for_rank(rank):
+        iris.hip.set_device(card)
+        assert torch.cuda.current_device() == iris.hip.get_device_id() == card
+    assert card == ctx.get_device_id()
     torch.manual_seed(0)
     a, b = (torch.randint(-3, 4, (64, 64)).half().to(device) for _ in range(2))
     c, ready = (
