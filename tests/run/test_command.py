@@ -137,7 +137,8 @@ def test_bad_arguments_start_nothing(words, message, capsys):
 @pytest.mark.parametrize(
     ("words", "ending"),
     [
-        ("bench all-reduce --dtype bf16", "--dtype bf16; did you mean --datatype?"),
+        ("bench all-reduce --dtype bf16", "--dtype; did you mean --datatype?"),
+        ("tune -r 2 --dtype bf16 all-reduce", "--dtype; did you mean --datatype?"),
         ("bench all-reduce --dtype=bf16", "did you mean --datatype?"),
         ("overlap trace.json --htlm page.html", "did you mean --html?"),
         ("run --chek script.py", "did you mean --check?"),

@@ -45,6 +45,14 @@ def _refuse(parser: argparse.ArgumentParser, unknown: list[str]) -> NoReturn:
     parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
 
 
+def _refuse_unknown_long_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    """argparse would take such a flag's value for the workload, if it came first, and refuse that."""
+    given = [word.partition("=")[0] for word in words if word.startswith("--")]
+    flags = parser._option_string_actions
+    if unknown := [word for word in given if not any(flag.startswith(word) for flag in flags)]:
+        _refuse(parser, unknown)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
@@ -59,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:
             command = importlib.import_module(f"{__name__}.{name}")
             command.configure(subparser)
+            if name in ("bench", "tune"):
+                _refuse_unknown_long_flags(subparser, words)
     args, unknown = parser.parse_known_args(words)
     if unknown:
         _refuse(commands.choices[args.command], unknown)
