@@ -6,6 +6,7 @@ A block fenced as `python` is a whole program; one fenced as `py` is a fragment.
 import argparse
 import importlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -31,11 +32,18 @@ def blocks(*languages):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", blocks("python"))
+@pytest.mark.parametrize("program", blocks("python")[1:])
 def test_a_program_runs(program, tmp_path):
+    (path := tmp_path / "program.py").write_text(program)
+    runpy.run_path(str(path), run_name="__main__")  # here, as a new Python would mostly be importing
+
+
+@pytest.mark.slow
+def test_the_first_program_prints_what_it_says_in_a_python_of_its_own(tmp_path):
+    (program,) = blocks("python")[0].values
     (tmp_path / "program.py").write_text(program)
     done = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert program.endswith(f"  # {done.stdout}"), done.stderr
 
 
 def test_every_fragment_is_python_and_every_command_parses():

@@ -25,7 +25,6 @@ KERNEL_EXAMPLES = [
     "halo_exchange",
     "double_buffering",
     "flash_decode",
-    "train_experts",
 ]
 
 
@@ -33,7 +32,7 @@ def example(name):
     return getattr(importlib.import_module(f"examples.{name}"), name)
 
 
-@pytest.mark.parametrize("name", KERNEL_EXAMPLES)
+@pytest.mark.parametrize("name", [*KERNEL_EXAMPLES, pytest.param("train_experts", marks=pytest.mark.slow)])
 def test_kernel_example_is_right_and_free_of_races(ranks, mode, name):
     lines = ranks(3 if mode == "cpu" else 2, check=mode == "cpu").run(example(name))
     assert [line.split()[1] for line in lines] == [str(rank) for rank in range(len(lines))]
@@ -41,7 +40,7 @@ def test_kernel_example_is_right_and_free_of_races(ranks, mode, name):
 
 @pytest.mark.slow
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", [*KERNEL_EXAMPLES, "profile_overlap"])
+@pytest.mark.parametrize("name", [*KERNEL_EXAMPLES, "train_experts", "profile_overlap"])
 def test_main_prints_a_line_for_each_rank(name, capsys):
     importlib.import_module(f"examples.{name}").main()
     first, second, *_ = capsys.readouterr().out.splitlines()

@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -40,6 +41,7 @@ def make_and_drop(new_context, rank, mode):
     return counts[2:4], counts[-2:]
 
 
+@pytest.mark.slow
 def test_dropped_contexts_leak_nothing(mode, tmp_path):
     for early, late in run(make_and_drop, 2, mode, tmp_path):
         assert late == early
