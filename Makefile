@@ -1,7 +1,7 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 .PHONY: setup demo test lint check sweep
 
@@ -27,8 +27,7 @@ lint: setup
 # What `test` leaves out: the slow tests, a short soak, and the Tritons that supported torches bring.
 # On 3.7.1 the assembly tests that compile kernels of their own are left out, for time.
 check: $(VENV)/oldest-triton $(VENV)/triton-3.7.1
-	$(PYTEST) -m 'slow and not compiles'
-	$(PYTEST) --dist load --maxschedchunk 1 -m 'slow and compiles'
+	$(PYTEST) -m slow
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
 	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not slow or compiles and not other_targets' -k 'not every_world'

@@ -1,8 +1,9 @@
 """One suite for every mode: `pytest --mode=cpu|split|gpu`."""
 
 import pytest
+import torch
 
-from tilewire.runtime.bootstrap.spawn import Ranks
+from tilewire.runtime.bootstrap.spawn import Ranks, modules_to_preload
 from tilewire.runtime.settings import make_settings
 
 # Small enough that the tests' larger tensors go through in pieces.
@@ -13,11 +14,23 @@ def pytest_addoption(parser):
     parser.addoption("--mode", default="cpu", choices=["cpu", "split", "gpu"], help="where ranks run")
 
 
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the workers fill the cores, so more threads would only spin
+        torch.set_num_threads(1)
+
+
 def world_of(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return (parameters["size"], parameters["link"]) if {"size", "link"} <= parameters.keys() else (0, "")
 
 
+def group_of(item):
+    """A worker takes a whole file, whose tests share their jobs; or all tests of one target's kernels."""
+    arch = item.callspec.params.get("arch", "") if hasattr(item, "callspec") else ""
+    return item.module.__name__ + (arch if item.get_closest_marker("other_targets") else "")
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     on_gpu = config.getoption("--mode") != "cpu"
     if on_gpu:  # they test the interpreter, and run with --mode=cpu
@@ -25,6 +38,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("cpu")]
     items.sort(key=world_of)  # so that each set of ranks starts once
     for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if item.get_closest_marker("gpu") and not on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run with --mode=split or --mode=gpu"))
 
@@ -33,6 +47,16 @@ def pytest_collection_modifyitems(config, items):
 def private_tuning_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWIRE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ranks_start_with_dynamo_imported(mode):
+    """torch imports it on the way to many things, which would take two seconds in each new rank."""
+    with pytest.MonkeyPatch.context() as patch:
+        if mode == "cpu":
+            preloaded = [*modules_to_preload(mode), "torch._dynamo"]
+            patch.setattr("tilewire.runtime.bootstrap.spawn.modules_to_preload", lambda mode: preloaded)
         yield
 
 

@@ -12,7 +12,7 @@ import tilewire as tw
 from tests.cluster.launching import die, job_folder, torchrun
 from tests.cluster.test_two_nodes import swap_with
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.slow]
 
 
 def reduce(world, length=64):
@@ -72,6 +72,23 @@ def kernel_reaches_too_far(init):
         world.barrier()
 
 
+def routing_badly(init, expert, tokens):
+    with init() as world:
+        ids = torch.full(
+            (tokens if world.rank == 3 else 1, 1), expert * (world.rank == 3), device=world.device
+        )
+        tw.dispatch(ids.float(), ids, world, experts=4, max_tokens=2)
+        world.barrier()
+
+
+def no_such_expert(init):
+    routing_badly(init, 4, 1)
+
+
+def too_many_tokens(init):
+    routing_badly(init, 0, 3)
+
+
 def one_node_dies(init):
     world = init()
     reduce(world)
@@ -94,6 +111,8 @@ def job(mode, tmp_path_factory):
         kernel_reaches_too_far,
         warm_calls_differ,
         only_the_kernels_compare,
+        no_such_expert,
+        too_many_tokens,
         one_node_dies,
     ]
     return torchrun(scenarios, mode, tmp_path_factory.mktemp("job"), nodes=2, ranks_per_node=2)
@@ -104,12 +123,10 @@ def assert_all_say(errors, kind, *phrases):
         assert error.startswith(f"{kind}: ") and all(phrase in error for phrase in phrases), errors
 
 
-@pytest.mark.slow
 def test_different_calls_are_a_mismatch(job):
     assert_all_say(job.errors(warm_calls_differ), "MismatchError", "all_reduce((64,)", "all_reduce((128,)")
 
 
-@pytest.mark.slow
 def test_a_mismatch_poisons_the_output_without_the_hosts(job):
     for result, error in job.values(only_the_kernels_compare):
         assert result == [[-1] * 16]
@@ -146,25 +163,6 @@ def test_a_node_that_dies_ends_the_other_within_seconds(job):
     assert job.exit_codes == [1, -signal.SIGKILL]
 
 
-def routing_badly(init, expert, tokens):
-    with init() as world:
-        ids = torch.full(
-            (tokens if world.rank == 3 else 1, 1), expert * (world.rank == 3), device=world.device
-        )
-        tw.dispatch(ids.float(), ids, world, experts=4, max_tokens=2)
-        world.barrier()
-
-
-def no_such_expert(init):
-    routing_badly(init, 4, 1)
-
-
-def too_many_tokens(init):
-    routing_badly(init, 0, 3)
-
-
-@pytest.mark.slow
-def test_a_bad_routing_is_an_error_on_every_node(mode, tmp_path):
-    job = torchrun([no_such_expert, too_many_tokens], mode, tmp_path, nodes=2, ranks_per_node=2)
+def test_a_bad_routing_is_an_error_on_every_node(job):
     assert all("to expert 4; ids must be from 0 to 3" in error for error in job.errors(no_such_expert))
     assert all("rank 3 has 3 tokens to dispatch" in error for error in job.errors(too_many_tokens))

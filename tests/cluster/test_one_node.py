@@ -111,14 +111,12 @@ def doomed_job(mode, tmp_path_factory):
     )
 
 
-@pytest.mark.slow
 def test_both_links_work_without_a_process_group(job):
     assert job.values(both_links) == [
         ([("device", rank, 4, True, 6), ("host", rank, 4, True, 6)], False) for rank in range(4)
     ]
 
 
-@pytest.mark.slow
 def test_split_mode_is_refused(job):
     assert all("ValueError: tw.init cannot use mode='split'" in error for error in job.errors(split_mode))
 
@@ -169,6 +167,7 @@ def test_a_rank_that_raises_ends_the_others(doomed_job):
     ]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_ends_the_others(doomed_job):
     (survivor,) = doomed_job.outcomes(one_is_killed, [0])
     assert isinstance(survivor.error, tw.RankFailure) and "rank 1 (process" in str(survivor.error)
