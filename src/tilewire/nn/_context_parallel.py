@@ -8,7 +8,7 @@ from torch import nn
 
 from tilewire.nn.context import attention
 from tilewire.nn.context.model import ContextParallel
-from tilewire.nn.interop import checkpoint
+from tilewire.nn.interop import checkpoint, transformers
 from tilewire.nn.layers.layer import parallel_layers, require_model
 from tilewire.nn.layers.replicas import require_same_weights, share_generators
 from tilewire.ops.attention.sequence import choose_algorithm
@@ -61,4 +61,5 @@ def context_parallel(model: _Model, world: World, *, algorithm: str = "auto") ->
         if vars(module).get("config") is config:
             module.config = own
     ContextParallel(pretrained, decoder, method)
+    transformers.generate_alike(pretrained, world)
     return model

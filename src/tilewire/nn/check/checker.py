@@ -15,6 +15,7 @@ from tilewire.nn.check.trace import Call, Trace
 from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
 from tilewire.nn.layers.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
 from tilewire.nn.layers.parameters import original_type, take_over_sums, views_of
+from tilewire.nn.layers.replicas import share_generators
 from tilewire.nn.layers.tokens import Tokens
 from tilewire.nn.plan import adapters, attention
 from tilewire.nn.plan.regions import as_whole_sequence, callable_within
@@ -68,6 +69,8 @@ class Checker:
             return []  # so one rank may call it by itself
         trace, placement = self._rehearse(scope, arguments)
         self._apply(trace, placement)
+        if any(value.draws for value in trace.root.values()):
+            share_generators(self.world)  # a program may have seeded each rank since it sharded the model
         return [inner for call in trace.root.calls() if (inner := scope_of(call.module))]
 
     def check_alone(self, scope: Scope, arguments: Arguments) -> bool:

@@ -58,15 +58,24 @@ def isolated(model: nn.Module, world: World, trace: Trace, *, with_hooks: bool) 
         stack.enter_context(torch.inference_mode(False))  # in which operators are not decomposed
         stack.enter_context(torch.set_grad_enabled(grad_mode))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
-        if world.mode != "split":  # where these are shared by all ranks
+        stack.enter_context(restored(model, world))
+        if world.mode != "split":  # where all ranks share the compiler
             stack.enter_context(_uncompiled())
-            for generator in generators(world):
-                stack.callback(generator.set_state, generator.get_state())
         for module in model.modules():
-            stack.enter_context(_state_kept(module))
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
                 for key, hook in hooks.items():
                     stack.enter_context(replaced(hooks, key, _in_rehearsal(hook, trace, with_hooks)))
+        yield
+
+
+@contextmanager
+def restored(model: nn.Module, world: World) -> Iterator[None]:
+    """The model's buffers and attributes, and the random generators unless all ranks share those."""
+    with ExitStack() as stack:
+        for generator in generators(world) if world.mode != "split" else ():
+            stack.callback(generator.set_state, generator.get_state())
+        for module in model.modules():
+            stack.enter_context(_state_kept(module))
         yield
 
 

@@ -69,7 +69,7 @@ def _mask(mask_function: Callable[..., Tensor], attention_mask: Tensor, **option
     from transformers.masking_utils import sdpa_mask
 
     if thread.stand_in:
-        return thread.stand_in.mask(options["batch_size"], options["q_length"])  # type: ignore[no-any-return]
+        return thread.stand_in.mask(mask_function, options["batch_size"], options["q_length"])  # type: ignore[no-any-return]
     if thread.sequence is None:
         raise TilewireError(
             "context_parallel: the model's masks cannot be made outside its decoder's forward"

@@ -15,9 +15,10 @@ from tilewire.nn.check.agreement import differing_inputs
 from tilewire.nn.check.isolation import replaced
 from tilewire.nn.context import attention, check
 from tilewire.nn.context.attention import Method, Sequence
+from tilewire.nn.context.loss import SplitLoss
 from tilewire.nn.context.split import Split
 from tilewire.nn.layers.parameters import thread, views_of
-from tilewire.nn.layers.replicas import require_same_weights
+from tilewire.nn.layers.replicas import require_same_weights, share_generators
 from tilewire.nn.layers.trees import Path, map_tensors, tensors_in
 from tilewire.nn.step import dropout
 
@@ -36,8 +37,11 @@ class ContextParallel:
         self.model, self.decoder, self.method, self.world = model, decoder, method, method.world
         self.head: nn.Module | None = None  # if it can work on this rank's tokens
         self._checked: list[nn.Module] = []
-        self._keeps_split = False  # the running step leaves the last hidden state in slices
+        self._checked_modes: set[tuple[bool, ...]] = set()
+        self._answers: dict[tuple[str, Any], bool] = {}  # of trials, which are made when a step needs them
+        self._loss: SplitLoss | None = None  # while a step leaves the last hidden state in slices
         self._decode = decoder.forward
+        self._trial = check.Trial(decoder, self._decode, self.world)
         _wrap(decoder, _run_decoder, self)
         if model is not decoder:
             self._forward = model.forward
@@ -52,12 +56,14 @@ class ContextParallel:
 
     @disable
     def prepare(self, arguments: dict[str, Any]) -> None:
-        """Before each step. The first is checked, and so is one after modules were added, such as LoRA's."""
+        """Before each step. It is checked if a training mode is new, or a module, such as LoRA's."""
         if self.decoder.config._attn_implementation != attention.NAME:
             raise self.refusal(
                 self.model, "was given another attention implementation; set it before this call"
             )
-        if (modules := list(self.model.modules())) == self._checked:
+        modules = list(self.model.modules())
+        modes, is_new = tuple(module.training for module in modules), modules != self._checked
+        if not is_new and modes in self._checked_modes:
             return
         if differing_inputs(((), arguments), self.world):
             raise self.refusal(
@@ -65,23 +71,25 @@ class ContextParallel:
                 "was given different inputs on different ranks; give every rank the same batch, with whole "
                 "sequences",
             )
-        if self._checked:
+        share_generators(self.world)
+        if is_new and self._checked:
             require_same_weights("context_parallel", self.model.named_parameters(), self.world)
-        self._checked = modules
+        self._checked, self._checked_modes = modules, {modes} if is_new else {modes, *self._checked_modes}
         try:
-            self._check()
+            self._check(is_new)
         except BaseException:
             self._checked = []
             raise
 
-    def _check(self) -> None:
-        self.head, verdict, cause = None, None, None
+    def _check(self, is_new: bool) -> None:
+        verdict, cause = None, None
         for module in self.decoder.modules():
             vars(module)["_tilewire_attention"] = self.method
         self._sum_gradients(self.decoder, True)
         try:
-            with check.evaluating(self.model), replaced(vars(thread), "is_in_step", True):
-                check.require_tokenwise(self.decoder, self._decode, self.world.device)
+            self._trial.require_no_mixing()
+            if is_new:
+                self._trial.require_any_order()
         except check.Unsuitable as found:
             verdict = self._checked.index(found.module), found.reason
         except Exception as error:
@@ -89,10 +97,17 @@ class ContextParallel:
         if first := next(filter(None, self.world._exchange("checking a model", verdict)), None):
             module, reason = self._checked[first[0]], first[1]
             raise self.refusal(module, f"{reason}. tw.nn.parallelize can shard such a model") from cause
-        self._try_the_head()
+        if is_new:
+            self._try_the_head()
+
+    def _ask(self, question: Callable[[Any], bool], case: Any) -> bool:
+        if (key := (question.__name__, case)) not in self._answers:
+            self._answers[key] = question(case)
+        return self._answers[key]
 
     def _try_the_head(self) -> None:
-        """A model may add a term of its own to the loss, which would then differ between the ranks."""
+        """A model may compute its loss itself, which would then fail or differ between the ranks."""
+        self._keep_the_head_whole()
         head = self.model.get_output_embeddings() if self.model is not self.decoder else None
         if head is None or getattr(self.model.loss_function, "__name__", "") != "ForCausalLMLoss":
             return
@@ -101,50 +116,70 @@ class ContextParallel:
         self.head, ids = head, check.some_tokens(self.decoder, self.world.device)
         try:
             with check.evaluating(self.model):
-                loss = float(self.run_model({"input_ids": ids, "labels": ids}, keeps_split=True)[0])
-        except (ValueError, RuntimeError):  # it computes the loss itself
+                loss = float(self._run_split({"input_ids": ids, "labels": ids}).loss)
+        except (ValueError, RuntimeError):
             loss = torch.nan
         if not all(abs(other - loss) <= 1e-6 * abs(loss) for other in self.world._exchange("a loss", loss)):
-            self._sum_gradients(head, False)
-            self.head = None
+            self._keep_the_head_whole()
 
-    def _sum_gradients(self, part: nn.Module, is_summed: bool) -> None:
-        for module in part.modules():
+    def _keep_the_head_whole(self) -> None:
+        self._sum_gradients(self.head, False)
+        self.head = None
+
+    @disable
+    def _sum_gradients(self, part: nn.Module | None, is_summed: bool) -> None:
+        for module in part.modules() if part is not None else ():
             if module._parameters:
                 views_of(module, self.world).summed = frozenset(module._parameters if is_summed else ())
 
     @disable(recursive=False)
-    def run_model(self, arguments: dict[str, Any], keeps_split: bool) -> Any:
-        if self.head is not None:
-            self._sum_gradients(self.head, keeps_split)
-        if not keeps_split:
-            return self._forward(**arguments)
-        loss = functools.partial(_loss, self.model.loss_function, self.method)
-        with (
-            replaced(vars(self), "_keeps_split", True),
-            replaced(vars(self.model), "_loss_function", loss),
-            replaced(vars(thread), "is_in_step", True),
-        ):
-            output = self._forward(**arguments | {"return_dict": True})
-        output = type(output)(**{name: value for name, value in output.items() if name != "logits"})
-        return output if arguments.get("return_dict", True) is not False else output.to_tuple()
+    def run_model(self, arguments: dict[str, Any]) -> Any:
+        kept = arguments.get("logits_to_keep", 0)
+        has_loss = arguments.get("labels") is not None and type(kept) is int and not kept
+        if has_loss and self.model.training and self.head is not None:
+            if (output := self._run_split(arguments)) is not None:
+                return _as_asked(output, arguments)
+            self._keep_the_head_whole()
+        return self._forward(**arguments)
+
+    @disable(recursive=False)
+    def _run_split(self, arguments: dict[str, Any]) -> Any:
+        """The outputs but the logits, or None if their gradients would be wrong."""
+        loss = SplitLoss(self.model.loss_function, self.method, arguments)
+        try:
+            with (
+                replaced(vars(self), "_loss", loss),
+                replaced(vars(self.model), "_loss_function", loss),
+                replaced(vars(thread), "is_in_step", True),
+            ):
+                output = self._forward(**arguments | {"return_dict": True})
+        finally:
+            self._sum_gradients(self.decoder.get_input_embeddings(), False)
+        kept = {name: value for name, value in output.items() if name != "logits"}
+        return None if loss.is_bypassed(kept) else type(output)(**kept)
 
     @disable(recursive=False)
     def run_decoder(self, arguments: dict[str, Any]) -> Any:
+        """A program may call the embedding or the head itself, and does that on all tokens."""
         sequence, own = self._cut(arguments)
-        draws = self.decoder.training and self.world.mode != "split"
+        embedding, stays_split = self.decoder.get_input_embeddings(), self._loss is not None
+        self._sum_gradients(self.head, stays_split)
+        self._sum_gradients(embedding, True)
         with (
             replaced(vars(attention.thread), "sequence", sequence),
             replaced(vars(thread), "is_in_step", True),
         ):
-            if draws:
+            if self.decoder.training and self.world.mode != "split":
                 dropout.fork(self.world)
             try:
                 output = self._decode(**own)
             finally:
                 dropout.join()
+                self._sum_gradients(embedding, stays_split)
         output = self._join(output, sequence.split)
-        return output if arguments.get("return_dict", True) is not False else output.to_tuple()
+        if self._loss:
+            self._loss.note_decoder(arguments, {n: x for n, x in output.items() if n != "last_hidden_state"})
+        return _as_asked(output, arguments)
 
     @disable
     def _cut(self, arguments: dict[str, Any]) -> tuple[Sequence, dict[str, Any]]:
@@ -153,8 +188,16 @@ class ContextParallel:
         mask = own.pop("attention_mask", None)
         self._require_arguments(own, tokens, mask)
         (batch, length), device = tokens.shape[:2], tokens.device
-        positions = own.setdefault("position_ids", torch.arange(length, device=device)[None])
-        is_packed = mask is None and positions.ndim == 2 and bool((positions.diff() != 1).any())
+        if "position_ids" not in own:
+            if not self._ask(self._trial.counts_from_zero, mask is not None and not mask.all()):
+                raise self.refusal(
+                    self.decoder, "makes positions of its own from all tokens; pass position_ids"
+                )
+            own["position_ids"] = torch.arange(length, device=device)[None]
+        rows = tuple(own["position_ids"].shape[:-2])  # multimodal positions have several
+        positions = own["position_ids"][(0,) * len(rows)]
+        restarts = mask is None and bool((positions.diff() != 1).any())
+        is_packed = restarts and self._ask(self._trial.separates_documents, rows)
         split = Split(self.world, self.method.layout, length)
         own |= {n: split.take(own[n], 1 if n == "inputs_embeds" else -1) for n in _SEQUENCES if n in own}
         # Without a mask, `transformers` would take a rank's two chunks for packed sequences.
@@ -185,7 +228,7 @@ class ContextParallel:
         batch, tokens = output[0].shape[:2]
 
         def joined(path: Path, x: Tensor) -> Tensor:
-            if path == ("last_hidden_state",) and self._keeps_split:
+            if path == ("last_hidden_state",) and self._loss:
                 return x
             if path[0] in ("last_hidden_state", "hidden_states", "router_logits"):
                 if x.shape[:2] == (batch, tokens) and x.ndim > 2:
@@ -203,6 +246,10 @@ def _wrap(module: nn.Module, wrapper: Callable[..., Any], *arguments: Any) -> No
     module.forward = functools.update_wrapper(functools.partial(wrapper, *arguments), module.forward)
 
 
+def _as_asked(output: Any, arguments: dict[str, Any]) -> Any:
+    return output.to_tuple() if arguments.get("return_dict") is False else output
+
+
 def _by_name(forward: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs) if args else kwargs
 
@@ -210,12 +257,7 @@ def _by_name(forward: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 @disable(recursive=False)
 def _run_model(state: ContextParallel, /, *args: Any, **kwargs: Any) -> Any:
     state.prepare(arguments := _by_name(state._forward, args, kwargs))
-    has_loss = (
-        arguments.get("labels") is not None
-        and type(kept := arguments.get("logits_to_keep", 0)) is int
-        and not kept
-    )
-    return state.run_model(arguments, has_loss and state.model.training and state.head is not None)
+    return state.run_model(arguments)
 
 
 @disable(recursive=False)
@@ -233,18 +275,3 @@ def _run_rotary(
     last = ops.all_reduce(position_ids.amax(-1, keepdim=True), state.world, op="max")
     result = forward(x, torch.cat([position_ids, last], -1), *args, **kwargs)
     return map_tensors(lambda _, y: y[..., :-1, :], result)
-
-
-def _loss(
-    whole_loss: Any, method: Method, /, logits: Tensor, labels: Tensor, *args: Any, **options: Any
-) -> Any:
-    """A causal language model's, from this rank's logits and the labels of all tokens."""
-    ignored, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
-    if (targets := options.get("shift_labels")) is None:
-        targets = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
-    own = Split(method.world, method.layout, targets.shape[-1]).take(targets.to(logits.device), -1, ignored)
-    options |= {
-        "shift_labels": own,
-        "num_items_in_batch": (targets != ignored).sum() if count is None else count,
-    }
-    return ops.all_reduce(whole_loss(logits, None, *args, **options), method.world)

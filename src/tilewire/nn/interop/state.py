@@ -1,5 +1,6 @@
 """A sharded model's weights as those of the whole model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,13 +14,19 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Collective; every rank gets all of it, as plain tensors.
     """
+    return gathered_state(model, ())
+
+
+def gathered_state(model: nn.Module, left_out: Iterable[Tensor]) -> dict[str, Any]:
     shards = {
         id(own): (layer, layout) for layer in parallel_layers(model) for _, own, layout in layer._shards()
     }
     state, wholes = model.state_dict(keep_vars=True), {}
+    unwanted = set(map(id, left_out))
+    for key in [key for key, own in state.items() if id(own) in unwanted]:
+        del state[key]
     for key, own in state.items():
-        # By identity, since wrappers such as that of activation checkpointing leave their names out of the
-        # keys.
+        # By identity, since wrappers such as activation checkpointing's leave their names out of the keys.
         if isinstance(own, Tensor) and id(own) not in wholes:
             whole = meshes.without_data_parallelism(own)
             if id(own) in shards:

@@ -10,12 +10,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from tilewire.errors import TilewireError
+from tilewire.nn.check.agreement import differing_inputs
 from tilewire.nn.check.isolation import replaced
-from tilewire.nn.interop.state import full_state_dict
+from tilewire.nn.interop.state import gathered_state
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
 from tilewire.nn.layers.linear import features
 from tilewire.nn.layers.loss import cross_entropy
+from tilewire.nn.layers.replicas import share_generators
 from tilewire.nn.plan import attention
 from tilewire.nn.plan.styles import COLWISE, COLWISE_GATHER, SEQUENCE_REGION, VOCABULARY, Style, tied_weights
 from tilewire.runtime import World
@@ -83,8 +86,10 @@ def adapt(model: nn.Module, world: World, head: str | None) -> None:
         if not hasattr(type(module), "save_pretrained") or not parallel_layers(module):
             continue
         own = vars(module)
-        if "save_pretrained" not in own:
-            own["save_pretrained"] = functools.partial(_save_pretrained, module, world)
+        save_whole(module, world)
+        generate_alike(module, world)
+        if hasattr(type(module), "resize_token_embeddings"):
+            own["resize_token_embeddings"] = functools.partial(_resize_token_embeddings, module)
         if hasattr(type(module), "_init_weights"):
             own["_init_weights"] = functools.partial(_init_weights, module)
         if head and hasattr(type(module), "loss_function") and model.get_submodule(head) in module.modules():
@@ -92,6 +97,51 @@ def adapt(model: nn.Module, world: World, head: str | None) -> None:
             vocabulary = features(model.get_submodule(head))[1]
             own["generate"] = _refuse_to_generate
             pretrained.loss_function = functools.partial(_loss, pretrained.loss_function, vocabulary, world)
+
+
+def save_whole(model: nn.Module, world: World) -> None:
+    vars(model).setdefault("save_pretrained", functools.partial(_save_pretrained, model, world))
+
+
+def generate_alike(model: nn.Module, world: World) -> None:
+    if hasattr(type(model), "generate") and world.size > 1:
+        vars(model).setdefault("generate", functools.partial(_generate, model, world))
+
+
+def _generate(model: Any, world: World, /, *args: Any, **options: Any) -> Any:
+    """Each rank samples for itself, and the ranks' shards must all be given the same tokens."""
+    share_generators(world)
+    output = type(model).generate(model, *args, **options)
+    if differing_inputs([getattr(output, "sequences", output)], world):
+        remedy = ", and pass do_sample=False, as ranks in split mode share one generator"
+        raise TilewireError(
+            "generate gave different tokens on different ranks; give every rank the same prompt"
+            + (remedy if world.mode == "split" else "")
+        )
+    return output
+
+
+def _resize_token_embeddings(
+    model: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    embedding, ends = model.get_input_embeddings(), _embedding_and_head(model)
+    if not parallel_layers(ends) and not any(map(meshes.is_on_world, ends.parameters())):
+        return type(model).resize_token_embeddings(
+            model, new_num_tokens, pad_to_multiple_of, *args, **options
+        )
+    size = getattr(embedding, "base_layer", embedding).num_embeddings
+    if new_num_tokens not in (None, size) or size % (pad_to_multiple_of or 1):
+        raise ValueError("a sharded vocabulary cannot be resized; resize it before tw.nn.parallelize")
+    return embedding
+
+
+def _embedding_and_head(model: Any) -> nn.ModuleList:
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return nn.ModuleList(end for end in ends if end is not None)
 
 
 def _refuse_to_generate(*args: Any, **kwargs: Any) -> NoReturn:
@@ -125,7 +175,7 @@ def _save_pretrained(model: Any, world: World, save_directory: Any, *args: Any, 
     given = options.get("state_dict")
     if options.get("distributed_checkpoint") or (given is not None and not _has_shards(model, given)):
         return save(**options)
-    whole = full_state_dict(model)
+    whole = gathered_state(model, _not_saved_by_peft(model) if is_peft_model(model) else ())
     options["state_dict"] = whole if given is None else {key: whole.get(key, given[key]) for key in given}
     folder = os.path.abspath(save_directory)  # noqa: PTH100
     writes = world._exchange("save_pretrained, which all ranks must call", folder).index(folder) == world.rank
@@ -133,6 +183,23 @@ def _save_pretrained(model: Any, world: World, save_directory: Any, *args: Any, 
         return save(**options) if writes else None
     finally:
         world._control.exchange("the end of save_pretrained", None, timeout=math.inf)
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)
+
+
+def _not_saved_by_peft(model: nn.Module) -> list[Tensor]:
+    """Nearly all of the model, which may not fit on one rank. peft can save biases and whole layers."""
+    has_ends = hasattr(model, "get_output_embeddings")
+    saved = {*_embedding_and_head(model).modules()} if has_ends else set()
+    return [
+        shard
+        for prefix, layer in model.named_modules()
+        if isinstance(layer, ParallelLayer) and layer not in saved and "modules_to_save" not in prefix
+        for name, shard, _ in layer._shards()
+        if name != "bias"
+    ]
 
 
 def _save(model: Any, *args: Any, **options: Any) -> Any:

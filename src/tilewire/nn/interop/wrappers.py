@@ -6,9 +6,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tilewire.nn.check.checker import Checker
-from tilewire.nn.interop import dtensors
+from tilewire.nn.interop import dtensors, transformers
 from tilewire.nn.layers import mesh as meshes
-from tilewire.nn.layers.layer import parallel_layers
+from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
+from tilewire.nn.plan import adapters
 from tilewire.nn.step.scope import scope_of
 
 
@@ -17,7 +18,11 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         return
     if isinstance(parent, DistributedDataParallel):
         _prepare_for_ddp(parent, child)
-    elif (scope := scope_of(parent)) and isinstance(scope.checker, Checker):
+    elif transformers.is_peft_model(parent) and (layers := parallel_layers(child)):
+        transformers.save_whole(parent, layers[0].world)
+    elif name == "base_layer" and isinstance(child, ParallelLayer):
+        adapters.merge_into_shards(parent)
+    if (scope := scope_of(parent)) and isinstance(scope.checker, Checker):
         scope.checker.forget_steps()
 
 

@@ -4,13 +4,19 @@ An adapter is small, so its weights stay whole and peft saves and loads them as 
 the rows or columns that belong to its features.
 """
 
+import functools
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tilewire.errors import TilewireError
+from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.experts import ParallelExperts
-from tilewire.nn.layers.linear import ColumnParallelLinear, RowParallelLinear
+from tilewire.nn.layers.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
+from tilewire.nn.layers.replicas import require_same_weights
+
+_SEEN = "_tilewire_adapters"  # the names of those that were checked
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -27,6 +33,9 @@ def shard_new(model: nn.Module) -> None:
                 "LoRA on sharded experts would adapt, and save, only this rank's; apply it before "
                 "tw.nn.parallelize, which then leaves those experts whole"
             )
+        if isinstance(base, ParallelLinear) and vars(adapted).get(_SEEN) != list(adapted.lora_A):
+            _require_whole_and_alike(adapted, base)
+            vars(adapted)[_SEEN] = list(adapted.lora_A)
         if isinstance(base, ColumnParallelLinear) and not base.gather_output:
             for name, up in _plain(adapted.lora_B):
                 layer = ColumnParallelLinear._of(up, base.world, config=base.config, stays_whole=True)
@@ -35,6 +44,32 @@ def shard_new(model: nn.Module) -> None:
             for name, down in _plain(adapted.lora_A):
                 row = RowParallelLinear._of(down, base.world, config=base.config, stays_whole=True)
                 adapted.lora_A._modules[name] = row
+
+
+def _require_whole_and_alike(adapted: Any, base: ParallelLinear) -> None:
+    """Collective."""
+    widths = [(down.weight.shape[1], len(adapted.lora_B[n].weight)) for n, down in adapted.lora_A.items()]
+    if any(pair != (base.in_features, base.out_features) for pair in widths):
+        raise TilewireError(
+            f"the LoRA of {base._name} was initialised from this rank's shard, as by PiSSA; apply it before "
+            "tw.nn.parallelize"
+        )
+    weights = [(f"{base._name}.{name}", p) for name, p in adapted.named_parameters() if "lora_" in name]
+    require_same_weights("LoRA", weights, base.world)
+
+
+def merge_into_shards(adapted: nn.Module) -> None:
+    """peft adds the adapter's whole product to the weight."""
+    if type(adapted).__module__ == "peft.tuners.lora.layer":
+        vars(adapted)["get_delta_weight"] = functools.partial(_own_delta, adapted)
+
+
+def _own_delta(adapted: Any, *args: Any, **options: Any) -> Tensor:
+    delta: Tensor = type(adapted).get_delta_weight(adapted, *args, **options)
+    base = adapted.base_layer
+    if isinstance(base.weight, DTensor):
+        return meshes.distribute_like(base.weight, delta)
+    return base._layouts["weight"].take(delta, base.world)
 
 
 def _plain(adapters: nn.ModuleDict) -> list[tuple[str, nn.Linear]]:
