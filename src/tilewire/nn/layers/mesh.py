@@ -17,6 +17,8 @@ from tilewire.runtime import World, init
 
 NAME = "tp"
 _WORKSPACE_SIZE = 256 << 20
+_DETACH = torch.ops.aten.detach.default
+_is_plain_backward = torch.autograd._is_checkpoint_valid  # and not `autograd.grad`
 
 
 def has_process_group(world: World) -> bool:
@@ -91,7 +93,18 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor._local_tensor
-    return cast(Tensor, _local(tensor))
+    own: Tensor = _local(tensor)
+    return own
+
+
+class _Gradient(DTensor):
+    """A DTensor on its way to `.grad`. Autograd detaches it there, which torch's dispatch makes costly."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DETACH:
+            return DTensor.__new__(DTensor, args[0]._local_tensor, args[0]._spec, requires_grad=False)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class _Local(torch.autograd.Function):
@@ -100,19 +113,23 @@ class _Local(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:
         ctx.spec, ctx.is_contiguous = tensor._spec, tensor._local_tensor.is_contiguous()
+        ctx.leaf = tensor if tensor.is_leaf else None
         ctx.set_materialize_grads(False)
         return tensor._local_tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> DTensor | None:
-        spec = ctx.spec
         if grad is None:
             return None
+        spec, leaf = ctx.spec, ctx.leaf
         if grad.requires_grad or not ctx.is_contiguous:
             return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+        # Neither a hook nor `autograd.grad` is given a `_Gradient`.
+        is_first = leaf is not None and leaf.grad is None
+        kind = _Gradient if is_first and not leaf._backward_hooks and _is_plain_backward() else DTensor
         return DTensor.__new__(
-            DTensor, grad.contiguous(), spec, requires_grad=False
-        )  # __init__ only takes time
+            kind, grad.contiguous(), spec, requires_grad=False
+        )  # `__init__` only takes time
 
 
 # Without the Python around it, which serves only functorch.
