@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tilewire as tw
 from tilewire.runtime.bootstrap.spawn import Ranks
@@ -172,6 +171,8 @@ def compare_with_plan(world, kind, way):
 
 
 def kinds_with_a_plan():
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # takes seconds
+
     configs = {kind: transformers.CONFIG_MAPPING[kind] for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
     return [kind for kind, config in configs.items() if getattr(config, "base_model_tp_plan", None)]
 

@@ -1,13 +1,50 @@
+import gc
+
 import pytest
 import torch
 
+from tests.conftest import TEST_WORLD
+from tilewire.runtime.bootstrap.spawn import Ranks
+from tilewire.runtime.settings import make_settings
 
-def seed_by_rank(world):
-    torch.manual_seed(world.rank + 1)
+
+@pytest.fixture(scope="session")
+def pair(ranks, mode):
+    """Two ranks. On a CPU other files' worlds never displace them, as their imports take seconds."""
+    kept = []
+
+    def get():
+        if mode != "cpu":
+            return ranks(2)
+        if not (kept and kept[0].alive):
+            kept[:] = [Ranks(2, make_settings(mode=mode, **TEST_WORLD))]
+        return kept[0]
+
+    yield get
+    for running in kept:
+        running.close()
+
+
+def prepare(world):
+    torch.manual_seed(world.rank + 1)  # as in a new world, whatever an earlier test has drawn
+    gc.collect()
+    gc.freeze()  # or each full collection would go through all of transformers and the compiler
 
 
 @pytest.fixture
-def run(ranks):
+def run(pair):
     """`run(fn, *args)` on two ranks. The tests here share a world and their sizes, and so their kernels."""
-    ranks(2).run(seed_by_rank)  # as in a new world, whatever an earlier test has drawn
-    return lambda fn, *args: ranks(2).run(fn, *args)
+    pair().run(prepare)
+    return lambda fn, *args: pair().run(fn, *args)
+
+
+@pytest.fixture
+def run_on(run, ranks):
+    """`run_on(size)(fn, *args)`."""
+    return lambda size: run if size == 2 else ranks(size).run
+
+
+@pytest.fixture
+def run_compiled(pair, ranks, mode):
+    """Ranks are processes here, because torch patches its own globals while it compiles."""
+    return (ranks(2, mode="gpu") if mode == "split" else pair()).run

@@ -171,8 +171,8 @@ def push_a_tangent(world):
             tw.all_reduce(forward_ad.make_dual(x, x), world)
 
 
-def test_a_tangent_is_refused_and_not_dropped(ranks, mode):
-    ranks(1 if mode == "split" else 2).run(push_a_tangent)  # a process has one dual level
+def test_a_tangent_is_refused_and_not_dropped(run_on, mode):
+    run_on(1 if mode == "split" else 2)(push_a_tangent)  # a process has one dual level
 
 
 class Operators(TorchDispatchMode):

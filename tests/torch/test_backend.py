@@ -19,10 +19,10 @@ from tilewire.ops.core import routing
 
 
 @pytest.fixture
-def run(ranks, mode):
+def run(pair, mode):
     if mode == "split":
         pytest.skip("threads share one default group")
-    return ranks(2).run
+    return pair().run
 
 
 @contextmanager

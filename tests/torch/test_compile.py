@@ -15,14 +15,6 @@ from tilewire.nn.layers import operators
 from tilewire.ops.core import gradients, registration
 from tilewire.ops.op import OPS
 
-pytestmark = pytest.mark.kernels
-
-
-@pytest.fixture
-def run(ranks, mode):
-    """Ranks are processes here, because torch patches its own globals while it compiles."""
-    return lambda fn, *args: ranks(2, mode="gpu" if mode == "split" else mode).run(fn, *args)
-
 
 def train_compiled(world, sequence_parallel, backend):
     torch.compiler.reset()
@@ -35,15 +27,15 @@ def train_compiled(world, sequence_parallel, backend):
 
 @pytest.mark.slow
 @both_ways
-def test_a_sharded_mlp_compiles_once_for_any_token_count(run, sequence_parallel):
-    run(train_compiled, sequence_parallel, "inductor")
+def test_a_sharded_mlp_compiles_once_for_any_token_count(run_compiled, sequence_parallel):
+    run_compiled(train_compiled, sequence_parallel, "inductor")
 
 
 def train_a_compiled_copy(world):
     torch.compiler.reset()
     model, sharded = with_twin(world, Mlp(), MLP_PLAN, True)
     compiled = torch.compile(copy.deepcopy(sharded), backend="aot_eager", fullgraph=True)
-    for _ in range(3):
+    for _ in range(2):
         check_model(world, model, compiled, True)
 
 
@@ -83,8 +75,9 @@ def train_compiled_checkpoint(world, has_policy):
     check_model(world, *with_twin(world, Mlp(), MLP_PLAN, True), True, compiled, tolerance=2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
-@pytest.mark.parametrize("has_policy", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_policy", [False, True])
 def test_checkpointing_and_autocast_compile(run, has_policy):
     run(train_compiled_checkpoint, has_policy)
 
@@ -105,13 +98,14 @@ def compile_tempting_calls(world):
     return [call.args[0].name for call in carried_out.call_args_list]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_the_compiler_keeps_every_collective_in_its_place(run):
     order = ["all_gather", "all_reduce", "all_reduce", "all_to_all", "broadcast"]
     assert run(compile_tempting_calls) == [order] * 2
 
 
-def opcheck(world, name):
+def opcheck(world, name, checks):
     x, b, bias = (random(world, *shape).requires_grad_() for shape in [(BATCH, 4, 8), (8, 6), (6,)])
     setting = (world._name, "auto", None)
     arguments = {
@@ -132,7 +126,8 @@ def opcheck(world, name):
         "local_linear": (x, b.detach().T.requires_grad_(), bias, world._name, None),
         "all_gather_for_shards": (x, 1, world._name),
     }
-    return set(torch.library.opcheck(getattr(torch.ops.tilewire, name).default, arguments[name]).values())
+    operator = getattr(torch.ops.tilewire, name).default
+    return set(torch.library.opcheck(operator, arguments[name], test_utils=checks).values())
 
 
 @pytest.mark.cpu
@@ -143,5 +138,12 @@ def opcheck(world, name):
         *(name for name, op in (vars(gradients) | vars(operators)).items() if isinstance(op, CustomOpDef)),
     ],
 )
-def test_opcheck(run, name):
-    assert run(opcheck, name) == [{"SUCCESS"}] * 2
+@pytest.mark.parametrize(
+    "checks",
+    [
+        pytest.param(("test_schema", "test_autograd_registration", "test_faketensor"), id="eager"),
+        pytest.param("test_aot_dispatch_dynamic", id="compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_opcheck(run, name, checks):
+    assert run(opcheck, name, checks) == [{"SUCCESS"}] * 2

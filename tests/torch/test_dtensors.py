@@ -60,6 +60,7 @@ def gradients_of_dtensors(world, folder, sequence_parallel):
         assert all(type(p) is DTensor for p in (*sharded.parameters(), sharded[1].norm.weight))
         assert [p.shape for p in sharded.parameters()] == [p.shape for p in model.parameters()]
         check_model(world, model, sharded, sequence_parallel)
+        assert all(type(p.grad) is DTensor for p in sharded.parameters())
         with torch.inference_mode():
             x = random(world, BATCH, TOKENS, WIDTH)
             assert_close(sharded[1].norm(x), model[1].norm(x))
@@ -70,6 +71,22 @@ def gradients_of_dtensors(world, folder, sequence_parallel):
 @both_ways
 def test_all_parameters_become_dtensors(run, tmp_path, sequence_parallel):
     run(gradients_of_dtensors, tmp_path, sequence_parallel)
+
+
+def see_gradients(world, folder):
+    with process_group(world, folder):
+        model, sharded = with_twin(world, nn.Sequential(nn.Linear(WIDTH, 2)), {"0": "colwise"}, False)
+        layer, x, seen = sharded[0], random(world, BATCH, WIDTH), []
+        seen += torch.autograd.grad(layer(x).sum(), layer.weight)
+        layer.bias.register_hook(seen.append)
+        for either in model[0], layer:
+            (either(x).sum() + either(2 * x).sum()).backward()
+        assert [type(grad) for grad in (*seen, layer.weight.grad)] == [DTensor] * 3
+        assert_close(layer.weight.grad.full_tensor(), model[0].weight.grad)
+
+
+def test_a_gradient_is_an_ordinary_dtensor_wherever_a_program_sees_it(run, tmp_path):
+    run(see_gradients, tmp_path)
 
 
 def optimize(world, options):
@@ -91,10 +108,18 @@ def test_torchs_clipping_and_optimizers_with_dtensors(run, tmp_path, options):
 
 def optimize_plain_shards(world):
     optimize(world, {})
+    _, sharded = with_twin(world, Mlp(), {"up": "colwise", "down": "rowwise"}, False)
+    scaler, before = torch.amp.GradScaler("cpu"), sharded.up.weight.detach().clone()
+    scaler.scale(sharded(random(world, BATCH, WIDTH)).sum()).backward()
+    sharded.up.weight.grad[0, 0] = torch.inf if world.rank else 0
+    scaler.step(adam(sharded))
+    assert torch.equal(sharded.up.weight, before)
+    with pytest.raises(tw.TilewireError, match="Adafactor would take each rank's shard for a whole tensor"):
+        torch.optim.Adafactor(sharded.parameters()).step()
     return dist.is_initialized()
 
 
-def test_torchs_clipping_is_right_with_plain_shards_and_no_group_is_made(run):
+def test_clipping_scaling_and_optimizers_know_plain_shards_and_no_group_is_made(run):
     assert run(optimize_plain_shards) == [False] * 2
 
 
@@ -123,8 +148,8 @@ def save_or_resume(world, folder, is_saving):
 
 
 @pytest.mark.slow
-def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, tmp_path):
-    ranks(2).run(save_or_resume, tmp_path, True)
+def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(run, ranks, tmp_path):
+    run(save_or_resume, tmp_path, True)
     ranks(4).run(save_or_resume, tmp_path, False)
 
 

@@ -138,7 +138,7 @@ def train_by_transformers(world, folder, sizes, suits_moe):
         *(pytest.param(*case, marks=slow) for case in [(1, 2, True), (2, 2, False), (2, 4, True)]),
     ],
 )
-def test_as_the_expert_parallelism_of_transformers(ranks, tmp_path, tp_size, ep_size, suits_moe):
+def test_as_the_expert_parallelism_of_transformers(run_on, tmp_path, tp_size, ep_size, suits_moe):
     one_layer(vocab_size=62).save_pretrained(tmp_path / "model")
     sizes = {"tp_size": tp_size, "fsdp_size": ep_size // tp_size, "ep_size": ep_size}
-    ranks(ep_size).run(train_by_transformers, tmp_path, sizes, suits_moe)
+    run_on(ep_size)(train_by_transformers, tmp_path, sizes, suits_moe)

@@ -309,8 +309,8 @@ def compile_both(world, sequence_parallel, backend):
 
 @slow
 @pytest.mark.parametrize(("sequence_parallel", "backend"), [(False, "aot_eager"), (True, "inductor")])
-def test_models_in_fp8_compile_whole(ranks, mode, sequence_parallel, backend):
-    ranks(2, mode="gpu" if mode == "split" else mode).run(compile_both, sequence_parallel, backend)
+def test_models_in_fp8_compile_whole(run_compiled, sequence_parallel, backend):
+    run_compiled(compile_both, sequence_parallel, backend)
 
 
 def follow_the_curve(world, model, sequence_parallel):

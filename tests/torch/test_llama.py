@@ -7,11 +7,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import tilewire as tw
 from examples import finetune, generate, train
 
-pytestmark = pytest.mark.kernels
-
 
 def test_sharded_generation_gives_the_same_tokens(run, tmp_path):
-    model = train.small_llama()
+    model = train.small_llama(layers=1)
     for name, parameter in model.named_parameters():
         if "proj" in name:  # so that the sharded layers, and not the embedding, choose the tokens
             parameter.data *= 20
@@ -28,7 +26,7 @@ def test_sharded_training_gives_the_same_losses(run):
 
 
 def test_training_without_sequence_parallelism(run):
-    for losses in run(train.train, train.small_llama(), 3, False):
+    for losses in run(train.train, train.small_llama(layers=1), 3, False):
         assert losses[-1] < losses[0]
 
 

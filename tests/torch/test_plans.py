@@ -34,7 +34,7 @@ def test_gradients_are_still_summed_when_parameters_are_replaced(run, how):
 
 
 def shard_in_two_calls(world, region):
-    model = Loop(nn.ModuleList([Attention(), Mlp()]))
+    model = Loop(nn.ModuleList([Attention(), Mlp(bias=False)]))
     model, sharded = with_twin(world, model, MLP_PLAN | region, True)
     tw.nn.parallelize(
         sharded, world, {key: PLAN[key] for key in ("qkv", "out")} | region, sequence_parallel=True
@@ -59,7 +59,7 @@ class Loop(nn.Module):
 
 
 def loop_over(world, container):
-    layers = {"a": Attention(), "b": Mlp()}
+    layers = {"a": Attention(), "b": Mlp(bias=False)}
     layers = {"list": nn.ModuleList(layers.values()), "dict": nn.ModuleDict(layers)}.get(
         container, nn.Sequential(*layers.values())
     )
@@ -224,7 +224,12 @@ def test_packed_weights_that_are_cut_by_the_config(run):
 
 
 def test_cross_attention_gives_the_encoder_its_whole_gradient(run):
-    sides = {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads")}
+    sides = {
+        "encoder_layers": 1,
+        "decoder_layers": 2,
+        "encoder_attention_heads": 2,
+        "decoder_attention_heads": 2,
+    }
     sizes = {"vocab_size": 16, "d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "dropout": 0.0}
     model = transformers.BartForConditionalGeneration(transformers.BartConfig(**sides, **sizes))
     plan = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "colwise") | {"out_proj": "rowwise"}

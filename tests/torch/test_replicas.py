@@ -33,20 +33,22 @@ def refusals(world):
     return True
 
 
-def test_different_weights_are_refused(ranks):
-    assert ranks(2).run(refusals) == [True] * 2
+def test_different_weights_are_refused(run):
+    assert run(refusals) == [True] * 2
 
 
 def with_dropout(world):
     torch.manual_seed(world.rank)
     model = nn.Sequential(seeded(world, Mlp()), nn.Dropout(0.5))
-    return tw.nn.parallelize(model, world, MLP_PLAN)(random(world, 8, 64))
+    tw.nn.parallelize(model, world, MLP_PLAN)
+    torch.manual_seed(world.rank)
+    return model(random(world, 8, 64))
 
 
-def test_dropout_on_whole_activations_draws_alike_whatever_the_seeds(ranks, mode):
+def test_dropout_on_whole_activations_draws_alike_whatever_the_seeds(run, mode):
     if mode == "split":
         pytest.skip("threads share one generator")
-    first, second = ranks(2).run(with_dropout)
+    first, second = run(with_dropout)
     assert torch.equal(first, second) and first.eq(0).any()
 
 
@@ -55,5 +57,5 @@ def new_layer(world):
     return tw.nn.full_state_dict(tw.nn.RowParallelLinear(8, 8, world))
 
 
-def test_a_new_layer_is_one_layer_whatever_the_seeds(ranks):
-    torch.testing.assert_close(*ranks(2).run(new_layer), rtol=0, atol=0)
+def test_a_new_layer_is_one_layer_whatever_the_seeds(run):
+    torch.testing.assert_close(*run(new_layer), rtol=0, atol=0)

@@ -42,7 +42,7 @@ class Gated(nn.Module):
 class Residual(nn.Module):
     def __init__(self, inner):
         super().__init__()
-        self.norm, self.inner = nn.LayerNorm(WIDTH), inner
+        self.norm, self.inner = nn.RMSNorm(WIDTH), inner
 
     def forward(self, x):
         return x + self.inner(self.norm(x))
@@ -68,7 +68,9 @@ def two_lengths(world, reentrant):
     def call(layer, x):
         return checkpoint(layer, x, use_reentrant=reentrant)
 
-    model, sharded = with_twin(world, Stack(Mlp(), Residual(Attention()), call=call), PLAN | REGION, True)
+    model, sharded = with_twin(
+        world, Stack(Mlp(bias=False), Residual(Attention()), call=call), PLAN | REGION, True
+    )
     for either in model, sharded:
         outputs = [either(random(world, BATCH, tokens, WIDTH).requires_grad_()) for tokens in (5, 6)]
         sum(y.square().sum() for y in outputs).backward()
@@ -122,7 +124,7 @@ def count_positions(m, x):
 
 
 def mix(world, how):
-    model, sharded = with_twin(world, Stack(Residual(Mixer(how)), Mlp()), MLP_PLAN | REGION, True)
+    model, sharded = with_twin(world, Stack(Residual(Mixer(how)), Mlp(bias=False)), MLP_PLAN | REGION, True)
     sharded(random(world, 1, 1, WIDTH).requires_grad_())  # one token shows no mixing
     check_model(world, model, sharded, sliced=False, tokens=7)
 
@@ -138,7 +140,9 @@ def roll_after(layer, x):
 
 def mix_between_layers(world):
     check_model(
-        world, *with_twin(world, Stack(Mlp(), Mlp(), call=roll_after), MLP_PLAN | REGION, True), False
+        world,
+        *with_twin(world, Stack(Mlp(bias=False), Mlp(bias=False), call=roll_after), MLP_PLAN | REGION, True),
+        False,
     )
 
 
@@ -148,7 +152,7 @@ def test_so_does_the_code_between_the_layers(run):
 
 def skip_a_layer(world, index, wrap):
     torch.compiler.reset()
-    model, sharded = with_twin(world, Stack(Mlp(), Mlp()), MLP_PLAN | REGION, True)
+    model, sharded = with_twin(world, Stack(Mlp(bias=False), Mlp(bias=False)), MLP_PLAN | REGION, True)
     wrapped = wrap(sharded)
     wrapped(random(world, BATCH, 4, WIDTH))
     model.skipped = sharded.skipped = index

@@ -29,6 +29,7 @@ UNLIKE = {
     "qwen3_next": 0.5,  # linear attention
     "lfm2": 0.3,  # convolutions
 }
+WITH_UNLIKE_LAYERS = ("deepseek_v3", "granite_swa", "qwen3_next", "lfm2")
 
 
 def assert_right(results):
@@ -41,7 +42,10 @@ def compare_tiny(world, kind, plan=None, config=(), options=()):
 
 @pytest.mark.parametrize("kind", UNLIKE)
 def test_a_models_own_plan(run, kind):
-    assert_right(results := run(compare_tiny, kind))
+    layers = (
+        {} if kind in WITH_UNLIKE_LAYERS else {"n_layer" if kind == "codegen" else "num_hidden_layers": 1}
+    )
+    assert_right(results := run(compare_tiny, kind, None, layers))
     assert results[0].sharded >= UNLIKE[kind]
 
 
@@ -49,7 +53,8 @@ def test_a_models_own_plan(run, kind):
     "kind", ["mixtral", *(pytest.param(k, marks=slow) for k in ("deepseek_v3", "qwen3_next", "lfm2"))]
 )
 def test_its_own_plan_with_sequence_parallelism(run, kind):
-    assert_right(run(compare_tiny, kind, None, {}, {"sequence_parallel": True}))
+    layers = {} if kind in WITH_UNLIKE_LAYERS else {"num_hidden_layers": 1}
+    assert_right(run(compare_tiny, kind, None, layers, {"sequence_parallel": True}))
 
 
 def keeps_its_heads_apart(world, heads, key_heads):
@@ -64,8 +69,8 @@ def keeps_its_heads_apart(world, heads, key_heads):
     ("size", "heads", "key_heads", "gathers"),
     [(2, 4, 1, False), pytest.param(4, 8, 2, False, marks=slow), pytest.param(2, 3, 3, True, marks=slow)],
 )
-def test_heads_that_do_not_divide_among_the_ranks(ranks, size, heads, key_heads, gathers):
-    results, gathered = zip(*ranks(size).run(keeps_its_heads_apart, heads, key_heads), strict=True)
+def test_heads_that_do_not_divide_among_the_ranks(run_on, size, heads, key_heads, gathers):
+    results, gathered = zip(*run_on(size)(keeps_its_heads_apart, heads, key_heads), strict=True)
     assert_right(results)
     assert gathered == (gathers,) * size and results[0].sharded > 0.98
 
@@ -84,7 +89,9 @@ def test_conv1d_in_a_plan(run):
     ],
 )
 def test_a_packed_layer_that_is_cut_otherwise_is_refused(run, plan):
-    for result in run(compare_tiny, "phi3", plan, {"num_attention_heads": 8, "hidden_size": 64}):
+    for result in run(
+        compare_tiny, "phi3", plan, {"num_attention_heads": 8, "hidden_size": 64, "num_hidden_layers": 1}
+    ):
         assert result.verdict == "refused" and "_proj would get other numbers" in result.detail
 
 
@@ -110,7 +117,7 @@ def with_lora(model):
     import peft
 
     torch.manual_seed(1)
-    options = {"r": 2, "init_lora_weights": False, "modules_to_save": ["q_norm"]}
+    options = {"r": 2, "init_lora_weights": False, "modules_to_save": ["q_norm", "lm_head"]}
     return peft.get_peft_model(
         model, peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"], **options)
     )
@@ -123,13 +130,15 @@ def adapt(world, folder, is_sharded_first, sequence_parallel):
     model, sharded = with_lora(model), with_lora(sharded) if is_sharded_first else sharded
     trained = [p for p in sharded.parameters() if p.requires_grad]
     assert_close(step(sharded).logits, step(model).logits)
-    assert sum(p.grad is not None for p in trained) == 7
+    assert sum(p.grad is not None for p in trained) == 8
     check_gradients(model, sharded, 1e-3)
     sharded.save_pretrained(folder / "adapter")
     loaded = type(model).from_pretrained(
         tiny_model("qwen3", num_hidden_layers=1, num_key_value_heads=1), folder / "adapter"
     )
     assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
+    merged = [either.merge_and_unload() for either in (sharded, model)]
+    torch.testing.assert_close(tw.nn.full_state_dict(merged[0]), merged[1].state_dict())
 
 
 def adapt_dtensors(world, folder, *options):
@@ -149,6 +158,44 @@ def adapt_dtensors(world, folder, *options):
 )
 def test_lora(run, tmp_path, how, is_sharded_first, sequence_parallel):
     run(how, tmp_path, is_sharded_first, sequence_parallel)
+
+
+def adapt_wrongly(world):
+    import peft
+
+    for how, error, message in [
+        ("pissa", tw.TilewireError, "q_proj was initialised from this rank's shard.*apply it before"),
+        (True, ValueError, "different values of .*q_proj.lora_A"),
+    ]:
+        model = tw.nn.parallelize(tiny_model("llama", num_hidden_layers=1), world)
+        torch.manual_seed(world.rank)
+        adapted = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=how)
+        )
+        with pytest.raises(error, match=message):
+            adapted(TOKENS)
+
+
+@slow
+def test_adapters_that_differ_between_ranks_are_refused(run):
+    run(adapt_wrongly)
+
+
+def resize_and_sample(world):
+    model = tw.nn.parallelize(tiny_model("llama", num_hidden_layers=1).eval(), world)
+    assert len(model.resize_token_embeddings(61).weight) == 31 - world.rank
+    for options in {"new_num_tokens": 62}, {"pad_to_multiple_of": 8}:
+        with pytest.raises(ValueError, match=r"resize it before tw\.nn\.parallelize"):
+            model.resize_token_embeddings(**options)
+    torch.manual_seed(world.rank)
+    tokens = model.generate(TOKENS, max_new_tokens=1, do_sample=True)
+    with pytest.raises(tw.TilewireError, match="different tokens on different ranks"):
+        model.generate(TOKENS + world.rank * (TOKENS == 5), max_new_tokens=1)
+    return tokens
+
+
+def test_a_sharded_vocabulary_keeps_its_size_and_ranks_sample_alike(run):
+    assert torch.equal(*run(resize_and_sample))
 
 
 def on_meta(world):
