@@ -6,14 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 import tilewire as tw
 from tests.support import assert_equal
-from tests.test_faults import NEVER, provoke
-from tilewire.ops.attention import local
+from tests.test_faults import provoke
+from tilewire.ops.attention import local, ring
+from tilewire.ops.attention.blocks import Call
 from tilewire.ops.attention.relay import Relay
 from tilewire.runtime import Launch, PlanBuilder
 
@@ -113,12 +113,17 @@ def test_the_ring_is_free_of_races_and_takes_keys_of_any_size(ranks, mode):
     ranks(3, check=mode == "cpu" and tw.Check(seed=1), workspace_size=1 << 16).run(through_a_small_workspace)
 
 
+def bare_ring(world):
+    """Without torch's operator, whose first call imports the compiler."""
+    ring.forward(Call(world, False, 1.0, "contiguous"), *torch.ones(3, 1, 2, 4, 8))
+
+
 def without_barriers(world):
     def copies_only(plan, *steps, call=PlanBuilder.call):
         call(plan, *(step for step in steps if not isinstance(step, Launch)))
 
     with mock.patch.object(PlanBuilder, "call", copies_only):
-        tw.attention(*torch.ones(3, 1, 2, 4, 8), world, algorithm="ring")
+        bare_ring(world)
 
 
 @pytest.mark.cpu
@@ -145,7 +150,7 @@ def watch_the_ring(world):
         return receive(relay, message)
 
     with mock.patch.multiple(Relay, send=sending, receive=receiving):
-        tw.attention(*torch.ones(3, 1, 2, 4, 8), world, algorithm="ring")
+        bare_ring(world)
     return len(messages), most, exposed
 
 
@@ -157,17 +162,23 @@ def test_the_rings_keys_arrive_during_attention_and_are_not_kept(ranks):
     assert same == [most, 0] and most < sent
 
 
-def different_masks(world):
-    x = torch.ones(1, 2, 4, 8, device=world.device)
-    out, message = provoke(
-        world, lambda: tw.attention(x, x, x, world, causal=world.rank == 1, algorithm="ring")
-    )
-    return bool(out.isnan().all()), message
+def different_masks(world, algorithm):
+    inputs = [torch.ones(1, 2, 4, 8, device=world.device, requires_grad=True) for _ in "qkv"]
+
+    def both_passes(causal):
+        out = tw.attention(*inputs, world, causal=causal, algorithm=algorithm)
+        return out.detach(), *torch.autograd.grad(out, inputs, out.detach())
+
+    for causal in (False, True):  # a first call is so slow that the watchdog would report the fault
+        assert not any(x.isnan().any() for x in both_passes(causal))
+    results, message = provoke(world, lambda: both_passes(causal=world.rank == 0))
+    assert all(x.isnan().all() for x in results)
+    assert "causal=False" in message and "causal=True" in message
 
 
-def test_ranks_that_differ_get_no_plausible_data_from_the_ring(ranks):
-    for poisoned, message in ranks(2, timeout=NEVER).run(different_masks):
-        assert poisoned and "causal=False" in message and "causal=True" in message
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_ranks_that_differ_get_no_plausible_data(ranks, algorithm):
+    ranks(2).run(different_masks, algorithm)
 
 
 def split_and_join(world):
@@ -216,6 +227,8 @@ def test_bad_arguments_are_named(ranks):
 
 
 def compiled(world):
+    from torch._dynamo.testing import CompileCounterWithBackend  # it takes each rank seconds
+
     compiler = CompileCounterWithBackend("aot_eager")
     attention = torch.compile(tw.attention, fullgraph=True, dynamic=True, backend=compiler)
     for algorithm, tokens in itertools.product(ALGORITHMS, (10, 14)):

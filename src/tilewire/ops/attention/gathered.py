@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewire.ops.attention import local
+from tilewire.ops.attention.agreement import compare_options
 from tilewire.ops.attention.blocks import Block, Call
 from tilewire.ops.attention.layouts import chunks_of, in_rank_order, in_sequence_order
 from tilewire.ops.attention.local import Attended, Gradients
@@ -28,6 +29,7 @@ def _causal_blocks(call: Call, tokens: int) -> list[list[Block]]:
 
 
 def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    compare_options(call, q)
     k, v = _gather(call, k), _gather(call, v)
     if not call.causal:
         return local.attend(q, k, v, False, call.scale)

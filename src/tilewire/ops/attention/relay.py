@@ -17,7 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewire.kernels.stream_sync import tilewire_finish, tilewire_handshake
+from tilewire.kernels.internode import tilewire_poison_after_fault
+from tilewire.kernels.stream_sync import tilewire_handshake
+from tilewire.ops.attention import local
 from tilewire.ops.core.multinode import compare_with_other_nodes
 from tilewire.ops.core.work import Work
 from tilewire.ops.transport.hierarchical import flat
@@ -36,7 +38,6 @@ from tilewire.runtime import (
 )
 
 _CURRENT, _FETCH = range(2)  # streams
-_SMALL = {"num_warps": 4}
 
 
 @dataclass
@@ -109,6 +110,12 @@ class Relay:
         for piece in arriving:
             piece.message.missing -= 1
 
+    def poison_after_fault(self, *results: Tensor) -> None:
+        """Copy engines go on after a fault, and what they bring then looks like data."""
+        for result in results:
+            args = (flat(result).view(torch.uint8), result.nbytes, self._world._table)
+            local.launch(self._world, tilewire_poison_after_fault, 1, args, {})
+
     def _start(self, leaving: Sequence[_Piece], arriving: Sequence[_Piece]) -> Work:
         launcher, world = self._launcher, self._world
         launcher.begin()
@@ -139,12 +146,8 @@ class Relay:
         copies = [Copy(room, x, _CURRENT) for x, room in _packed(sent, halves[half])]
         for (x, room), source in zip(_packed(received, halves[1 - half]), sources, strict=True):
             copies.append(Copy(x, plan.on_peer(room, source), _FETCH))
-        barrier = Launch(tilewire_handshake, 1, (), {"WHOLE_CALL": not received, **_SMALL})
-        if received:  # after a fault, the last to arrive is NaN, and so is all that is computed from it
-            poison = Launch(tilewire_finish, 1, (received[-1].view(torch.int8), len(received[-1])), _SMALL)
-            plan.call(*copies, Wait(_CURRENT, _FETCH), barrier, poison)
-        else:
-            plan.call(*copies, barrier)
+        fetched = [Wait(_CURRENT, _FETCH)] if received else []
+        plan.call(*copies, *fetched, Launch(tilewire_handshake, 1, (), {"WHOLE_CALL": True, "num_warps": 4}))
         launcher.plans[key] = plan.build()
         return plan.build()
 

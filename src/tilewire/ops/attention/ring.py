@@ -76,6 +76,7 @@ def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         if turn == last:
             out.copy_(total.out)  # torch skips it if they are one
             lse.copy_(total.lse)
+    relay.poison_after_fault(result.out)
     return result
 
 
@@ -102,4 +103,6 @@ def backward(call: Call, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, whole: A
             total.add_(message.tensor)
     for total, message in returning:
         total.add_(relay.receive(message))
-    return grad_q.to(q.dtype), grad_k.to(k.dtype), grad_v.to(v.dtype)
+    grads = grad_q.to(q.dtype), grad_k.to(k.dtype), grad_v.to(v.dtype)
+    relay.poison_after_fault(*grads)
+    return grads

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tilewire.ops.attention.agreement import compare_options
 from tilewire.ops.attention.blocks import Call
 from tilewire.ops.attention.layouts import in_rank_order, in_sequence_order
 from tilewire.ops.attention.local import local_attention
@@ -15,6 +16,7 @@ def copies_of_keys(heads: int, ranks: int) -> int:
 
 def attend(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Every step has a gradient of its own."""
+    compare_options(call, q)
     world, layout = call.world, call.layout if call.causal else "contiguous"  # only a mask tells the order
     if (copies := copies_of_keys(k.shape[1], world.size)) > 1:
         k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
