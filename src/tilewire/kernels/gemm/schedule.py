@@ -66,14 +66,6 @@ def with_vector_rows(schedule, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def with_rows(schedule, m):
-    """For one segment whose length only the device knows, with whole tiles and no split of K."""
-    tiles_m = tl.cdiv(m, schedule.block_m)
-    units = tiles_m * schedule.tiles_n
-    return TileSchedule(m, *schedule[1:4], tiles_m, *schedule[5:14], units, units, *schedule[16:])
-
-
-@triton.jit
 def locate(schedule, index, tile, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     position, column = tile_coords(
         tile, schedule.segments * schedule.tiles_m, schedule.tiles_n, schedule.group_m

@@ -10,10 +10,15 @@ import triton
 import triton.language as tl
 
 from tilewire.kernels.gemm.mainloop import Weights, multiply
-from tilewire.kernels.gemm.schedule import TileSchedule, with_rows
+from tilewire.kernels.gemm.schedule import TileSchedule
 from tilewire.kernels.gemm.variants import store, store_and_signal
 from tilewire.kernels.protocol import begin, kernel, on_its_own, producer_ids, wait_progress
-from tilewire.language.target import fence_descriptor_loads, launch_dependents, wait_for_primary
+from tilewire.language.target import (
+    fence_descriptor_loads,
+    launch_dependents,
+    python_builtin,
+    wait_for_primary,
+)
 
 SEARCH_STEPS = tl.constexpr(10)
 
@@ -24,12 +29,19 @@ class Experts(NamedTuple):
     bias: Any  # [matrices, n], or twice as wide with a gate; or None
 
 
+@python_builtin
+def _fields_with(schedule: Any, _semantic: Any = None, **changed: Any) -> tuple[Any, ...]:
+    """Triton's tuples have no `_replace`."""
+    return tuple(changed.get(name, getattr(schedule, name)) for name in TileSchedule._fields)
+
+
 @triton.jit
 def for_routed_rows(schedule, end):
     """The host made the schedule for the most rows there could be, and `*end` says how many there are."""
-    panel = with_rows(schedule, tl.minimum(tl.load(end), schedule.m))
-    units = panel.units * schedule.segments
-    return TileSchedule(*panel[:14], units, units, *panel[16:])
+    m = tl.minimum(tl.load(end), schedule.m)
+    tiles_m = tl.cdiv(m, schedule.block_m)
+    units = tiles_m * schedule.tiles_n * schedule.segments  # no tile is halved, and K is not split
+    return TileSchedule(*_fields_with(schedule, m=m, tiles_m=tiles_m, full_width_units=units, units=units))
 
 
 @triton.jit
