@@ -7,7 +7,7 @@ import torch
 
 import tilewire as tw
 from tests.support import assert_same_bits, on_heap, poisoned
-from tests.test_faults import NEVER, is_poisoned, provoke
+from tests.test_faults import is_poisoned, provoke
 
 pytestmark = pytest.mark.kernels
 
@@ -103,5 +103,5 @@ def bad_sizes(world):
 
 
 def test_wrong_sizes_are_named_and_give_no_plausible_data(ranks):
-    for spoiled, message in ranks(2, timeout=NEVER).run(bad_sizes):
+    for spoiled, message in ranks(2).run(bad_sizes):
         assert spoiled and "rank r's gather_sizes[s] must be rank s's scatter_sizes[r]" in message

@@ -28,7 +28,6 @@ from tilewire.ops.tuning import cost_model
 from tilewire.runtime import NOT_SYMMETRIC, Launch, World, require_world
 
 _NAME = "all_to_all"
-_PROGRAMS_FOR_A_SLOW_LINK = 16  # on one card
 
 Sizes = Sequence[int] | None
 
@@ -201,8 +200,6 @@ def _checksum(me: int, sent: _Slices, received: _Slices) -> int:
 def _pairwise_grid(plan: Plan) -> tuple[int, int]:
     """The programs, and the most units in a chunk. Neither may follow from sizes, which differ by rank."""
     programs, unit = plan.config.comm_sms, CHUNK_UNIT.value * plan.size
-    if plan.link == "host" and plan.hardware.arch != "cpu":
-        programs = min(plan.hardware.sms, cdiv(_PROGRAMS_FOR_A_SLOW_LINK, plan.hardware.ranks_per_card))
     room = chunks.slot_bytes(plan.workspace_bytes) // SLOTS.value // unit
     if not room:
         raise ValueError(f"{_NAME}: uneven slices among {plan.size} ranks need a larger workspace_size")
