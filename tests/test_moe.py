@@ -1,7 +1,6 @@
 """Expert parallelism, against plain torch on all ranks' tokens."""
 
 import random
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -160,6 +159,24 @@ def test_the_layer_gives_the_unsharded_result_and_gradients(ranks, routing, algo
     ranks(2).run(layer, routing, algorithm)
 
 
+def second_derivatives(world, algorithm):
+    def of_gradients_norm(y, *inputs):
+        grads = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), inputs)
+
+    x, ids, *others = layer_inputs(world, "even", torch.float32)
+    wide = [torch.cat(parts).double().requires_grad_() for parts in (x, *others)]
+    wanted = of_gradients_norm(unsharded(wide[0], torch.cat(ids), *wide[1:], "silu"), *wide)
+    ours = [tensor.clone().requires_grad_() for tensor in own(world, x, *others)]
+    y = tw.moe(ours[0], *own(world, ids), *ours[1:], world, algorithm=algorithm)
+    for got, whole, parts in zip(of_gradients_norm(y, *ours), wanted, (x, *others), strict=True):
+        assert_near(got, whole.split([*map(len, parts)])[world.rank], (algorithm, torch.float32))
+
+
+def test_second_derivatives(ranks):
+    ranks(2).run(second_derivatives, "sequential")
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation(ranks, activation):
     ranks(2).run(layer, "even", "sequential", activation, torch.float32, 16)
@@ -313,49 +330,59 @@ def test_scales_travel_with_their_rows(ranks):
     ranks(2).run(scaled)
 
 
-def odd_sizes(world, algorithm):
-    layer(world, "even", algorithm, hidden=7, width=5)
+def odd_sizes(world):
+    layer(world, "even", "sequential", hidden=7, width=5)
+
+
+def test_any_hidden_size_and_width(ranks):
+    ranks(2).run(odd_sizes)
+
+
+def with_odd_strides(x, ids, weights, gate_up, down, world, **how):
+    x, ids, weights, gate_up = (torch.stack([t, t], -1)[..., 1] for t in (x, ids, weights, gate_up))
+    return tw.moe(x, ids, weights, gate_up, torch.nn.functional.pad(down, (1, 0))[..., 1:], world, **how)
 
 
 @pytest.mark.parametrize("algorithm", ["sequential", "unfused"])
-def test_any_hidden_size_and_width(ranks, algorithm):
-    ranks(2).run(odd_sizes, algorithm)
+def test_any_strides(ranks, algorithm):
+    ranks(2).run(layer, "even", algorithm, "silu", torch.float32, None, with_odd_strides)
 
 
-def every_tile(world, algorithm):
-    for tokens in [1, 40, 130]:
-        layer(
-            world,
-            "even",
-            algorithm,
-            dtype=torch.bfloat16,
-            max_tokens=tokens,
-            tokens=tokens,
-            hidden=136,
-            width=72,
-        )
+def in_bf16(world, algorithm, tokens):
+    shape = {"tokens": tokens, "hidden": 136, "width": 72}
+    layer(world, "even", algorithm, dtype=torch.bfloat16, max_tokens=tokens, **shape)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["sequential", "overlapped", "auto"])
-def test_every_tile(ranks, algorithm):
-    ranks(2).run(every_tile, algorithm)
+@pytest.mark.parametrize("tokens", [1, 20, 130])
+@pytest.mark.parametrize("algorithm", ["sequential", "overlapped"])
+def test_every_tile(ranks, algorithm, tokens):
+    ranks(2).run(in_bf16, algorithm, tokens)
 
 
-def compiled(world, algorithm, dtype, max_tokens):
+@pytest.mark.slow
+def test_auto_trains_in_bf16_with_experts_that_get_no_row(ranks):
+    ranks(2).run(in_bf16, "auto", 1)
+
+
+def compiled(world, algorithm, dtype, max_tokens, dynamic):
     torch.compiler.reset()
-    call = torch.compile(tw.moe, fullgraph=max_tokens is not None, backend="aot_eager")
+    call = torch.compile(tw.moe, fullgraph=max_tokens is not None, dynamic=dynamic, backend="aot_eager")
     layer(world, "even", algorithm, dtype=dtype, max_tokens=max_tokens, call=call)
 
 
 @pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("algorithm", "dtype", "max_tokens"),
-    [("sequential", torch.bfloat16, 9), ("sequential", torch.float32, 9), ("unfused", torch.float32, None)],
+    ("algorithm", "dtype", "max_tokens", "dynamic"),
+    [
+        ("sequential", torch.bfloat16, 9, False),
+        ("sequential", torch.float32, 9, True),
+        ("unfused", torch.float32, None, False),
+    ],
 )
-def test_the_layer_compiles_and_with_max_tokens_whole(ranks, algorithm, dtype, max_tokens):
-    ranks(2).run(compiled, algorithm, dtype, max_tokens)
+def test_the_layer_compiles_and_with_max_tokens_whole(ranks, algorithm, dtype, max_tokens, dynamic):
+    ranks(2).run(compiled, algorithm, dtype, max_tokens, dynamic)
 
 
 def replayed(world):
@@ -432,12 +459,15 @@ def test_a_bad_id_is_an_error_where_no_token_travels(mode):
 def refusals(world):
     x, ids, weights, gate_up, down = own(world, *layer_inputs(world, "one expert", torch.float32))
     rows, routed = tw.dispatch(x, ids, world, experts=6, align=4, max_tokens=9)
+    of_one_rank = routed._replace(places=routed.places[:1])
     for kind, message, call in [
         (
             ValueError,
             "5 experts do not divide among 2",
             lambda: tw.dispatch(x, ids, world, experts=5, max_tokens=9),
         ),
+        (TypeError, "experts must be an integer", lambda: tw.dispatch(x, ids, world, experts=6.0)),
+        (ValueError, "up to 1,024 experts", lambda: tw.dispatch(x, ids, world, experts=4096)),
         (TypeError, "ids is torch.float32", lambda: tw.dispatch(x, weights, world, experts=6, max_tokens=9)),
         (ValueError, r"x must be \(T, H\) and ids", lambda: tw.dispatch(x[1:], ids, world, experts=6)),
         (ValueError, "as dispatch gave them", lambda: tw.combine(rows[1:], weights, routed, world)),
@@ -445,6 +475,7 @@ def refusals(world):
         (ValueError, "scale must be", lambda: tw.dispatch(x, ids, world, experts=6, scale=weights[1:])),
         (ValueError, "down_bias must be", lambda: tw.moe(x, ids, weights, gate_up, down, world, down_bias=x)),
         (TypeError, "route must be the one", lambda: tw.combine(rows, weights, None, world)),
+        (ValueError, "made in another world", lambda: tw.combine(rows, weights, of_one_rank, world)),
         (ValueError, "gate_up must be", lambda: tw.moe(x, ids, weights, down, gate_up, world)),
         (
             ValueError,
@@ -463,7 +494,12 @@ def test_bad_arguments_are_named_and_leave_the_world_usable(ranks):
         torch.testing.assert_close(got, wanted)
 
 
+def loads_the_compiler(world):
+    tw.moe(*own(world, *layer_inputs(world, "even", torch.float32, tokens=1)), world)
+    return "torch._dynamo" in sys.modules
+
+
 @pytest.mark.slow
-def test_importing_the_operations_leaves_the_compiler_unloaded():
-    program = "import sys, tilewire.ops; print('torch._dynamo' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+@pytest.mark.cpu
+def test_inference_leaves_the_compiler_unloaded():
+    assert tw.spawn(loads_the_compiler, 1, mode="cpu", heap_size=1 << 20) == [False]

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from tilewire.kernels.chunks import SLOTS, padded
 from tilewire.kernels.moe import combine as kernels
 from tilewire.kernels.moe.strips import Strips
-from tilewire.ops.core import AUTO, FLOATS, Plan, Shaped, operators, register, require_dtype
+from tilewire.ops.core import AUTO, FLOATS, Plan, Shaped, operators, register, require_dtype, shared
 from tilewire.ops.experts import exchange
 from tilewire.ops.experts.dispatch import ZERO_PADDING, ZERO_UNUSED
 from tilewire.ops.experts.grouped_gemm import GroupedGemm
@@ -72,7 +72,7 @@ def gradients(
     at = torch.where(places >= 0, places, count).flatten().long()  # other ranks' slots go to a spare row
     everyones = pad(weights.float(), (0, 0, 0, places.shape[1] - len(weights)))
     if travels:
-        everyones = operators.all_gather(everyones, 0, world, *AUTO)
+        everyones = shared(operators.all_gather(everyones, 0, world, *AUTO), world)
     by_row = everyones.new_zeros(count + 1).scatter(0, at, everyones.flatten())[:count]
     grad_rows = (spread * by_row[:, None]).to(grad.dtype)
     if rows is None:

@@ -15,8 +15,9 @@ from tilewire.ops.matmul.gemm import precision
 from tilewire.ops.op import Algorithm, Machine, Op, Placement, Problem, Spec, ragged
 from tilewire.ops.tuning import cost_model
 
+# Both are guesses. benchmarks/experts.py times what they choose beside both algorithms.
 _EXPOSED = 0.6  # the part of a transfer's time that the GEMM beside it does not hide
-_COST_OF_OVERLAP = 10e-6
+_COST_OF_OVERLAP = 10e-6  # seconds
 
 
 def _problem(op: Op, collective: Problem, weight: Shaped, result: Spec, **options: Any) -> Problem:

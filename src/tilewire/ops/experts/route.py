@@ -14,7 +14,7 @@ from tilewire.ops.experts import exchange
 from tilewire.ops.op import Algorithm, Machine, Op, Problem, Spec, Traffic, cdiv, ragged, to_everyone
 from tilewire.ops.transport import chunks
 from tilewire.ops.tuning import cost_model
-from tilewire.runtime import PACKETS_PER_PEER, Launch, whole_number
+from tilewire.runtime import PACKETS_PER_PEER, Launch
 
 MOST_EXPERTS = 1024  # on one rank
 _ONE_HOT_ELEMENTS = 8192
@@ -29,9 +29,11 @@ def infer(
     if ids.ndim != 2 or ids.shape[1] == 0:
         raise ValueError(f"dispatch: ids must be (T, k), with k at least 1; got {tuple(ids.shape)}")
     everyone, sources = ranks * nodes, 1 if replicated else ranks
-    if whole_number("dispatch: experts", experts, 1, MOST_EXPERTS * everyone) % everyone:
+    if experts % everyone:
         raise ValueError(f"dispatch: {experts} experts do not divide among {everyone} ranks")
-    slots, align = (capacity, ids.shape[1]), whole_number("dispatch: align", align, 1)
+    if experts > MOST_EXPERTS * everyone:
+        raise ValueError(f"dispatch: a rank holds up to {MOST_EXPERTS:,} experts; got {experts // everyone}")
+    slots = (capacity, ids.shape[1])
     if sources * capacity * slots[1] + experts // everyone * align >= 2**31:
         raise ValueError(f"dispatch: {ranks} ranks with {slots} slots each could need more than 2**31 rows")
     places, per_expert = Spec((sources, *slots), torch.int32), Spec((experts // everyone,), torch.int32)

@@ -1,5 +1,7 @@
 """What users call: dispatch and combine."""
 
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +52,13 @@ def require_tokens(operation: str, x: Tensor, ids: Tensor, world: World, max_tok
         whole_number(f"{operation}: max_tokens", max_tokens, 1)
 
 
-@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler, which takes seconds
+def _never_compiled(function: Callable[..., int]) -> Callable[..., int]:
+    """`torch.compiler.disable`, for a program that has the compiler. Importing that takes seconds."""
+    disabled = torch._disable_dynamo(function)
+    return lambda *args: (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+
+@_never_compiled
 def most_tokens(tokens: int, world: World) -> int:
     """Rounded up, so that a few launch plans serve every count."""
     if world._device.is_capturing():
@@ -60,7 +68,7 @@ def most_tokens(tokens: int, world: World) -> int:
     return bucket(max(1, *world._exchange("dispatch", tokens)))
 
 
-@torch._disable_dynamo
+@_never_compiled
 def count_rows(offsets: Tensor, world: World) -> int:
     count = int(offsets[-1])
     world.raise_if_failed()
@@ -161,6 +169,7 @@ def dispatch(
     """
     require_tensors("dispatch", x=x, ids=ids, **({} if scale is None else {"scale": scale}))
     require_tokens("dispatch", x, ids, world, max_tokens)
+    experts, align = whole_number("dispatch: experts", experts, 1), whole_number("dispatch: align", align, 1)
     if scale is not None and (scale.ndim != 2 or len(scale) != len(x)):
         raise ValueError(
             f"dispatch: scale must be ({len(x)}, groups), a row for each token; got {tuple(scale.shape)}"
@@ -212,6 +221,8 @@ def combine(
             f"combine: rows must be ({route.rows}, H), as dispatch gave them; got {tuple(rows.shape)}"
         )
     require_world(world)
+    if len(route.places) != world.node.size or (route.ids is None) != (nodes.count(world) == 1):
+        raise ValueError("combine: route was made in another world; give combine the one that dispatch had")
     one_of("combine: algorithm", algorithm, ("auto", *combining.OP.algorithms))
     if route.ids is None:
         return bring_back(rows, weights, route, world, out, algorithm, config)

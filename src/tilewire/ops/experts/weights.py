@@ -51,6 +51,16 @@ class Projection(NamedTuple):
                 f"got {None if got is None else tuple(got.shape)}"
             )
 
+    def aligned(self) -> "Projection":
+        """With a copy of the weight, unless its rows or its columns are contiguous and 16-byte aligned."""
+        weight = self.weight
+        (between, *within), unit = weight.stride(), 16 // weight.element_size()
+        # The compiler cannot trace an offset, and aligns its inputs itself.
+        start = 0 if torch.compiler.is_dynamo_compiling() else weight.storage_offset()
+        if min(within) == 1 and all(n % unit == 0 for n in (start, between, max(within))):
+            return self
+        return Projection(weight.clone(memory_format=torch.contiguous_format), self.bias, self.scale)
+
     def padded(self, blocks: int, more_n: int, more_k: int) -> "Projection":
         """With more rows in each of its `blocks`."""
         weight = pad(self.weight.unflatten(1, (blocks, -1)), (0, more_k, 0, more_n)).flatten(1, 2)
@@ -127,7 +137,7 @@ class Experts(NamedTuple):
         wide, unit = gate_up.weight.shape[1], 16 // down.weight.element_size()
         more_h, more_n, more_i = [-length % unit for length in (self.hidden, wide // blocks, self.width)]
         if not (more_h or more_n or more_i):
-            return self
+            return Experts(gate_up.aligned(), down.aligned(), activation)
 
         def padded(product: Tensor) -> Tensor:
             assert callable(activation)
