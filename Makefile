@@ -25,23 +25,20 @@ lint: setup
 	$(BIN)/lint-imports
 
 # What `test` leaves out: the slow tests, a short soak, and the Tritons that supported torches bring.
-# On 3.7.1 the assembly tests that compile kernels of their own are left out, for time.
-check: $(VENV)/oldest-triton $(VENV)/triton-3.7.1
+check: $(VENV)/triton-3.6.0 $(VENV)/triton-3.7.1
 	$(PYTEST) -m slow
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
-	PYTHONPATH=$(abspath $<) $(BIN)/python -c 'import triton; assert triton.__version__ == "3.6.0"'
-	PYTHONPATH=$(abspath $<) $(PYTEST) -m 'kernels and not slow or compiles and not other_targets' -k 'not every_world'
-	PYTHONPATH=$(abspath $(VENV))/triton-3.7.1 $(BIN)/python -c 'import triton; assert triton.__version__ == "3.7.1"'
-	PYTHONPATH=$(abspath $(VENV))/triton-3.7.1 $(PYTEST) -m 'kernels and not slow or compiles and not other_targets' \
-		-k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' \
+	$(call with_triton,3.6.0) -k 'not every_world'
+	$(call with_triton,3.7.1) -k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' \
 		tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
+
+with_triton = export PYTHONPATH=$(abspath $(VENV))/triton-$1 && \
+	$(BIN)/python -c 'import triton; assert triton.__version__ == "$1"' && \
+	$(PYTEST) -m 'kernels and not slow or compiles and not other_targets'
 
 # Every architecture of transformers that has a plan, sharded and compared with the whole model.
 sweep: setup
 	$(BIN)/python benchmarks/architectures.py
-
-$(VENV)/oldest-triton: | setup
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 $(VENV)/triton-%: | setup
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*

@@ -31,7 +31,7 @@ from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
 
-pytestmark = [pytest.mark.cpu, pytest.mark.compiles, pytest.mark.slow]
+pytestmark = [pytest.mark.cpu, pytest.mark.compiles, pytest.mark.slow, pytest.mark.timeout(900)]
 
 # CI leaves the other targets out when it repeats the tests on the oldest Triton.
 ARCHES = [

@@ -12,8 +12,6 @@ from tests.support import assert_equal, assert_same_bits, exact, forget_calls, o
 from tests.test_matmuls import SMALL_TILES
 from tilewire.ops.collectives import all_reduce
 
-pytestmark = pytest.mark.kernels
-
 
 def flat(result):
     return [result] if isinstance(result, torch.Tensor) else [t for item in result for t in flat(item)]

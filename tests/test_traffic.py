@@ -10,7 +10,7 @@ from tests.compiling import EVERY_ALGORITHM
 from tilewire.ops.op import Placement
 from tilewire.ops.tuning.cost_model import link_bytes
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 ROWS, COLUMNS = 48, 32
 

@@ -12,7 +12,7 @@ import tilewire as tw
 from tests.cluster.launching import die, job_folder, torchrun
 from tests.cluster.test_two_nodes import swap_with
 
-pytestmark = [pytest.mark.kernels, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 
 def reduce(world, length=64):

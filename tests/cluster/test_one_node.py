@@ -13,8 +13,6 @@ from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, Mlp, assert_close
 from tests.torch.test_layers import whole_gradients, with_twin
 from tilewire.runtime.control.watchdog import _is_running
 
-pytestmark = pytest.mark.kernels
-
 
 def sum_of_ranks(world):
     return tw.all_reduce(torch.full((WIDTH,), float(os.environ["RANK"]), device=world.device), world)[

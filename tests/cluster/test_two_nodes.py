@@ -21,7 +21,7 @@ from tilewire import cli
 from tilewire.ops.collectives import all_reduce, all_reduce_rms_norm, all_to_all, reduce_scatter
 from tilewire.ops.matmul import common
 
-pytestmark = [pytest.mark.kernels, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 CHUNKS_OF_16 = tw.Config(block_m=16)
 
