@@ -182,6 +182,17 @@ def test_peers_over_pcie_get_the_grids_of_the_host_link(operation):
     assert over_pcie.comm_sms < grids(operation, "two_shot", NVLINK).comm_sms
 
 
+def test_peers_over_pcie_get_the_chunks_of_the_host_link():
+    def chunk(speeds, link="device"):
+        world = absent_world("sm_90", 8, link=link)
+        world._launcher.speeds = speeds
+        call(world, "all_reduce", "two_shot", config=tw.Config(comm_sms=16))
+        ((_, args),) = world.loaded.values()
+        return args[3].chunk
+
+    assert chunk(PCIE) == chunk(PCIE, "host") < chunk(NVLINK)
+
+
 @pytest.mark.parametrize(("link", "speeds"), [("device", NVLINK), ("device", PCIE), ("host", PCIE)])
 def test_ranks_with_different_sizes_get_the_same_grids(link, speeds):
     def launches(rows):

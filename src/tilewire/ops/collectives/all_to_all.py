@@ -204,7 +204,7 @@ def _pairwise_grid(plan: Plan) -> tuple[int, int]:
     if not room:
         raise ValueError(f"{_NAME}: uneven slices among {plan.size} ranks need a larger workspace_size")
     programs = min(programs, room)
-    return programs, min(room // programs, chunks.CHUNK_BYTES[plan.link] // unit)
+    return programs, min(room // programs, chunks.chunk_bytes(plan) // unit)
 
 
 def _pairwise(

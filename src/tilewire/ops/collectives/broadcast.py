@@ -15,8 +15,8 @@ from tilewire.ops.core import Plan, Shaped, dispatch, own_slice, register, same_
 from tilewire.ops.op import Algorithm, Machine, Op, Problem, Traffic, scattered, to_everyone
 from tilewire.ops.transport import chunks
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_rank
+from tilewire.ops.transport.links import spans_cards
 from tilewire.ops.tuning import cost_model
-from tilewire.ops.tuning.heuristics import spans_cards
 from tilewire.runtime import Launch, Transfer, World, whole_number, world_named
 
 

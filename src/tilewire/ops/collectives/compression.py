@@ -49,7 +49,7 @@ def _steps(
     room = chunks.slot_bytes(plan.workspace_bytes) // SLOTS.value
     programs = max(1, min(plan.config.comm_sms, cdiv(groups, _GROUPS_IN_BLOCK), room // (4 * group_bytes)))
     longest = min(
-        max(chunks.CHUNK_BYTES[plan.link] // group_bytes, _GROUPS_IN_BLOCK), room // programs // group_bytes
+        max(chunks.chunk_bytes(plan) // group_bytes, _GROUPS_IN_BLOCK), room // programs // group_bytes
     )
     if longest < 4:
         raise ValueError(

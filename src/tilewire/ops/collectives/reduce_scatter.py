@@ -17,6 +17,7 @@ from tilewire.ops.op import Algorithm, Op, Problem, Spec, Traffic, scattered
 from tilewire.ops.transport import chunks
 from tilewire.ops.transport.copy_engine import COLLECT, RECEIVE, SEND, Inbox, Pipeline, capacity, count_chunks
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_rank, flat
+from tilewire.ops.transport.links import has_slow_link
 from tilewire.ops.transport.ranges import even_ranges, ranges, rectangles
 from tilewire.ops.tuning import cost_model
 from tilewire.runtime import Launch, World
@@ -85,7 +86,7 @@ def push_launch(plan: Plan, x: Tensor, out: Tensor, producer: TileSchedule | Non
     inner_size, programs = out.shape[1], plan.config.comm_sms
     vector, after_gemm = chunks.vector(x, inner_size), producer is not None
     programs, message = chunks.partition(
-        plan, out, inner_size, programs, vector, after_gemm=after_gemm or plan.link == "host"
+        plan, out, inner_size, programs, vector, after_gemm=after_gemm or has_slow_link(plan)
     )
     nearby = plan.empty((plan.size - 1, out.numel()), x.dtype) if plan.link == "host" else None
     constants = {"RANKS": plan.size, **chunks.constants(plan, vector, beside_gemm=after_gemm)}

@@ -126,7 +126,7 @@ def launch(
         return Launch(kernels.tilewire_local_combine, programs, args, constants)
 
     programs = min(plan.config.comm_sms, room // strip_bytes)
-    tallest = max(1, min(chunks.CHUNK_BYTES[plan.link], room // programs) // strip_bytes)
+    tallest = max(1, min(chunks.chunk_bytes(plan), room // programs) // strip_bytes)
     if producer:
         height = min(tallest, max(cdiv(capacity, programs), _SHORTEST_CHUNK_BYTES // strip_bytes))
     else:

@@ -89,7 +89,7 @@ def one_shot(plan: Plan, x: Tensor, *tensors: Tensor, zeros: int) -> None:
     width = exchange.even_width(strips.hidden, min(constants["BLOCK"], room // words.element_size()), vector)
     count, strip_bytes = max(1, strips.capacity * cdiv(strips.hidden, width)), width * words.element_size()
     programs = min(plan.config.comm_sms, count, room // strip_bytes)
-    most = max(1, min(chunks.CHUNK_BYTES[plan.link] // 2, room // programs) // strip_bytes)
+    most = max(1, min(chunks.chunk_bytes(plan) // 2, room // programs) // strip_bytes)
     count *= bool(strips.hidden)
     message = Message(count, count, max(1, cdiv(count, programs * max(1, cdiv(count, programs * most)))))
     args += (strips._replace(width=width), plan.workspace(words.dtype), message)

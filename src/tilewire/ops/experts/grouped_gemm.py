@@ -19,8 +19,9 @@ from tilewire.ops.matmul.descriptors import destination, operand, row_major
 from tilewire.ops.matmul.gemm import precision, schedule_tiles
 from tilewire.ops.op import LOCAL, Algorithm, GemmShape, Machine, Op, Problem, Spec, ragged
 from tilewire.ops.transport import chunks
+from tilewire.ops.transport.links import has_slow_link
 from tilewire.ops.tuning import cost_model
-from tilewire.ops.tuning.heuristics import has_slow_link, stages_that_fit
+from tilewire.ops.tuning.heuristics import stages_that_fit
 from tilewire.ops.tuning.tiles import Tile
 from tilewire.runtime import Launch, World
 

@@ -16,7 +16,7 @@ from tilewire.ops.matmul.descriptors import Described, destination, operand, row
 from tilewire.ops.matmul.operands import Operand, Scaled, values_of
 from tilewire.ops.op import GemmShape, cdiv
 from tilewire.ops.transport import chunks
-from tilewire.ops.tuning.heuristics import has_slow_link
+from tilewire.ops.transport.links import has_slow_link
 from tilewire.ops.tuning.tiles import MAX_SPLIT_TILES, first_block, has_half_tiles
 from tilewire.runtime import Launch, PlanBuilder
 

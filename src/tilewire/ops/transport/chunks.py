@@ -7,15 +7,13 @@ from torch import Tensor
 
 from tilewire.kernels.chunks import LOADS_IN_FLIGHT, SLOTS, Message
 from tilewire.ops.op import Machine, cdiv
+from tilewire.ops.transport.links import has_slow_link
 from tilewire.runtime import PlanBuilder
 
 WARPS = 8
 # A collective has two warps on each of an SM's four schedulers, beside the GEMM's, in 512 registers a lane.
 REGISTERS_BESIDE_GEMM = 80
 
-# A round costs a system-wide fence, of several microseconds. On a slow link, short rounds keep both
-# directions busy.
-CHUNK_BYTES = {"device": 256 << 10, "host": 64 << 10}
 SHORTEST_CHUNK_BYTES = 16 << 10
 _INTERPRETED_CHUNK_BYTES = 16 << 10
 _ROUND_BYTES_BESIDE_GEMM = 8 << 20
@@ -40,11 +38,16 @@ def as_words(tensor: Tensor, inner_size: int) -> Tensor:
     return tensor.view(-1).view({1: torch.int8, 2: torch.int16, 4: torch.int32}[width])
 
 
-def _chunk_bytes(machine: Machine, programs: int, after_gemm: bool) -> int:
+def chunk_bytes(machine: Machine) -> int:
+    """A round costs a fence of several microseconds. On a slow link, short ones keep both directions busy."""
+    return 64 << 10 if has_slow_link(machine) else 256 << 10
+
+
+def _longest_chunk(machine: Machine, programs: int, after_gemm: bool) -> int:
     if machine.hardware.arch == "cpu":
         return _INTERPRETED_CHUNK_BYTES
-    usual = CHUNK_BYTES[machine.link]
-    if after_gemm and machine.link == "host":  # few programs run there, so none hides another's fence
+    usual = chunk_bytes(machine)
+    if after_gemm and has_slow_link(machine):  # few programs run there, so none hides another's fence
         return 2 * usual
     if after_gemm:  # no GEMM hides the last round, however many share it
         return min(max(_ROUND_BYTES_BESIDE_GEMM // programs, usual // 2), 2 * usual)
@@ -69,7 +72,7 @@ def partition(
     unit, room = multiple * shard.element_size() * width, slot_bytes(plan.workspace_bytes) // SLOTS.value
     units = cdiv(shard.numel(), multiple)
     programs = max(1, min(programs, units, cdiv(units * unit, shortest), room // max(unit, shortest)))
-    longest = max(1, min(_chunk_bytes(plan, programs, after_gemm), room // programs) // unit)
+    longest = max(1, min(_longest_chunk(plan, programs, after_gemm), room // programs) // unit)
     rounds = cdiv(units, programs * longest)
     return programs, Message(shard.numel(), inner_size, cdiv(units, programs * rounds) * multiple)
 

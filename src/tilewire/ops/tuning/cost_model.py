@@ -5,9 +5,10 @@ from fractions import Fraction
 
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Placement, Problem, Traffic, cdiv, to_everyone
-from tilewire.ops.transport.chunks import CHUNK_BYTES
+from tilewire.ops.transport.chunks import chunk_bytes
 from tilewire.ops.transport.copy_engine import copy_pause, count_chunks
-from tilewire.ops.tuning.heuristics import gemm_shape, has_slow_link, resolve_config
+from tilewire.ops.transport.links import has_slow_link
+from tilewire.ops.tuning.heuristics import gemm_shape, resolve_config
 from tilewire.ops.tuning.tiles import gemm_seconds, is_promoted, least_seconds, tile_of
 
 LAUNCH = 2e-6
@@ -86,7 +87,7 @@ def overhead(problem: Problem, traffic: Traffic, programs: int, machine: Machine
         copies = 3 + _chunks(problem, traffic, machine) * traffic.copies(machine.size)
         return traffic.barriers * machine.speeds.latency + copies * copy_pause(machine)
     waits_between_rounds = has_slow_link(machine) and not _one_way(traffic, machine)
-    rounds = problem.message_bytes // (programs * CHUNK_BYTES[machine.link]) if waits_between_rounds else 0
+    rounds = problem.message_bytes // (programs * chunk_bytes(machine)) if waits_between_rounds else 0
     barriers = traffic.barriers + _is_staged(problem, traffic, machine)
     return (barriers + rounds / _ROUNDS_PER_BARRIER) * barrier_time(machine, programs)
 

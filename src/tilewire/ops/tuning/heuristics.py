@@ -8,6 +8,7 @@ from tilewire.language import layout
 from tilewire.ops.config import Config, KernelConfig
 from tilewire.ops.op import Algorithm, GemmShape, Machine, Placement, Problem, cdiv
 from tilewire.ops.transport.chunks import SHORTEST_CHUNK_BYTES
+from tilewire.ops.transport.links import has_slow_link
 from tilewire.ops.tuning.tiles import Tile, choose_tile, holds_large_tiles
 
 MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
@@ -15,15 +16,6 @@ MAX_PROGRAMS: int = layout.MAX_PROGRAMS.value
 _MOST_OPERANDS_PER_PROGRAM = 75  # rows and columns; at 124, an H100's memory would be saturated
 _WORTH_A_NEW_GROUP = 0.9
 _SMS_FOR_A_SLOW_LINK = 16  # more would only make each round, and so the last one, longer
-
-
-def spans_cards(machine: Machine) -> bool:
-    return machine.hardware.ranks_per_card < machine.size and machine.hardware.arch != "cpu"
-
-
-def has_slow_link(machine: Machine) -> bool:
-    """Host memory, or peer access that is no faster than PCIe."""
-    return machine.link == "host" or (spans_cards(machine) and machine.speeds.is_slow)
 
 
 def runs_alone(algorithm: Algorithm, machine: Machine) -> bool:
