@@ -31,7 +31,7 @@ def host_times(world, folder):
     x, laps = torch.randn(8, 256, device=world.device), {}
     layers = ["column"] if world.mode == "cpu" else ["column", "row"]
     ways = ["no grad", "forward", "forward and backward"]
-    for _, (index, name), way, kind in itertools.product(range(9), enumerate(layers), ways, models):
+    for _, (index, name), way, kind in itertools.product(range(99), enumerate(layers), ways, models):
         layer, times = models[kind][index], laps.setdefault((name, way), {}).setdefault(kind, [])
         world.barrier()
         with torch.set_grad_enabled(way != "no grad"):

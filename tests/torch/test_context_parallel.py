@@ -22,6 +22,7 @@ LONG_ROPE = {  # only the last rank has a position that calls for the long facto
     "original_max_position_embeddings": 5,
     "factor": 2.0,
 }
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10.0, "factor": 2.0}
 
 
 def one_layer(kind="llama", **options):
@@ -68,6 +69,7 @@ CASES = {
     "packed window": ("mistral", {"sliding_window": 2}, {"position_ids": PACKED}),
     "sinks": ("gpt_oss", {"sliding_window": 3}, {}),
     "long rope": ("llama", {"rope_parameters": LONG_ROPE}, {}),
+    "dynamic rope": ("llama", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 5}, {}),
     "accumulation": ("llama", {}, {"num_items_in_batch": torch.tensor(40)}),
 }
 

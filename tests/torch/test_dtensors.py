@@ -73,6 +73,17 @@ def test_all_parameters_become_dtensors(run, tmp_path, sequence_parallel):
     run(gradients_of_dtensors, tmp_path, sequence_parallel)
 
 
+class WithTwoShifts(Mlp):
+    """Autograd hands both one tensor as their gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.one, self.other = (nn.Parameter(torch.ones(WIDTH)) for _ in range(2))
+
+    def forward(self, x):
+        return super().forward(x) * (self.one + self.other)
+
+
 def see_gradients(world, folder):
     with process_group(world, folder):
         model, sharded = with_twin(world, nn.Sequential(nn.Linear(WIDTH, 2)), {"0": "colwise"}, False)
@@ -83,9 +94,12 @@ def see_gradients(world, folder):
             (either(x).sum() + either(2 * x).sum()).backward()
         assert [type(grad) for grad in (*seen, layer.weight.grad)] == [DTensor] * 3
         assert_close(layer.weight.grad.full_tensor(), model[0].weight.grad)
+        model, sharded = with_twin(world, WithTwoShifts(), {"up": "colwise", "down": "rowwise"}, False)
+        for _ in range(2):
+            check_model(world, model, sharded, False, tokens=1)
 
 
-def test_a_gradient_is_an_ordinary_dtensor_wherever_a_program_sees_it(run, tmp_path):
+def test_a_gradient_is_an_ordinary_dtensor_with_memory_of_its_own(run, tmp_path):
     run(see_gradients, tmp_path)
 
 

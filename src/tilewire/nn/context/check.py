@@ -62,7 +62,8 @@ class Trial:
     def require_no_mixing(self) -> None:
         """In the modes that the modules are in now, since a batch norm mixes tokens only in training."""
         decoder = self._decoder
-        buffers = [(m, b) for m in decoder.modules() for b in m.buffers(False) if not b.is_inference()]
+        owners = [m for m in decoder.modules() if not hasattr(m, "rope_type")]  # those see the last position
+        buffers = [(m, b) for m in owners for b in m.buffers(recurse=False) if not b.is_inference()]
         versions = [buffer._version for _, buffer in buffers]
         with _following_a_nan(decoder) as spreaders:
             has_spread = _has_spread(self._run(*self._inputs(), has_masks=False))

@@ -23,7 +23,7 @@ class SplitLoss:
         self._whole_loss, self._method = whole_loss, method
         self._whole, self._used = _nodes(arguments), set[Any]()
 
-    def __call__(self, logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
+    def __call__(self, logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Any:
         """`labels` are those of all tokens."""
         ignored, count = options.get("ignore_index", -100), options.get("num_items_in_batch")
         if (targets := options.get("shift_labels")) is None:

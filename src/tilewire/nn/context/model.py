@@ -12,7 +12,7 @@ from torch.compiler import disable
 from tilewire import ops
 from tilewire.errors import TilewireError
 from tilewire.nn.check.agreement import differing_inputs
-from tilewire.nn.check.isolation import replaced
+from tilewire.nn.check.isolation import replaced, restored
 from tilewire.nn.context import attention, check
 from tilewire.nn.context.attention import Method, Sequence
 from tilewire.nn.context.loss import SplitLoss
@@ -115,7 +115,7 @@ class ContextParallel:
             return
         self.head, ids = head, check.some_tokens(self.decoder, self.world.device)
         try:
-            with check.evaluating(self.model):
+            with restored(self.model, self.world), check.evaluating(self.model):
                 loss = float(self._run_split({"input_ids": ids, "labels": ids}).loss)
         except (ValueError, RuntimeError):
             loss = torch.nan

@@ -93,47 +93,48 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor._local_tensor
-    own: Tensor = _local(tensor)
+    own: Tensor = _local(tensor) if tensor.is_leaf else tensor.to_local()
     return own
 
 
 class _Gradient(DTensor):
-    """A DTensor on its way to `.grad`. Autograd detaches it there, which torch's dispatch makes costly."""
+    """Autograd detaches a DTensor as it stores it in `.grad`, which is costly. No program sees this type."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is _DETACH:
             return DTensor.__new__(DTensor, args[0]._local_tensor, args[0]._spec, requires_grad=False)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class _Local(torch.autograd.Function):
-    """`to_local` for a gradient that is placed as its tensor is, at a fraction of its cost on the host."""
+    """A parameter's `to_local`, at a fraction of its cost on the host."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor) -> Tensor:
-        ctx.spec, ctx.is_contiguous = tensor._spec, tensor._local_tensor.is_contiguous()
-        ctx.leaf = tensor if tensor.is_leaf else None
-        ctx.set_materialize_grads(False)
-        return tensor._local_tensor.detach()
+    def forward(ctx: Any, parameter: DTensor) -> Tensor:
+        ctx.parameter, ctx.materialize_grads = parameter, False
+        return parameter._local_tensor.data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> DTensor | None:
         if grad is None:
             return None
-        spec, leaf = ctx.spec, ctx.leaf
-        if grad.requires_grad or not ctx.is_contiguous:
+        parameter, spec = ctx.parameter, ctx.parameter._spec
+        # Autograd will add to it in place, and cannot see through a DTensor that another tensor has it too.
+        if grad._use_count() > 1:  # type: ignore[attr-defined]
+            grad = grad.clone()
+        if grad.requires_grad or not parameter._local_tensor.is_contiguous():
             return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
-        # Neither a hook nor `autograd.grad` is given a `_Gradient`.
-        is_first = leaf is not None and leaf.grad is None
-        kind = _Gradient if is_first and not leaf._backward_hooks and _is_plain_backward() else DTensor
+        is_unseen = parameter.grad is None and not parameter._backward_hooks and _is_plain_backward()
+        # Without `__init__`, which only takes time.
         return DTensor.__new__(
-            kind, grad.contiguous(), spec, requires_grad=False
-        )  # `__init__` only takes time
+            _Gradient if is_unseen else DTensor, grad.contiguous(), spec, requires_grad=False
+        )
 
 
-# Without the Python around it, which serves only functorch.
+# Without the Python around them, which serves only functorch and `vjp`.
 _local = super(torch.autograd.Function, _Local).apply
+_Local._backward_cls.apply = _Local.backward  # type: ignore[attr-defined]
 
 
 def without_data_parallelism(tensor: Tensor) -> Tensor:

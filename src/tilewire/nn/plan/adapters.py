@@ -66,7 +66,7 @@ def merge_into_shards(adapted: nn.Module) -> None:
 
 def _own_delta(adapted: Any, *args: Any, **options: Any) -> Tensor:
     delta: Tensor = type(adapted).get_delta_weight(adapted, *args, **options)
-    base = adapted.base_layer
+    base: ParallelLinear = adapted.base_layer
     if isinstance(base.weight, DTensor):
         return meshes.distribute_like(base.weight, delta)
     return base._layouts["weight"].take(delta, base.world)
