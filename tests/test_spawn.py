@@ -111,6 +111,23 @@ def test_a_rank_ends_as_a_program_does_and_loses_nothing(mode, tmp_path, seconds
     assert saved == dict.fromkeys(["thread", "atexit", "buffered"], "whole")
 
 
+def log_and_differ(world, folder):
+    _left_open.append((folder / str(world.rank)).open("w"))
+    _left_open[-1].write("whole")
+    world.barrier()
+    if world.rank:
+        threading.Event().wait()  # so that the parent is still waiting when rank 0 ends
+    world._control.fail(tw.MismatchError("they differ"))
+    world.barrier()
+
+
+def test_a_fault_is_reported_once_and_loses_no_file(mode, tmp_path, capfd):
+    with pytest.raises(tw.MismatchError, match="they differ"):
+        tw.spawn(log_and_differ, 2, args=(tmp_path,), mode=mode, heap_size=1 << 20)
+    assert "they differ" not in capfd.readouterr().err
+    assert mode == "split" or (tmp_path / "0").read_text() == "whole"
+
+
 def die_while_saving(world):
     threading.Thread(target=lambda: (threading.main_thread().join(), os._exit(3))).start()
 

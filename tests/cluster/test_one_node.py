@@ -81,6 +81,8 @@ def one_raises(init):
 
 
 def fault_is_caught(init):
+    fault_is_caught.log = (job_folder() / f"log.{os.environ['RANK']}").open("w")
+    fault_is_caught.log.write("whole")
     with pytest.raises(tw.MismatchError), init() as world:
         world.zeros(1 + world.rank)
     return "carried on"
@@ -126,6 +128,7 @@ def test_worlds_of_the_callers_groups_run_together_and_leave_them_as_they_were(j
 def test_a_job_that_caught_a_fault_does_not_report_success(job):
     assert job.values(fault_is_caught) == ["carried on"] * 4
     assert job.exit_codes == [1] and "tilewire: MismatchError: ranks allocate differently" in job.output
+    assert [path.read_text() for path in job.folder.glob("log.*")] == ["whole"] * 4
 
 
 def run_on_alone(init):

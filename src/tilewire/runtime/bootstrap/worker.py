@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import io
 import multiprocessing
 import os
@@ -22,6 +21,7 @@ from tilewire.runtime.bootstrap import jobs
 from tilewire.runtime.control.node import CLOSE
 from tilewire.runtime.control.shared_memory import SharedMemory
 from tilewire.runtime.control.shm_store import NO_TIMEOUT, ShmStore
+from tilewire.runtime.control.watchdog import flush_open_files, leave_faults_to_parent
 from tilewire.runtime.device.cuda_driver import Partition, split_card
 from tilewire.runtime.settings import Settings
 from tilewire.runtime.world import World
@@ -127,10 +127,7 @@ def _finalize() -> None:
     """What Python does as a program ends. A forked process skips it, and would lose what is not yet saved."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    for file in gc.get_objects():
-        if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with contextlib.suppress(ValueError):  # it is closed
-                file.flush()
+    flush_open_files()
 
 
 def _end_with_parent() -> None:
@@ -192,3 +189,4 @@ def _serve_rank(assignment: Assignment, rank: int, partition: Partition | None) 
         send(Raised.of(error))
         if world:
             world._abandon(error)
+        leave_faults_to_parent()

@@ -1,6 +1,9 @@
 """A thread that notices the faults that a rank's own thread cannot, and ends a rank that ignores one."""
 
 import atexit
+import contextlib
+import gc
+import io
 import os
 import sys
 import threading
@@ -29,9 +32,23 @@ def never_exit_cleanly(error: BaseException) -> None:
     _unforgiven.append(error)
 
 
+def leave_faults_to_parent() -> None:
+    """For a rank of `spawn` that has sent its error, which the parent raises."""
+    _unforgiven.clear()
+
+
+def flush_open_files() -> None:
+    """A process that ends by `os._exit` would lose what they hold."""
+    for file in gc.get_objects():
+        if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(ValueError, OSError):  # it is closed, or so is its pipe
+                file.flush()
+
+
 @atexit.register  # on import, so that it runs after the handlers that the program adds
 def _exit_with_failure() -> None:
     if _unforgiven:
+        flush_open_files()
         end_process(_unforgiven[0])
 
 
