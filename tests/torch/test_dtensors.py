@@ -73,15 +73,15 @@ def test_all_parameters_become_dtensors(run, tmp_path, sequence_parallel):
     run(gradients_of_dtensors, tmp_path, sequence_parallel)
 
 
-class WithTwoShifts(Mlp):
-    """Autograd hands both one tensor as their gradient."""
+class WithScales(Mlp):
+    """Autograd hands all of them one tensor as their gradient, or a view of it."""
 
     def __init__(self):
         super().__init__()
-        self.one, self.other = (nn.Parameter(torch.ones(WIDTH)) for _ in range(2))
+        self.a, self.b = (nn.Parameter(torch.ones(WIDTH)) for _ in range(2))
 
     def forward(self, x):
-        return super().forward(x) * (self.one + self.other)
+        return super().forward(x) * ((self.a + self.b)[None] + self.a[None] + self.a[None])
 
 
 def see_gradients(world, folder):
@@ -89,12 +89,18 @@ def see_gradients(world, folder):
         model, sharded = with_twin(world, nn.Sequential(nn.Linear(WIDTH, 2)), {"0": "colwise"}, False)
         layer, x, seen = sharded[0], random(world, BATCH, WIDTH), []
         seen += torch.autograd.grad(layer(x).sum(), layer.weight)
-        layer.bias.register_hook(seen.append)
+        layer(x).sum().backward(inputs=[layer.bias])
+        assert layer.weight.grad is None
+        for register in layer.bias.register_hook, layer.bias.register_post_accumulate_grad_hook:
+            with register(seen.append):
+                layer.zero_grad()
+                layer(x).sum().backward()
+        layer.zero_grad()
         for either in model[0], layer:
             (either(x).sum() + either(2 * x).sum()).backward()
-        assert [type(grad) for grad in (*seen, layer.weight.grad)] == [DTensor] * 3
+        assert [type(grad) for grad in (*seen, layer.weight.grad)] == [DTensor] * 4
         assert_close(layer.weight.grad.full_tensor(), model[0].weight.grad)
-        model, sharded = with_twin(world, WithTwoShifts(), {"up": "colwise", "down": "rowwise"}, False)
+        model, sharded = with_twin(world, WithScales(), {"up": "colwise", "down": "rowwise"}, False)
         for _ in range(2):
             check_model(world, model, sharded, False, tokens=1)
 

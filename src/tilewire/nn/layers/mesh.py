@@ -17,8 +17,6 @@ from tilewire.runtime import World, init
 
 NAME = "tp"
 _WORKSPACE_SIZE = 256 << 20
-_DETACH = torch.ops.aten.detach.default
-_is_plain_backward = torch.autograd._is_checkpoint_valid  # and not `autograd.grad`
 
 
 def has_process_group(world: World) -> bool:
@@ -97,16 +95,6 @@ def local(tensor: Tensor) -> Tensor:
     return own
 
 
-class _Gradient(DTensor):
-    """Autograd detaches a DTensor as it stores it in `.grad`, which is costly. No program sees this type."""
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is _DETACH:
-            return DTensor.__new__(DTensor, args[0]._local_tensor, args[0]._spec, requires_grad=False)
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
-
 class _Local(torch.autograd.Function):
     """A parameter's `to_local`, at a fraction of its cost on the host."""
 
@@ -120,16 +108,32 @@ class _Local(torch.autograd.Function):
         if grad is None:
             return None
         parameter, spec = ctx.parameter, ctx.parameter._spec
-        # Autograd will add to it in place, and cannot see through a DTensor that another tensor has it too.
-        if grad._use_count() > 1:  # type: ignore[attr-defined]
+        if _is_shared(grad):  # autograd will add to it in place, and cannot see that through a DTensor
             grad = grad.clone()
         if grad.requires_grad or not parameter._local_tensor.is_contiguous():
             return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
-        is_unseen = parameter.grad is None and not parameter._backward_hooks and _is_plain_backward()
-        # Without `__init__`, which only takes time.
-        return DTensor.__new__(
-            _Gradient if is_unseen else DTensor, grad.contiguous(), spec, requires_grad=False
-        )
+        whole = DTensor.__new__(DTensor, grad.contiguous(), spec, requires_grad=False)  # `__init__` is slow
+        if not _would_only_be_stored(grad, parameter):
+            return whole
+        parameter.grad = whole  # autograd would detach it first, which is most of a DTensor's cost here
+        return None
+
+
+def _is_shared(grad: Any) -> bool:
+    """Python holds one reference to each tensor here, and a view holds one to its base."""
+    return bool(grad._use_count() > 1 or (grad._is_view() and grad._base._use_count() > 2))
+
+
+def _would_only_be_stored(grad: Tensor, parameter: DTensor) -> bool:
+    """Whether autograd would make it `.grad` with no sum, cast, hook or wait for another stream."""
+    return (
+        torch.autograd._is_checkpoint_valid()  # it is false in `autograd.grad`, and with `inputs=`
+        and parameter.grad is None
+        and parameter.requires_grad
+        and parameter.grad_dtype is grad.dtype
+        and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+        and not (grad.is_cuda and torch._C._cuda_getCurrentRawStream(grad.get_device()))
+    )
 
 
 # Without the Python around them, which serves only functorch and `vjp`.
