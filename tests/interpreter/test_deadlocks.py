@@ -1,6 +1,7 @@
 """Deadlocks, limits on resident programs, and shuffled order."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -46,7 +47,8 @@ def wait_for_nothing(flag, peers):
 def crowd(world):
     flag = world.zeros(1, dtype=torch.int32)
     time.sleep(0.2 * world.rank)
-    wait_for_nothing[(64,)](flag, world.peers)
+    with mock.patch("tilewire.interpreter.core.scheduler._MAX_WAKE_AFTER_S", 0):  # so one is always due
+        wait_for_nothing[(64,)](flag, world.peers)
 
 
 def test_a_crowd_that_keeps_looking_at_the_clock_is_still_deadlocked(ranks):

@@ -144,12 +144,15 @@ class Scheduler:
                 if turn := self._ready() or self._start():
                     self._idle_since = None
                     break
-                if turn := self._timed_out(now):
+                # On a busy machine some program is always due to look at the clock, which is no progress.
+                if (turn := self._timed_out(now)) and (not turn.stuck or self._aborts()):
                     break
                 unstarted = sum(work.size - work.started for work in self.queue if work.is_due)
                 for observer in self.observers:
                     observer.idle(self._paused, unstarted, was_busy=self._idle_since is None)
                 self._idle_since = self._idle_since or now
+                if turn:
+                    break
                 time.sleep(min(max((now - self._idle_since) / 8, _MIN_SLEEP_S), _MAX_SLEEP_S))
             except BaseException as error:
                 self._error = error
