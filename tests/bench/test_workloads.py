@@ -23,7 +23,7 @@ from tilewire.runtime.memory.peer_table import progress
 pytestmark = pytest.mark.kernels
 
 # Nothing is a multiple of a tile, and K does not divide among 2 or 3 ranks.
-SMALL = {"m": 72, "n": 48, "k": 47, "size": 3000, "max_tokens": 72}
+SMALL = {"m": 72, "n": 48, "k": 47, "size": 3000}
 FUSED = [name for name, entry in WORKLOADS.items() if entry.family == "fused"]
 INDEPENDENT = [name for name, entry in WORKLOADS.items() if entry.family == "independent"]
 
@@ -31,6 +31,8 @@ INDEPENDENT = [name for name, entry in WORKLOADS.items() if entry.family == "ind
 def small(workload, **options):
     entry = WORKLOADS[workload]
     shape = {name: value for name, value in SMALL.items() if entry.takes(name)}
+    if entry.takes("max_tokens"):  # each token is a row for each of its experts
+        shape |= {"m": 20, "max_tokens": 20}
     return Options(workload, **{"warmup": 0, "repeat": 1, **shape, **options})
 
 
@@ -50,7 +52,7 @@ def test_every_workload_passes_and_gives_a_flat_result(ranks, mode, workload):
 
 
 def test_the_baselines_of_moe_take_widths_that_are_not_aligned(ranks):
-    result = run(ranks, "moe", m=8, n=44, k=23)
+    result = run(ranks, "moe", m=8, n=44, k=23, max_tokens=8)
     assert result["success"] is True and result["unfused_ms"] > 0
 
 

@@ -11,8 +11,6 @@ import tilewire as tw
 from tests.torch.models import BATCH, TOKENS, WIDTH, assert_close, own, random
 from tilewire.ops.op import OPS
 
-pytestmark = pytest.mark.kernels
-
 X, EACH = (BATCH, TOKENS, WIDTH), "each"
 WEIGHT, BIAS, STACK = (WIDTH, WIDTH), (WIDTH,), (2, TOKENS, WIDTH)
 

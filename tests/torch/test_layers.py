@@ -22,8 +22,6 @@ from tests.torch.models import (
     seeded,
 )
 
-pytestmark = pytest.mark.kernels
-
 PLAN = {**MLP_PLAN, "qkv": tw.nn.Packed(4, 2, 2), "out": "rowwise"}
 both_ways = pytest.mark.parametrize("sequence_parallel", [False, True])
 
