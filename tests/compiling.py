@@ -1,7 +1,9 @@
 """Compiles the operations' kernels for a GPU that is not there, from the launches that they really make."""
 
+import os
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -116,7 +118,8 @@ def compiling_for(arch):
     prepare_compiler(TARGETS[arch][1])
     triton.runtime.driver.set_active(driver)
     try:
-        yield
+        with mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="1"):  # it takes a sixth of the time
+            yield
     finally:
         triton.runtime.driver.set_active(None)
 

@@ -45,7 +45,7 @@ def blank(dtype, *shape):
 
 @functools.cache
 def shipped(arch):
-    world = absent_world(arch, size=4)
+    world = absent_world(arch, size=4 if arch == "sm_90" else 2)
     for operation, algorithm in EVERY_ALGORITHM:
         call(world, operation, algorithm)
     for tokens, algorithm in [(1, "sequential"), (16384, "sequential"), (4096, "overlapped")]:

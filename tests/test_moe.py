@@ -1,7 +1,9 @@
 """Expert parallelism, against plain torch on all ranks' tokens."""
 
 import random
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -502,4 +504,8 @@ def loads_the_compiler(world):
 @pytest.mark.slow
 @pytest.mark.cpu
 def test_inference_leaves_the_compiler_unloaded():
-    assert tw.spawn(loads_the_compiler, 1, mode="cpu", heap_size=1 << 20) == [False]
+    """In a program of its own, as the tests' ranks start with it."""
+    program = "import tilewire as tw; from tests.test_moe import loads_the_compiler; "
+    program += "print(tw.spawn(loads_the_compiler, 1, mode='cpu', heap_size=1 << 20))"
+    root = Path(__file__).parents[1]
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True) == "[False]\n"
