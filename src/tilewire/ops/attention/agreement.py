@@ -7,13 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewire.kernels.stream_sync import tilewire_handshake
 from tilewire.ops.attention.blocks import Call
 from tilewire.ops.core import Plan, Shaped, dispatch, register
 from tilewire.ops.op import LOCAL, Algorithm, Op, Problem, Spec
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages
 from tilewire.ops.tuning import cost_model
-from tilewire.runtime import Launch
 
 
 def compare_options(call: Call, q: Tensor) -> None:
@@ -26,7 +24,7 @@ def _infer(ranks: int, q: Shaped, *options: Any) -> Problem:
 
 
 def _handshake(plan: Plan, *_: Tensor, **options: Any) -> None:
-    plan.call(Launch(tilewire_handshake, 1, (), {"WHOLE_CALL": True, "num_warps": 1}))
+    plan.handshake()
 
 
 def _across_nodes(levels: Hierarchy, q: Tensor, _: Tensor, **options: Any) -> list[Stages]:

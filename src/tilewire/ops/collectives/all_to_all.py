@@ -132,10 +132,7 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 
 def _apart(plan: Plan, x: Tensor, out: Tensor) -> Tensor:
     """`x`, dense, where writing `out` cannot spoil it."""
-    if not plan.same_start(x, out):
-        return plan.dense(x)
-    plan.copy(copy := plan.empty(x.shape, x.dtype), x)
-    return copy
+    return plan.clone(x) if plan.same_start(x, out) else plan.dense(x)
 
 
 def _one_shot(plan: Plan, x: Tensor, out: Tensor, scatter_dim: int = 0, gather_dim: int = 0) -> None:

@@ -54,6 +54,10 @@ class Plan(PlanBuilder):
         """The collective of a fused GEMM, on its own."""
         self._add_steps(self.problem.communication, self.collective.steps, x, out)
 
+    def handshake(self) -> None:
+        """A call that moves nothing, and only compares the ranks' signatures."""
+        self.call(Launch(tilewire_handshake, 1, (), {"WHOLE_CALL": True, "num_warps": 1}))
+
     def add(self, *tensors: Any) -> None:
         """The whole call, given its inputs and outputs."""
         problem, degenerate = self.problem, self.problem.op.degenerate
@@ -66,7 +70,7 @@ class Plan(PlanBuilder):
         if problem.input_bytes or problem.on_all_ranks:
             steps(self, *tensors, **problem.arguments)
         else:  # ranks must agree even about an empty tensor, as on another rank it may not be empty
-            self.call(Launch(tilewire_handshake, 1, (), {"WHOLE_CALL": True, "num_warps": 1}))
+            self.handshake()
 
 
 class PlannedCall(NamedTuple):
