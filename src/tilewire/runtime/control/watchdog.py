@@ -41,15 +41,17 @@ def flush_open_files() -> None:
     """A process that ends by `os._exit` would lose what they hold."""
     for file in gc.get_objects():
         if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with contextlib.suppress(ValueError, OSError):  # it is closed, or so is its pipe
+            with contextlib.suppress(ValueError):  # it is closed
                 file.flush()
 
 
 @atexit.register  # on import, so that it runs after the handlers that the program adds
 def _exit_with_failure() -> None:
     if _unforgiven:
-        flush_open_files()
-        end_process(_unforgiven[0])
+        try:
+            flush_open_files()
+        finally:
+            end_process(_unforgiven[0])
 
 
 def _is_running(pid: int) -> bool:
