@@ -28,6 +28,13 @@ _REDUCTIONS = {
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
 }
+_NAMES_BEFORE_2_13 = {  # of a process group's methods in torch
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
 
 _ProcessGroup: Any = dist.ProcessGroup  # its stubs differ from what a subclass must do
 _Call = Callable[..., Any]  # a collective of ours, with all but the world and `async_op`
@@ -126,6 +133,9 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
             return None
         return self._serve([(collective, x, out) for x, out in zip(inputs, outputs, strict=True)], outputs)
 
+    def _pass_on(self, name: str, *args: Any) -> Any:
+        return getattr(self._others, name if hasattr(_ProcessGroup, name) else _NAMES_BEFORE_2_13[name])(*args)
+
     def allreduce(self, tensors: Any, opts: Any = None, *rest: Any) -> Any:
         opts = dist.AllreduceOptions() if opts is None else opts
         is_usual = isinstance(tensors, list) and len(tensors) == 1 and isinstance(opts, dist.AllreduceOptions)
@@ -139,20 +149,19 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
         work = self._reduce(ops.reduce_scatter, [output], [input], opts)
-        return work or self._others.reduce_scatter_single(output, input, opts)
+        return work or self._pass_on("reduce_scatter_single", output, input, opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         work = self._reduce(ops.reduce_scatter, outputs, inputs, opts)
-        return work or self._others.reduce_scatter_single_coalesced(outputs, inputs, opts)
+        return work or self._pass_on("reduce_scatter_single_coalesced", outputs, inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Any:
-        return self._copy(ops.all_gather, [output], [input]) or self._others.all_gather_single(
-            output, input, opts
-        )
+        work = self._copy(ops.all_gather, [output], [input])
+        return work or self._pass_on("all_gather_single", output, input, opts)
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, *opts: Any) -> Any:
         work = self._copy(ops.all_gather, outputs, inputs)
-        return work or self._others.all_gather_single_coalesced(outputs, inputs, opts)
+        return work or self._pass_on("all_gather_single_coalesced", outputs, inputs, *opts)
 
     def broadcast(self, tensors: Any, opts: Any, *rest: Any) -> Any:
         is_usual = isinstance(tensors, list) and len(tensors) == 1
@@ -164,10 +173,13 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
     ) -> Any:
         """Sizes that are even on this rank need not be on the others, so we take no call that gives any."""
         work = None if out_sizes or in_sizes else self._copy(ops.all_to_all, [output], [input])
-        return work or self._others.all_to_all_single(output, input, out_sizes, in_sizes, opts)
+        return work or self._pass_on("all_to_all_single", output, input, out_sizes, in_sizes, opts)
 
     allgather, barrier = _passed_on("allgather"), _passed_on("barrier")
     reduce_scatter, send, recv = _passed_on("reduce_scatter"), _passed_on("send"), _passed_on("recv")
 
+
+for _name, _earlier in _NAMES_BEFORE_2_13.items():
+    setattr(_Group, _earlier, getattr(_Group, _name))
 
 dist.Backend.register_backend(NAME, _Group, devices=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -3,14 +3,22 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface
 
 from tilewire import ops
 from tilewire.nn.layers.experts import are_experts, run_experts
 from tilewire.nn.layers.mesh import world_of
 from tilewire.ops.core import own_slice
+
+try:
+    from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface
+except ImportError as error:
+    raise ImportError(
+        f"transformers {transformers.__version__} has no ep_implementation; install 5.27 or later, or shard "
+        "the experts with tw.nn.parallelize"
+    ) from error
 
 
 class _ExpertParallel(EPImplementation):
@@ -19,10 +27,10 @@ class _ExpertParallel(EPImplementation):
     def __init__(self, experts: Any, ep_mesh: Any, tp_mesh: Any) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         self._experts, self._suits_moe = experts, are_experts(experts)
-        self._world = world_of(ep_mesh.get_group())
+        self._world = world_of(ep_mesh)
         self._tensor_world = self._world if self.shares_batch else None
         if not self.shares_batch and tp_mesh.size() > 1:
-            self._tensor_world = world_of(tp_mesh.get_group())
+            self._tensor_world = world_of(tp_mesh)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         x, ids, weights, world = hidden_states, top_k_index, top_k_weights, self._tensor_world

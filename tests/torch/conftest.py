@@ -32,16 +32,22 @@ def prepare(world):
 
 
 @pytest.fixture
-def run(pair):
-    """`run(fn, *args)` on two ranks. The tests here share a world and their sizes, and so their kernels."""
-    pair().run(prepare)
-    return lambda fn, *args: pair().run(fn, *args)
+def run_on(request, pair, ranks, mode):
+    """`run_on(size)(fn, *args)`."""
+
+    def get(size):
+        if mode == "split" and request.node.get_closest_marker("processes"):
+            return ranks(size, mode="gpu")
+        return pair() if size == 2 else ranks(size)
+
+    get(2).run(prepare)
+    return lambda size: lambda fn, *args: get(size).run(fn, *args)
 
 
 @pytest.fixture
-def run_on(run, ranks):
-    """`run_on(size)(fn, *args)`."""
-    return lambda size: run if size == 2 else ranks(size).run
+def run(run_on):
+    """`run(fn, *args)` on two ranks. The tests here share a world and their sizes, and so their kernels."""
+    return run_on(2)
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 import os
 import zlib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from unittest import mock
 
 import torch
@@ -34,13 +35,38 @@ def assert_close(got, wanted, case=None, tolerance=1e-4):
     torch.testing.assert_close(got, wanted, rtol=0, atol=atol, msg=lambda text: f"{case}: {text}")
 
 
+def has_nccl(world):
+    """It refuses two ranks on one card."""
+    return world.mode == "gpu" and torch.cuda.device_count() >= world.size
+
+
+def gather_one_by_one(outputs, inputs, group, async_op=True):
+    """gloo's coalesced gather, which DTensor uses, would read CUDA tensors as the host's memory."""
+    group = dist.ProcessGroup.unbox(group)
+    for out, x in zip(outputs, inputs, strict=True):
+        work = group.allgather([list(out.view(group.size(), x.numel()))], [x.flatten()])
+        work.wait()
+    return work.boxed()
+
+
 @contextmanager
 def process_group(world, folder, backend=None):
-    """torch.distributed on the ranks of `world`, for as long as the block lasts."""
-    backend = backend or ("gloo" if world.mode == "cpu" else "cpu:gloo,cuda:nccl")
-    store = f"file://{folder}/store_of_{world.size}"
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
-        dist.init_process_group(backend, init_method=store, rank=world.rank, world_size=world.size)
+    """torch.distributed on the ranks of `world`, for as long as the block lasts, as a launcher sets it up."""
+    launcher = {"RANK": world.rank, "WORLD_SIZE": world.size, "GLOO_SOCKET_IFNAME": "lo"}
+    launcher["LOCAL_RANK"] = world.rank if world.mode == "cpu" else world.device.index
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, {name: str(x) for name, x in launcher.items()}))
+        if world.mode == "gpu" and not has_nccl(world):
+            stack.enter_context(mock.patch.object(dist, "ProcessGroupNCCL", dist.ProcessGroupGloo))
+            operators = stack.enter_context(torch.library._scoped_library("c10d", "IMPL"))
+            operators.impl("allgather_into_tensor_coalesced_", gather_one_by_one, "CUDA")
+        dist.init_process_group(
+            backend or f"cpu:gloo,cuda:{'nccl' if has_nccl(world) else 'gloo'}",
+            init_method=f"file://{folder}/store_of_{world.size}",
+            timeout=timedelta(seconds=120),
+            rank=world.rank,
+            world_size=world.size,
+        )
         try:
             yield
             dist.barrier()

@@ -1,4 +1,4 @@
-"""`init_process_group("tilewire")`. With `--mode=gpu` each rank needs a GPU of its own."""
+"""`init_process_group("tilewire")`."""
 
 import copy
 from contextlib import contextmanager
@@ -14,15 +14,13 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import tilewire.distributed  # noqa: F401
-from tests.torch.models import WIDTH, Mlp, assert_close, process_group, random, seeded
+from tests.torch.models import WIDTH, Mlp, assert_close, has_nccl, process_group, random, seeded
 from tilewire.ops.core import routing
 
+pytestmark = pytest.mark.processes
 
-@pytest.fixture
-def run(pair, mode):
-    if mode == "split":
-        pytest.skip("threads share one default group")
-    return pair().run
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @contextmanager
@@ -46,30 +44,36 @@ def call_collectives(world, folder):
         dist.all_reduce(x := own.double())
         assert_close(x, a.double() + b)
         dist.reduce(x := own.clone(), 0, dist.ReduceOp.PRODUCT)
+        x = x if has_nccl(world) else x.cpu()  # gloo sends only the host's memory
         dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
-        assert_close(x, a * b)
+        assert_close(x.to(world.device), a * b)
         sizes = [[1, 3], [2, 2]]
         received = own.new_empty(sizes[0][rank] + sizes[1][rank], 6)
         dist.all_to_all_single(received, own, [size[rank] for size in sizes], sizes[rank])
         assert_close(received, torch.cat([a.split(sizes[0])[rank], b.split(sizes[1])[rank]]))
+        reduce_scatter(x := own.new_empty(2, 6).double(), own.double())
+        assert_close(x, (a.double() + b).chunk(2)[rank])
         assert not names and "_world" not in vars(dist.group.WORLD)  # it has taken no memory yet
 
         work = dist.all_reduce(x := own.clone().T, dist.ReduceOp.MAX, async_op=True)
         work.wait()
         assert_close(x, a.maximum(b).T)
-        dist.all_gather_single(x := own.new_empty(2, 4, 6), own)
+        all_gather(x := own.new_empty(2, 4, 6), own)
         assert_close(x, torch.stack([a, b]))
-        dist.reduce_scatter_single(x := own.new_empty(2, 6), own, dist.ReduceOp.AVG)
+        reduce_scatter(x := own.new_empty(2, 6), own, dist.ReduceOp.AVG)
         assert_close(x, ((a + b) / 2).chunk(2)[rank])
         dist.broadcast(x := own.clone(), 1)
         assert_close(x, b)
         dist.all_to_all_single(x, own)
         assert_close(x, torch.cat([a.chunk(2)[rank], b.chunk(2)[rank]]))
+        with dist._coalescing_manager():
+            all_gather(x := own.new_empty(2, 4, 6), own)
+        assert_close(x, torch.stack([a, b]))
         return names
 
 
 def test_ours_serve_what_they_can_and_another_backend_the_rest(run, tmp_path):
-    wanted = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"]
+    wanted = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "all_gather"]
     assert run(call_collectives, tmp_path) == [wanted] * 2
 
 

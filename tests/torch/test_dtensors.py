@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import tilewire as tw
+from tests.conftest import TEST_WORLD
 from tests.torch.models import (
     BATCH,
     TOKENS,
@@ -29,7 +30,7 @@ from tests.torch.models import (
 from tests.torch.test_checks import Between, scale
 from tests.torch.test_layers import PLAN, both_ways, check_model, with_twin
 
-pytestmark = pytest.mark.cpu
+pytestmark = pytest.mark.processes
 
 PLAN = PLAN | {"qkv": tw.nn.Packed(1, 1, 1)}
 
@@ -129,7 +130,7 @@ def test_torchs_clipping_and_optimizers_with_dtensors(run, tmp_path, options):
 def optimize_plain_shards(world):
     optimize(world, {})
     _, sharded = with_twin(world, Mlp(), {"up": "colwise", "down": "rowwise"}, False)
-    scaler, before = torch.amp.GradScaler("cpu"), sharded.up.weight.detach().clone()
+    scaler, before = torch.amp.GradScaler(world.device.type), sharded.up.weight.detach().clone()
     scaler.scale(sharded(random(world, BATCH, WIDTH)).sum()).backward()
     sharded.up.weight.grad[0, 0] = torch.inf if world.rank else 0
     scaler.step(adam(sharded))
@@ -168,9 +169,9 @@ def save_or_resume(world, folder, is_saving):
 
 
 @pytest.mark.slow
-def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(run, ranks, tmp_path):
-    run(save_or_resume, tmp_path, True)
-    ranks(4).run(save_or_resume, tmp_path, False)
+def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(run_on, tmp_path):
+    run_on(2)(save_or_resume, tmp_path, True)
+    run_on(4)(save_or_resume, tmp_path, False)
 
 
 def save_plain_shards(world, folder):
@@ -178,8 +179,8 @@ def save_plain_shards(world, folder):
     with process_group(world, folder):  # only after sharding
         dcp.save(sharded.state_dict(), checkpoint_id=folder / "checkpoint")
         for loaded in (
-            block(),
-            tw.nn.parallelize(block().to("meta"), world, PLAN).to_empty(device="cpu"),
+            block().to(world.device),
+            tw.nn.parallelize(block().to("meta"), world, PLAN).to_empty(device=world.device),
             sharded,
         ):
             dcp.load(state := loaded.state_dict(), checkpoint_id=folder / "checkpoint")
@@ -244,8 +245,8 @@ def test_nor_does_another_ranks_optimizer_state(run):
 
 
 def reset(world):
-    sharded = tw.nn.parallelize(Mlp().to("meta"), world, {"up": "colwise", "down": "rowwise"})
-    model = Mlp()
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *Mlp().children()).to(world.device)
+    sharded = tw.nn.parallelize(copy.deepcopy(model).to("meta"), world, {"2": "colwise", "3": "rowwise"})
     for either in model, sharded.to_empty(device=world.device):
         torch.manual_seed(1)
         for layer in either.children():
@@ -301,8 +302,8 @@ def test_dtensors_compile(run, tmp_path):
 
 def train_in_two_dimensions(everyone, folder, how):
     with process_group(everyone, folder):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-        with tw.init(group=mesh["tp"], mode="cpu", heap_size=16 << 20, workspace_size=1 << 20) as world:
+        mesh = init_device_mesh(everyone.device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+        with tw.init(group=mesh["tp"], mode=everyone.mode, **TEST_WORLD) as world:
             model = nn.Sequential(nn.Embedding(9, WIDTH), *block(), nn.Linear(WIDTH, 9))
             model[3].weight = model[0].weight
             plan = PLAN | {"0": "embedding_rowwise", "3": "colwise_gather", "2": "sequence"}
@@ -317,7 +318,7 @@ def train_in_two_dimensions(everyone, folder, how):
                 too_early, wrapped = adam(sharded), DistributedDataParallel(sharded, **group)
                 with pytest.raises(tw.TilewireError, match="make the optimizer after it"):
                     too_early.step()
-            x = torch.arange(12).view(2, 2, 3) % 9
+            x = torch.arange(12, device=world.device).view(2, 2, 3) % 9
             optimizers = adam(model), adam(wrapped)
             for clip in nn.utils.clip_grad_norm_, lambda _, most: tw.nn.clip_grad_norm_(sharded, most):
                 wanted = train(model, optimizers[0], x.flatten(0, 1))
@@ -330,5 +331,5 @@ def train_in_two_dimensions(everyone, folder, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["fsdp", "mesh", "group"])
-def test_fsdp2_and_ddp_on_another_mesh_dimension(ranks, tmp_path, how):
-    ranks(4).run(train_in_two_dimensions, tmp_path, how)
+def test_fsdp2_and_ddp_on_another_mesh_dimension(run_on, tmp_path, how):
+    run_on(4)(train_in_two_dimensions, tmp_path, how)

@@ -1,12 +1,14 @@
 """The experts of models of `transformers`, sharded by us or by that library."""
 
 import copy
-import os
+import importlib
+import sys
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+import transformers.distributed
 
 import tilewire as tw
 from benchmarks.architectures import TOKENS, compare, local, step, tiny_model
@@ -14,9 +16,10 @@ from tests.torch.models import assert_close, process_group
 from tests.torch.test_fuse import assert_same_gradients
 from tests.torch.test_transformers import assert_right
 
-pytestmark = pytest.mark.cpu
+pytestmark = pytest.mark.processes
 
 slow = pytest.mark.slow
+HAS_EP_IMPLEMENTATION = hasattr(transformers.distributed.DistributedConfig, "ep_implementation")
 
 
 def one_layer(kind="qwen3_moe", **options):
@@ -57,17 +60,18 @@ def test_experts_that_do_not_divide_stay_whole_or_are_refused(run):
 
 
 def as_dtensors(world, folder):
-    model = one_layer()
+    model = one_layer().to(world.device)
     state, config = copy.deepcopy(model.state_dict()), model.config
     with process_group(world, folder):
         assert compare(world, model, {"experts": "experts"}).verdict == "right"
         assert [len(x) for x in (experts_of(model).down_proj, local(experts_of(model).down_proj))] == [4, 2]
         torch.testing.assert_close(tw.nn.full_state_dict(model), state)
         model.save_pretrained(folder / "saved")
-        torch.testing.assert_close(type(model).from_pretrained(folder / "saved").state_dict(), state)
+        saved = type(model).from_pretrained(folder / "saved").to(world.device)
+        torch.testing.assert_close(saved.state_dict(), state)
     with torch.device("meta"):
         blank = transformers.AutoModelForCausalLM.from_config(config)
-    tw.nn.parallelize(blank, world).to_empty(device="cpu").init_weights()
+    tw.nn.parallelize(blank, world).to_empty(device=world.device).init_weights()
     assert 0.01 < experts_of(blank).down_proj.std() < 0.03
 
 
@@ -86,7 +90,7 @@ def adapt(world):
 
     assert compare(world, adapted(one_layer())).verdict == "right"
     with pytest.raises(tw.TilewireError, match=r"apply it before tw\.nn\.parallelize"):
-        adapted(tw.nn.parallelize(one_layer(), world))(TOKENS)
+        adapted(tw.nn.parallelize(one_layer().to(world.device), world))(TOKENS.to(world.device))
 
 
 @slow
@@ -95,12 +99,12 @@ def test_lora_on_experts_comes_before_sharding(run):
 
 
 def compile_whole(world):
-    model = one_layer()
+    model = one_layer().to(world.device)
     torch.compiler.reset()
     wanted = step(copy.deepcopy(model)).logits
     compiled = torch.compile(tw.nn.parallelize(model, world), backend="aot_eager", fullgraph=True)
     with torch.no_grad():
-        assert_close(compiled(TOKENS, use_cache=False).logits, wanted)
+        assert_close(compiled(TOKENS.to(world.device), use_cache=False).logits, wanted)
 
 
 @slow
@@ -112,13 +116,11 @@ def train_by_transformers(world, folder, sizes, suits_moe):
     import tilewire.transformers
 
     load, batches = transformers.AutoModelForCausalLM.from_pretrained, world.size // sizes["tp_size"]
-    whole, own = load(folder / "model"), TOKENS.chunk(batches)[world.rank // sizes["tp_size"]]
-    wanted = whole(TOKENS, labels=TOKENS)
+    whole, tokens = load(folder / "model").to(world.device), TOKENS.to(world.device)
+    wanted, own = whole(tokens, labels=tokens), tokens.chunk(batches)[world.rank // sizes["tp_size"]]
     wanted.loss.backward()
-    launcher = {"RANK": str(world.rank), "LOCAL_RANK": str(world.rank), "WORLD_SIZE": str(world.size)}
     with (
         process_group(world, folder),
-        mock.patch.dict(os.environ, launcher),
         mock.patch.object(tilewire.transformers, "are_experts", return_value=suits_moe),
         mock.patch.object(tw.ops, "moe", wraps=tw.moe) as moe,
     ):
@@ -131,6 +133,7 @@ def train_by_transformers(world, folder, sizes, suits_moe):
         assert_same_gradients(sharded, whole, 1e-3)
 
 
+@pytest.mark.skipif(not HAS_EP_IMPLEMENTATION, reason="this release of transformers has no ep_implementation")
 @pytest.mark.parametrize(
     ("tp_size", "ep_size", "suits_moe"),
     [
@@ -142,3 +145,10 @@ def test_as_the_expert_parallelism_of_transformers(run_on, tmp_path, tp_size, ep
     one_layer(vocab_size=62).save_pretrained(tmp_path / "model")
     sizes = {"tp_size": tp_size, "fsdp_size": ep_size // tp_size, "ep_size": ep_size}
     run_on(ep_size)(train_by_transformers, tmp_path, sizes, suits_moe)
+
+
+def test_a_release_without_it_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.distributed.expert_parallel", None)
+    monkeypatch.delitem(sys.modules, "tilewire.transformers", raising=False)
+    with pytest.raises(ImportError, match=f"transformers {transformers.__version__} has no ep_implementation"):
+        importlib.import_module("tilewire.transformers")

@@ -1,7 +1,6 @@
 """Models that torch or transformers has sharded."""
 
 import copy
-import os
 from unittest import mock
 
 import pytest
@@ -16,7 +15,7 @@ import tilewire as tw
 from benchmarks.architectures import TOKENS, step, tiny_model
 from tests.torch.models import BATCH, WIDTH, assert_close, own, process_group, random, seeded
 
-pytestmark = pytest.mark.cpu
+pytestmark = pytest.mark.processes
 
 PLANS = {
     "plain": lambda: (ColwiseParallel(), RowwiseParallel()),
@@ -41,7 +40,7 @@ def fuse_torchs(world, folder, plan):
     share = (lambda tensor: own(world, tensor, 1)) if plan == "sequence" else (lambda tensor: tensor)
     with process_group(world, folder):
         styles = dict(zip("02", PLANS[plan](), strict=True))
-        sharded = parallelize_module(copy.deepcopy(model), init_device_mesh("cpu", (2,)), styles)
+        sharded = parallelize_module(copy.deepcopy(model), init_device_mesh(world.device.type, (2,)), styles)
         parameters = list(sharded.parameters())
         assert tw.nn.fuse(tw.nn.fuse(sharded, world if plan != "plain" else None), world) is sharded
         assert all(a is b for a, b in zip(sharded.parameters(), parameters, strict=True))
@@ -63,9 +62,9 @@ def test_torchs_styles_run_on_our_operations(run, tmp_path, plan):
 def fuse_pretrained(world, folder):
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
-    launcher = {"RANK": str(world.rank), "LOCAL_RANK": str(world.rank), "WORLD_SIZE": "2"}
-    with process_group(world, folder), mock.patch.dict(os.environ, launcher):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model").to(world.device)
+    tokens = TOKENS.to(world.device)
+    with process_group(world, folder):
         sharded = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", tp_plan="auto")
         tw.nn.fuse(sharded, world)
         with mock.patch.object(tw.ops, "matmul_all_reduce", wraps=tw.matmul_all_reduce) as fused:
@@ -73,7 +72,7 @@ def fuse_pretrained(world, folder):
         assert fused.call_count == 2
         assert_same_gradients(sharded, model, 1e-3)
         with torch.no_grad():
-            assert_close(sharded(TOKENS).logits, model(TOKENS).logits)
+            assert_close(sharded(tokens).logits, model(tokens).logits)
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
         if style.hooks:
             del layer._forward_pre_hooks[style.hooks[0]], layer._forward_hooks[style.hooks[1]]
         vars(layer)["forward"] = functools.partial(
-            _forward, layer, style, world or world_of(style.mesh.get_group())
+            _forward, layer, style, world or world_of(style.mesh)
         )
     return model
 

@@ -1,5 +1,6 @@
 """Turning a sharded model's parameters into DTensors, which torch's own tools understand, and back."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from tilewire.nn.interop.state import made_whole
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.embedding import ParallelEmbedding
 from tilewire.nn.layers.layer import ParallelLayer
@@ -39,12 +41,21 @@ def _adapt(module: nn.Module, world: World, mesh: DeviceMesh) -> None:
         module._mesh = mesh
     else:
         module.register_load_state_dict_pre_hook(_distribute_loaded)
+        if hasattr(type(module), "reset_parameters"):
+            vars(module)["reset_parameters"] = functools.partial(_reset_parameters, module)
     if isinstance(module, ParallelLinear):
         module._is_direct = module._is_plain = False
         if isinstance(module, ColumnParallelLinear) and module._exchanges and len(module.parts) > 1:
             module._packed_parts = module.parts
     elif type(module) is not ParallelEmbedding:
         views_of(module, world)
+
+
+@torch.no_grad()
+def _reset_parameters(module: Any, /, *args: Any, **options: Any) -> None:
+    """On a GPU a DTensor advances the generator by another amount than a plain tensor does."""
+    with made_whole(module):
+        type(module).reset_parameters(module, *args, **options)
 
 
 def _distribute_loaded(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,12 +1,14 @@
 """A sharded model's weights as those of the whole model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
+from tilewire.nn.check.isolation import replaced
 from tilewire.nn.layers import mesh as meshes
-from tilewire.nn.layers.layer import parallel_layers
+from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -37,3 +39,26 @@ def gathered_state(model: nn.Module, left_out: Iterable[Tensor]) -> dict[str, An
     for note in getattr(state, "_metadata", {}).values():
         note.pop("tilewire", None)
     return state
+
+
+@contextmanager
+def made_whole(module: nn.Module) -> Iterator[None]:
+    """The module with plain and whole parameters. What is written to them is kept. Collective."""
+    own = {name: p for name, p in module._parameters.items() if p is not None and not p.is_meta}
+    layouts = module._layouts if isinstance(module, ParallelLayer) else {}
+    wholes = {}
+    with ExitStack() as stack:
+        for name, parameter in own.items():
+            values = meshes.without_data_parallelism(parameter)
+            if isinstance(module, ParallelLayer) and name in layouts:
+                values = layouts[name].join_weights(values, module.world)
+            wholes[name] = nn.Parameter(values, requires_grad=False)
+            if getattr(parameter, "_is_hf_initialized", False):
+                wholes[name]._is_hf_initialized = True  # type: ignore[attr-defined]
+            stack.enter_context(replaced(module._parameters, name, wholes[name]))
+        yield
+    for name, parameter in own.items():
+        if isinstance(module, ParallelLayer):
+            parameter.copy_(module._fit(wholes[name], parameter, layouts.get(name), None))
+        else:
+            parameter.copy_(meshes.distribute_like(parameter, wholes[name]))

@@ -3,8 +3,8 @@
 import functools
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tilewire.errors import TilewireError
 from tilewire.nn.check.agreement import differing_inputs
 from tilewire.nn.check.isolation import replaced
-from tilewire.nn.interop.state import gathered_state
+from tilewire.nn.interop.state import gathered_state, made_whole
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.layer import ParallelLayer, parallel_layers
 from tilewire.nn.layers.linear import features
@@ -227,29 +227,6 @@ def _init_weights(model: Any, module: nn.Module) -> None:
     """The model initialises whole layers, a few at a time, so shards get the unsharded model's numbers."""
     with ExitStack() as stack:
         for part in [module, *module.children()]:
-            stack.enter_context(_made_whole(part))
+            stack.enter_context(made_whole(part))
         stack.enter_context(attention.as_if_whole(module))
         type(model)._init_weights(model, module)
-
-
-@contextmanager
-def _made_whole(module: nn.Module) -> Iterator[None]:
-    """The module with plain and whole parameters. What is written to them is kept. Collective."""
-    own = {name: p for name, p in module._parameters.items() if p is not None and not p.is_meta}
-    layouts = module._layouts if isinstance(module, ParallelLayer) else {}
-    wholes = {}
-    with ExitStack() as stack:
-        for name, parameter in own.items():
-            values = meshes.without_data_parallelism(parameter)
-            if isinstance(module, ParallelLayer) and name in layouts:
-                values = layouts[name].join_weights(values, module.world)
-            wholes[name] = nn.Parameter(values, requires_grad=False)
-            if getattr(parameter, "_is_hf_initialized", False):
-                wholes[name]._is_hf_initialized = True  # type: ignore[attr-defined]
-            stack.enter_context(replaced(module._parameters, name, wholes[name]))
-        yield
-    for name, parameter in own.items():
-        if isinstance(module, ParallelLayer):
-            parameter.copy_(module._fit(wholes[name], parameter, layouts.get(name), None))
-        else:
-            parameter.copy_(meshes.distribute_like(parameter, wholes[name]))

@@ -37,10 +37,13 @@ def find_mesh(world: World) -> DeviceMesh | None:
     return _mesh_of(ranks, world.device.type) if len(set(ranks)) == world.size else None
 
 
-@functools.cache
-def world_of(group: Any) -> World:
+def world_of(mesh: DeviceMesh) -> World:
     """For a model that torch has sharded. It lasts as long as the process, and its heap holds no tensor."""
-    mode: Any = "gpu" if torch.cuda.is_available() else "cpu"
+    return _world_of(mesh.get_group(), "cpu" if mesh.device_type == "cpu" else "gpu")
+
+
+@functools.cache
+def _world_of(group: Any, mode: str) -> World:
     return init(group=group, mode=mode, heap_size=1 << 20, workspace_size=_WORKSPACE_SIZE)
 
 
