@@ -134,7 +134,9 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
         return self._serve([(collective, x, out) for x, out in zip(inputs, outputs, strict=True)], outputs)
 
     def _pass_on(self, name: str, *args: Any) -> Any:
-        return getattr(self._others, name if hasattr(_ProcessGroup, name) else _NAMES_BEFORE_2_13[name])(*args)
+        return getattr(self._others, name if hasattr(_ProcessGroup, name) else _NAMES_BEFORE_2_13[name])(
+            *args
+        )
 
     def allreduce(self, tensors: Any, opts: Any = None, *rest: Any) -> Any:
         opts = dist.AllreduceOptions() if opts is None else opts

@@ -203,7 +203,7 @@ def train_with_fsdp(world, model, folder):
 
 
 @slow
-@pytest.mark.cpu
+@pytest.mark.processes
 def test_fsdp2_shards_the_weights_over_the_same_ranks(run, tmp_path):
     run(train_with_fsdp, one_layer(), tmp_path)
 

@@ -8,18 +8,16 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-import transformers.distributed
 
 import tilewire as tw
 from benchmarks.architectures import TOKENS, compare, local, step, tiny_model
 from tests.torch.models import assert_close, process_group
 from tests.torch.test_fuse import assert_same_gradients
-from tests.torch.test_transformers import assert_right
+from tests.torch.test_transformers import IS_OLD, assert_right
 
 pytestmark = pytest.mark.processes
 
 slow = pytest.mark.slow
-HAS_EP_IMPLEMENTATION = hasattr(transformers.distributed.DistributedConfig, "ep_implementation")
 
 
 def one_layer(kind="qwen3_moe", **options):
@@ -133,7 +131,7 @@ def train_by_transformers(world, folder, sizes, suits_moe):
         assert_same_gradients(sharded, whole, 1e-3)
 
 
-@pytest.mark.skipif(not HAS_EP_IMPLEMENTATION, reason="this release of transformers has no ep_implementation")
+@pytest.mark.skipif(IS_OLD, reason="ep_implementation needs transformers 5.27")
 @pytest.mark.parametrize(
     ("tp_size", "ep_size", "suits_moe"),
     [
@@ -150,5 +148,7 @@ def test_as_the_expert_parallelism_of_transformers(run_on, tmp_path, tp_size, ep
 def test_a_release_without_it_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.distributed.expert_parallel", None)
     monkeypatch.delitem(sys.modules, "tilewire.transformers", raising=False)
-    with pytest.raises(ImportError, match=f"transformers {transformers.__version__} has no ep_implementation"):
+    with pytest.raises(
+        ImportError, match=f"transformers {transformers.__version__} has no ep_implementation"
+    ):
         importlib.import_module("tilewire.transformers")

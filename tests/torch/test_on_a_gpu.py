@@ -6,7 +6,7 @@ from torch import nn
 
 import tilewire as tw
 from benchmarks.architectures import compare, tiny_model
-from tests.torch import test_checks, test_sequence
+from tests.torch import test_checks, test_sequence, test_transformers
 from tests.torch.models import BATCH, MLP_PLAN, WIDTH, Mlp, process_group, random, seeded
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +49,20 @@ def test_dropout(run, mode):
         return
     first, second = run(test_checks.drop, True, False)
     assert torch.equal(first[0].cpu(), second[0].cpu()) and not torch.equal(first[1].cpu(), second[1].cpu())
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("how", "options"),
+    [
+        (test_transformers.initialise_save_and_load, ()),
+        (test_transformers.do_so_with_dtensors, ()),
+        (test_transformers.adapt_dtensors, (True, False)),
+        (test_transformers.recompute_with_dropout, (False,)),
+    ],
+)
+def test_loading_adapting_and_recomputing(run, tmp_path, how, options):
+    run(how, tmp_path, *options)
 
 
 def use_the_backend_alone(world, folder):

@@ -8,7 +8,7 @@ from torch import nn
 
 from tilewire.nn.context import attention
 from tilewire.nn.context.model import ContextParallel
-from tilewire.nn.interop import checkpoint, transformers
+from tilewire.nn.interop import compiler, transformers
 from tilewire.nn.layers.layer import parallel_layers, require_model
 from tilewire.nn.layers.replicas import require_same_weights, share_generators
 from tilewire.ops.attention.sequence import choose_algorithm
@@ -51,7 +51,7 @@ def context_parallel(model: _Model, world: World, *, algorithm: str = "auto") ->
 
     share_generators(world)
     attention.register()
-    checkpoint.install()
+    compiler.install()
     layout = "contiguous" if chosen == "ulysses" else "zigzag"  # Ulysses balances causal work by itself
     was_eager = config._attn_implementation == "eager"
     method = attention.Method(world, layout, algorithm, was_eager, needs_eager=not decoder._supports_sdpa)

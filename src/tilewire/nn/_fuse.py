@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tilewire import ops
-from tilewire.nn.interop import checkpoint
+from tilewire.nn.interop import compiler
 from tilewire.nn.layers.layer import require_model
 from tilewire.nn.layers.mesh import local, world_of
 from tilewire.nn.layers.operators import column_linear
@@ -56,15 +56,13 @@ def fuse(model: _Model, world: World | None = None) -> _Model:
         require_world(world)
         if any((s.mesh.get_local_rank(), s.mesh.size()) != (world.rank, world.size) for s in styles.values()):
             raise ValueError(f"{world} does not have the ranks of the model's mesh; leave it out")
-    checkpoint.install()
+    compiler.install()
     for layer, style in styles.items():
         if layer.weight.shape[not style.is_colwise] % style.mesh.size():
             continue
         if style.hooks:
             del layer._forward_pre_hooks[style.hooks[0]], layer._forward_hooks[style.hooks[1]]
-        vars(layer)["forward"] = functools.partial(
-            _forward, layer, style, world or world_of(style.mesh)
-        )
+        vars(layer)["forward"] = functools.partial(_forward, layer, style, world or world_of(style.mesh))
     return model
 
 

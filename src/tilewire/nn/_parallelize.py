@@ -8,7 +8,7 @@ from torch import nn
 
 from tilewire.nn.check.checker import Checker
 from tilewire.nn.context.attention import is_split
-from tilewire.nn.interop import checkpoint, clipping, dtensors, optimizers, transformers, wrappers
+from tilewire.nn.interop import clipping, compiler, dtensors, optimizers, transformers, wrappers
 from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.layer import ParallelLayer, before_first_layer, parallel_layers, require_model
 from tilewire.nn.layers.linear import ParallelLinear
@@ -24,7 +24,7 @@ from tilewire.runtime import World, require_world
 _Model = TypeVar("_Model", bound=nn.Module)
 
 # A program that shards nothing finds torch as it was.
-before_first_layer += [checkpoint.install, clipping.install, optimizers.install, wrappers.install]
+before_first_layer += [compiler.install, clipping.install, optimizers.install, wrappers.install]
 
 
 def parallelize(

@@ -21,7 +21,8 @@ class SplitLoss:
 
     def __init__(self, whole_loss: Any, method: Method, arguments: Any) -> None:
         self._whole_loss, self._method = whole_loss, method
-        self._whole, self._used = _nodes(arguments), set[Any]()
+        self._whole = _nodes(arguments)
+        self._used: set[Any] = set()
 
     def __call__(self, logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Any:
         """`labels` are those of all tokens."""

@@ -66,6 +66,8 @@ def _apply(kind: str, x: Tensor, layers: Sequence[Any]) -> Any:
         weight, bias = layer._operands()
         operands += [weight, layer._scale(), None if bias is None else bias.to(x.dtype)]
     call = _Call(kind, first._fp8, first.world, first.config, tuple([layer._name for layer in layers]))
+    if is_dynamo_compiling():  # torch 2.11 fails if a size first turns out to be fixed within the function
+        torch._dynamo.mark_static(x, -1)
     if torch.is_grad_enabled():
         return _Products.apply(call, x, *operands)
     return _forward(call, x, operands)
