@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
 import torch
@@ -109,11 +110,14 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
             for (collective, x, _), flat in zip(calls, outs, strict=True)
         ]
         future: Any = torch.futures.Future(devices=[world.device] if on_gpu else None)
+        if on_gpu:
+            self._stream.wait_stream(torch.cuda.current_stream())  # where a traced call has run
+            # The caller's stream does not wait, and must not reuse their memory, nor that of temporaries.
+            for tensor in chain(outs, [out for *_, out in calls], *(work._in_use or () for work in works)):
+                tensor.record_stream(self._stream)
         # A future makes its waiters follow the stream on which it was set, so the caller's stream runs on.
         with torch.cuda.stream(self._stream) if on_gpu else nullcontext():
-            for work, flat, (_, x, out) in zip(works, outs, calls, strict=True):
-                for tensor in (x, flat, out) if on_gpu else ():
-                    tensor.record_stream(self._stream)
+            for work, flat, (*_, out) in zip(works, outs, calls, strict=True):
                 work.wait()
                 if flat is not out:
                     out.copy_(flat)
