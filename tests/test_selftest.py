@@ -14,15 +14,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.cluster.launching import free_port
-from tests.compiling import EVERY_ALGORITHM, compiling_for
+from tests.compiling import EVERY_ALGORITHM, absent_world, call, compiling_for
 from tests.test_launchers import srun
-from tilewire import cli
+from tilewire import cli, interpreter
 from tilewire.bench import nccl
 from tilewire.selftest import PLANTS, STEPS, Options, order, run_step, setting, speed
 from tilewire.selftest.anonymity import anonymous
+from tilewire.selftest.loading import load_ahead
+from tilewire.selftest.step import require_working
 
 pytestmark = pytest.mark.cpu
 
@@ -41,7 +44,11 @@ def test_a_cpu_passes_all_that_it_can_run(tmp_path, capsys):
     wanted = {name: "not run" if step.needs_gpu else "passed" for name, step in STEPS.items()}
     assert {name: step["status"] for name, step in steps.items()} == wanted, shown.out
     assert (status, report["format"], report["version"]) == (0, "selftest", 1)
-    assert "[7/17] algorithms" in shown.err and "9 passed, 8 not run" in shown.out
+    assert "9 passed, 8 not run" in shown.out
+    assert (
+        "[7/17] algorithms\n    passed ({seconds:.1f} s): {summary}\n".format(**steps["algorithms"])
+        in shown.err
+    )
     rounds = steps["order"]["details"]["rounds"]
     assert rounds.keys() == {*order.PATTERNS, "copy engine", "packets"} and all(rounds.values())
     assert set(steps["algorithms"]["details"]["algorithms"]) == {": ".join(pair) for pair in EVERY_ALGORITHM}
@@ -143,6 +150,42 @@ def test_the_steps_for_gpus_run_under_the_interpreter(ranks):
     assert gemm["ms"].keys() == {"vendor", "ours"}
     assert auto["ms"]["matmul_reduce_scatter"].keys() > {"auto", "unfused", "sequential"}
     assert all(times.keys() == {"auto", "NCCL"} for times in over_nccl["ms"].values())
+
+
+def load_for_auto(world):
+    device = world._launcher.device
+    with (
+        mock.patch.object(device, "compiles", True),
+        mock.patch.object(device, "load", wraps=device.load) as load,
+        mock.patch.object(triton.knobs.compilation, "listener"),
+        interpreter.record_launches() as launched,
+    ):
+        load_ahead(world, speed._candidates)
+    require_working(world, "after loading")
+    return load.call_count, launched
+
+
+def test_loading_ahead_launches_nothing(ranks):
+    assert all(loads and not launched for loads, launched in ranks(2).run(load_for_auto))
+
+
+def test_processes_each_compile_a_share_first(monkeypatch):
+    monkeypatch.setattr(triton.knobs.compilation, "listener", None)
+
+    def make_calls(world):
+        for algorithm in ("one_shot", "two_shot", "ring", "low_latency"):
+            call(world, "all_reduce", algorithm)
+
+    def loaded_by(rank):
+        world, stages = absent_world("sm_90", 2), []
+        vars(world).update(rank=rank, mode="gpu", barrier=lambda: stages.append({*world.loaded}))
+        load_ahead(world, make_calls)
+        make_calls(world)
+        assert stages[1] == {*world.loaded}
+        return stages
+
+    (first, everything), (second, _) = map(loaded_by, range(2))
+    assert len(first) == len(second) == 2 and first | second == everything
 
 
 def test_a_loss_of_over_a_tenth_is_slow():

@@ -96,7 +96,12 @@ def run(args: argparse.Namespace) -> int:
         for number, name in enumerate(names, 1):
             if is_main:
                 print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
-            outcomes[name] = selftest.run_step(name, options)
+            outcome = outcomes[name] = selftest.run_step(name, options)
+            if is_main:
+                findings = printable(outcome.summary.partition("\n")[0])
+                print(
+                    f"    {outcome.status} ({outcome.seconds:.1f} s): {findings}", file=sys.stderr, flush=True
+                )
     finally:  # an interrupted test still shows what it has
         if is_main and outcomes:
             _print(options, outcomes)

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from tilewire.ops import Config
-from tilewire.ops.op import OPS, Algorithm, Op, Spec
+from tilewire.ops.op import OPS, Algorithm, Op, Problem, Spec
 from tilewire.ops.tuning.cost_model import usable
 from tilewire.runtime import World
+from tilewire.selftest.loading import load_ahead
 from tilewire.selftest.options import Options
 from tilewire.selftest.step import Failed, Findings
 
 _LARGE = 129  # times a sample's tokens
 _SKEW_SECONDS = 0.005
 _FAST_MATH_ERROR = 1e-4
+
+Filter = Callable[[Algorithm], object]
 
 
 def _samples(op: Op, world: World) -> Iterator[dict[str, Any]]:
@@ -84,13 +87,10 @@ def _check(world: World, call: Callable[[], Any], wanted: Any, case: str, plant:
         _require_match(graph.result, wanted, f"{case}, from a graph")
 
 
-def algorithms(
-    world: World, options: Options, only: Callable[[Algorithm], object] = lambda algorithm: True
-) -> Findings:
-    calls, checked = 0, dict[str, None]()
+def _cases(world: World, only: Filter) -> Iterator[tuple[Problem, str, Callable[[], Any], Any]]:
+    """Each sample by each algorithm: its problem, the algorithm's name, the call, and what it must give."""
     for op in OPS.values():
         assert op.function is not None
-        plant = options.plant == "wrong-sum" and "op" in op.option_names and world.rank == world.size - 1
         for sample in _samples(op, world):
             arguments, wanted = _draw(op, sample, world)
             call = partial(op.function, world=world, **arguments)
@@ -98,10 +98,18 @@ def algorithms(
             problem = world._launcher.last_choice.problem
             for name, algorithm in usable(problem, Config(), world._launcher).items():
                 if only(algorithm):
-                    time.sleep(_SKEW_SECONDS * (calls % world.size == world.rank))
-                    case = f"{problem}, algorithm={name!r}"
-                    _check(world, partial(call, algorithm=name), wanted, case, plant)
-                    calls, checked[f"{op.name}: {name}"] = calls + 1, None
+                    yield problem, name, partial(call, algorithm=name), wanted
+
+
+def algorithms(world: World, options: Options, only: Filter = lambda algorithm: True) -> Findings:
+    load_ahead(world, lambda node: [call() for _, _, call, _ in _cases(node, only)])
+    calls, checked = 0, dict[str, None]()
+    plant = options.plant == "wrong-sum" and world.rank == world.size - 1
+    for problem, name, call, wanted in _cases(world, only):
+        time.sleep(_SKEW_SECONDS * (calls % world.size == world.rank))
+        case = f"{problem}, algorithm={name!r}"
+        _check(world, call, wanted, case, plant and "op" in problem.op.option_names)
+        calls, checked[f"{problem.op.name}: {name}"] = calls + 1, None
     return Findings(f"{len(checked)} algorithms in {calls} calls", {"algorithms": list(checked)})
 
 

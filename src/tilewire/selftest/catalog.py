@@ -43,11 +43,14 @@ STEPS = {
         "Wait for NCCL's work before calling an operation.",
         makes_worlds=True,
         needs_gpu=True,
+        needs_processes=True,
+        time_limits=2,
     ),
     "one-connection": Step(
         algorithms.with_side_streams,
         "Leave CUDA_DEVICE_MAX_CONNECTIONS unset.",
         needs_gpu=True,
+        needs_processes=True,
         time_limits=4,
         variables={"CUDA_DEVICE_MAX_CONNECTIONS": "1"},
     ),
@@ -61,6 +64,6 @@ STEPS = {
         speed.gemm, f'Keep to algorithm="auto" or "unfused". {_TUNE}', needs_gpu=True, time_limits=2
     ),
     "auto": Step(speed.auto, _TUNE, needs_gpu=True, time_limits=8),
-    "over-nccl": Step(speed.over_nccl, _USE_THEIRS, needs_gpu=True, time_limits=4),
-    "over-torch": Step(speed.over_torch, _USE_THEIRS, needs_gpu=True, time_limits=4),
+    "over-nccl": Step(speed.over_nccl, _USE_THEIRS, needs_gpu=True, needs_processes=True, time_limits=4),
+    "over-torch": Step(speed.over_torch, _USE_THEIRS, needs_gpu=True, needs_processes=True, time_limits=4),
 }

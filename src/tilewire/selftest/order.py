@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewire.language import rank, remote, signal, size, wait
 from tilewire.ops import all_gather, all_reduce
 from tilewire.runtime import World
+from tilewire.selftest.loading import load_ahead
 from tilewire.selftest.options import Options
 from tilewire.selftest.step import Failed, Findings
 
@@ -136,6 +137,7 @@ def _repeat(world: World, name: str, batch: Batch, seconds: float) -> int:
 
 def order(world: World, options: Options) -> Findings:
     node, early = world.node, options.plant == "early-signal"
+    load_ahead(node, lambda node: (_by_copy_engine(node, 0), _by_packets(node, 0)))
     batches = {
         name: _by_kernel(node, pattern, early)
         for name, pattern in PATTERNS.items()

@@ -51,7 +51,7 @@ def run_step(name: str, options: Options) -> Outcome:
     began, step = time.monotonic(), STEPS[name]
     if step.needs_gpu and options.mode == "cpu":
         return Outcome(Status.NOT_RUN, "needs a GPU")
-    if step.variables and options.mode == "split":
+    if step.needs_processes and options.mode == "split":
         return Outcome(Status.NOT_RUN, "needs a process for each rank")
     outcome = _overall(_on_every_rank(name, options))
     outcome.seconds = round(time.monotonic() - began, 2)

@@ -14,11 +14,13 @@ from tilewire import bench, ops
 from tilewire.bench.driver import compare
 from tilewire.ops.matmul.local import local_matmul
 from tilewire.ops.tuning.cost_model import automatic
-from tilewire.runtime import World, do_bench
+from tilewire.runtime import World, compare_times
+from tilewire.selftest.loading import load_ahead
 from tilewire.selftest.options import Options
 from tilewire.selftest.step import CannotRun, Failed, Findings, has_own_gpus, nccl_group
 
 _TOLERATED_LOSS = 1.1
+_REPEATS = 15
 _WIDTH, _INTERPRETED_WIDTH = 4096, 16
 
 Calls = Mapping[str, Callable[[], Any]]
@@ -38,8 +40,10 @@ def _operands(world: World) -> tuple[Tensor, Tensor]:
 
 
 def _times(world: World, calls: Calls) -> dict[str, float]:
-    repeat = 1 if world.mode == "cpu" else 10
-    return {name: do_bench(call, world, warmup=1, repeat=repeat).ms for name, call in calls.items()}
+    """In alternation, or a GPU's drifting clock would decide between calls that are close."""
+    contenders = {name: partial(lambda call, _: call(), call) for name, call in calls.items()}
+    timings = compare_times(contenders, world, warmup=1, repeat=1 if world.mode == "cpu" else _REPEATS)
+    return {name: timing.ms for name, timing in timings.items()}
 
 
 def rates(world: World, options: Options) -> Findings:
@@ -49,7 +53,7 @@ def rates(world: World, options: Options) -> Findings:
     for workload in ("load", "store", "all-load", "all-store"):
         (result,) = compare(node, bench.Options(workload, size=size, warmup=1, repeat=3))
         if bench.failed(result):
-            raise Failed(f"{workload}: {result['error']}")
+            raise Failed(f"{workload}: {result['warnings']}")
         details[workload] = {key: value for key, value in result.items() if key.startswith("bandwidth_gb_s")}
     slowest = ", ".join(f"{name} {rate['bandwidth_gb_s']:.3g}" for name, rate in details.items())
     return Findings(
@@ -91,14 +95,22 @@ def _verdict(ms: dict[str, dict[str, float]]) -> Findings:
     )
 
 
+def _candidates(world: World) -> dict[str, Calls]:
+    """Each call by `auto`, and by every algorithm that it could choose."""
+    candidates: dict[str, Calls] = {}
+    for name, call in _ours(world).items():
+        call()
+        algorithms = ["auto", *automatic(world._launcher.last_choice.problem, ops.Config(), world._launcher)]
+        candidates[name] = {algorithm: partial(call, algorithm=algorithm) for algorithm in algorithms}
+    return candidates
+
+
 def auto(world: World, options: Options) -> Findings:
     _require_true_times(world)
-    node, ms = world.node, {}
-    for name, call in _ours(node).items():
-        call()
-        candidates = ["auto", *automatic(node._launcher.last_choice.problem, ops.Config(), node._launcher)]
-        ms[name] = _times(node, {algorithm: partial(call, algorithm=algorithm) for algorithm in candidates})
-    return _verdict(ms)
+    load_ahead(
+        world, lambda node: [call() for calls in _candidates(node).values() for call in calls.values()]
+    )
+    return _verdict({name: _times(world.node, calls) for name, calls in _candidates(world.node).items()})
 
 
 def _over(world: World, rival: str, theirs: Calls) -> Findings:

@@ -37,6 +37,7 @@ class Step:
     remedy: str
     makes_worlds: bool = False
     needs_gpu: bool = False
+    needs_processes: bool = False  # for its ranks, so that `split` mode does not even start it
     time_limits: int = 1  # how many it may take, as it compiles many kernels
     runs_for_a_time: bool = False  # that of `order_seconds`, which its limit does not count
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -67,5 +68,6 @@ def has_own_gpus(world: World) -> bool:
 
 def nccl_group(world: World) -> Any:
     if not (has_own_gpus(world) and dist.is_nccl_available()):
+        world.close()  # or the other ranks would take this for a failure
         raise CannotRun("needs NCCL, and a GPU for each rank")
     return dist.new_group(backend="nccl")
