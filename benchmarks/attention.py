@@ -63,8 +63,8 @@ def ring(world):
     return [trial, with_steps(max(1, round(steps)), "ring")]
 
 
-SPLIT = {"mode": "split", "heap_size": 1 << 20, "timeout": 60}
-SCALE_MODEL = SPLIT | {"link": "host", "workspace_size": 192 << 20}
+SPLIT = {"mode": "split", "heap_size": 1 << 24, "workspace_size": 1 << 28, "timeout": 30}
+SCALE_MODEL = SPLIT | {"link": "host"}
 PARTS = {
     "merge": [(merge, ranks, SPLIT) for ranks in (2, 4, 8)],
     "all-to-all": [(all_to_all, ranks, SPLIT) for ranks in (2, 4, 8)],

@@ -74,10 +74,11 @@ def gradients(
     if travels:
         everyones = shared(operators.all_gather(everyones, 0, world, *AUTO), world)
     by_row = everyones.new_zeros(count + 1).scatter(0, at, everyones.flatten())[:count]
-    grad_rows = (spread * by_row[:, None]).to(grad.dtype)
+    # On a GPU these two products are in fp32, with no fp32 copy of their operands.
+    grad_rows = spread.clone().mul_(by_row[:, None])
     if rows is None:
         return grad_rows, None
-    dots = pad(torch.linalg.vecdot(spread.float(), rows.float()), (0, 1))[at].view(places.shape)
+    dots = pad(torch.addcmul(by_row.new_zeros(1), spread, rows).sum(1), (0, 1))[at].view(places.shape)
     if travels:
         dots = operators.reduce_scatter(dots, 0, "sum", world, *AUTO)
     return grad_rows, dots[0, : len(weights)].to(weights.dtype)
