@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -136,6 +137,10 @@ def adapt(world, folder, is_sharded_first, sequence_parallel):
     assert_close(step(sharded).logits, step(model).logits)
     assert sum(p.grad is not None for p in trained) == 8
     check_gradients(model, sharded, 1e-3)
+    torch.optim.AdamW(trained, lr=0, foreach=True).step()  # with DTensors, later adapters are still plain
+    if len(set(map(type, trained))) > 1:
+        with pytest.raises(tw.TilewireError, match="leave out fused=True"):
+            torch.optim.AdamW(trained, fused=True).step()
     sharded.save_pretrained(folder / "adapter")
     loaded = type(model).from_pretrained(
         tiny_model("qwen3", num_hidden_layers=1, num_key_value_heads=1), folder / "adapter"
@@ -183,6 +188,75 @@ def adapt_wrongly(world):
 @slow
 def test_adapters_that_differ_between_ranks_are_refused(run):
     run(adapt_wrongly)
+
+
+def with_dora(model, target):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=[target], use_dora=True))
+
+
+def apply_dora(world):
+    for target in "q_proj", "embed_tokens":
+        model = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=True)
+        with pytest.raises(ValueError, match=f"{target} has DoRA.*a plan that leaves it out"):
+            tw.nn.parallelize(with_dora(copy.deepcopy(model), target), world)
+        with pytest.raises(
+            tw.TilewireError, match=f"cannot adapt .*{target}.*DoRA.*before tw.nn.parallelize"
+        ):
+            with_dora(tw.nn.parallelize(model, world), target)
+
+
+def follow_the_remedy(world, folder):
+    apply_dora(world)
+    model, plan = tiny_model("llama", num_hidden_layers=1), {"lm_head": "colwise_gather"}
+    with process_group(world, folder):
+        apply_dora(world)
+        with pytest.raises(tw.TilewireError, match="DoRA"):  # its weight is whole, but a DTensor
+            with_dora(tw.nn.parallelize(copy.deepcopy(model), world, plan), "q_proj")
+        return compare(world, with_dora(model, "q_proj"), plan)
+
+
+@slow
+def test_dora_is_refused_with_a_remedy_that_works(run, tmp_path):
+    assert_right(run(follow_the_remedy, tmp_path))
+
+
+def add_noise(world, shard, is_hooked_first):
+    """The largest of NEFTune's noise, as a share of its bound in the whole model."""
+    from transformers.integrations.neftune import activate_neftune
+
+    model = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=True)
+    clean = model.model.embed_tokens(TOKENS)
+    for is_hooking in is_hooked_first, not is_hooked_first:
+        activate_neftune(model, 0.01) if is_hooking else shard(model, world)
+    with torch.no_grad():
+        noisy = model.model(TOKENS, use_cache=False, output_hidden_states=True).hidden_states[0]
+    return (noisy - clean).abs().max().item() / (0.01 / clean[0].numel() ** 0.5)
+
+
+def in_slices(model, world):
+    tw.nn.parallelize(model, world, sequence_parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("shard", "is_hooked_first"), [(tw.nn.context_parallel, False), (in_slices, False), (in_slices, True)]
+)
+def test_neftune_adds_the_noise_of_the_whole_sequence(run, shard, is_hooked_first):
+    first, second = run(add_noise, shard, is_hooked_first)
+    assert 0.97 < first == second < 1.001
+
+
+def add_noise_with_one_generator(world):
+    with (
+        mock.patch.object(world, "mode", "split"),
+        pytest.raises(tw.TilewireError, match="ranks in split mode share one generator"),
+    ):
+        add_noise(world, tw.nn.parallelize, False)
+
+
+def test_it_is_refused_where_ranks_cannot_draw_alike(run):
+    run(add_noise_with_one_generator)
 
 
 def resize_and_sample(world):

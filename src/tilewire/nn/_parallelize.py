@@ -82,6 +82,7 @@ def parallelize(
         styles[head] = COLWISE
     marked = [name for name, style in styles.items() if style == SEQUENCE_REGION]
     styles = {name: style for name, style in styles.items() if name not in marked}
+    adapters.require_no_dora(model, styles)
     takes_slices = sequence_parallel and not marked and not hasattr(model, "get_input_embeddings")
     if sequence_parallel and not marked and not takes_slices:
         marked = transformers.lists_of_layers(model, styles, is_own)

@@ -130,14 +130,15 @@ class Checker:
         return trace, placement
 
     def _require_own_generators(self, trace: Trace, placement: Placement) -> None:
+        """A single number may be drawn and not used, as by a layerdrop of 0."""
         for value in trace.root.values() if self.world.mode == "split" else ():
-            if value.operator == "dropout" and not value.is_shard and value not in placement.slices:
+            is_random = value.operator == "dropout" or (value.draws and value.shape)
+            if is_random and not value.is_shard and value not in placement.slices:
                 raise Fault(
                     call := value.call or trace.root,
                     lambda name: (
-                        f"{name(call.module)} applies dropout to a whole tensor, and ranks in split mode "
-                        "share one generator, so they cannot draw alike; set its probability to 0, or use "
-                        "mode='gpu'"
+                        f"{name(call.module)} applies dropout or noise to a whole tensor, and ranks in split "
+                        "mode share one generator, so they cannot draw alike; turn it off, or use mode='gpu'"
                     ),
                     gathering_helps=False,
                 )

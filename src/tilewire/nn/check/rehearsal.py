@@ -55,7 +55,7 @@ class _Pass:
 
     def __init__(self, model: nn.Module, world: World, whole: "_Pass | None", with_hooks: bool) -> None:
         self.model, self.world, self.whole, self.with_hooks = model, world, whole, with_hooks
-        self.trace = Trace(model)
+        self.trace = Trace(model, repeats_draws=world.mode != "split")
         self.sketches: list[tuple[ParallelLayer, Tensor]] = []  # of each sharded layer's input
         self.outputs: dict[Path, Tensor] = {}
         self.error: Exception | None = None

@@ -84,8 +84,9 @@ class ReadsShard(Exception):
 
 
 class Trace(OperatorMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, repeats_draws: bool) -> None:
         super().__init__()
+        self._repeats_draws = repeats_draws  # each pass starts from the same state of the generators
         self.top = self.call = Call(model, None)
         self.events: list[Event] = []
         self.failed_in: Call | None = None
@@ -199,7 +200,9 @@ class Trace(OperatorMode):
                 "is_shard": not name.startswith(_GIVE_WHOLE_TENSORS),
             }
         result = _imitate(func, args, kwargs) if func.namespace == "tilewire" else func(*args, **kwargs)
-        if known["draws"] and (known.get("is_shard") or any(x.is_shard for x in inputs)):
+        if known["draws"] and (
+            not self._repeats_draws or known.get("is_shard") or any(x.is_shard for x in inputs)
+        ):
             known["is_unknown"] = True
         known["is_tokenwise"] = is_tokenwise(func, args, result, lambda x: self.value_of(x).is_fixed)
         # What is made to a size, or cut to one, may depend on the number of tokens.

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from tilewire.nn.step import dropout
 _SEQUENCES = ("input_ids", "inputs_embeds", "position_ids")
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")  # a model passes them on to its decoder
 _CACHES = ("past_key_values", "cache")
+_NEFTUNE = "neftune_noise_alpha"
 
 
 class ContextParallel:
@@ -168,6 +170,7 @@ class ContextParallel:
         with (
             replaced(vars(attention.thread), "sequence", sequence),
             replaced(vars(thread), "is_in_step", True),
+            _noise_of_all_tokens(embedding, own["position_ids"].shape[-1] / sequence.split.length),
         ):
             if self.decoder.training and self.world.mode != "split":
                 dropout.fork(self.world)
@@ -244,6 +247,13 @@ class ContextParallel:
 
 def _wrap(module: nn.Module, wrapper: Callable[..., Any], *arguments: Any) -> None:
     module.forward = functools.update_wrapper(functools.partial(wrapper, *arguments), module.forward)
+
+
+def _noise_of_all_tokens(embedding: nn.Module, share: float) -> AbstractContextManager[None]:
+    """NEFTune's hook divides its noise by the root of the number of tokens that it sees."""
+    if (alpha := vars(embedding).get(_NEFTUNE)) is None:
+        return nullcontext()
+    return replaced(vars(embedding), _NEFTUNE, alpha * share**0.5)
 
 
 def _as_asked(output: Any, arguments: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from tilewire import ops
@@ -58,6 +59,8 @@ def _find_worlds(optimizer: Optimizer) -> list[World | None]:
             "none of this optimizer's parameters has a gradient; DistributedDataParallel replaces those of "
             "a sharded model, so make the optimizer after it"
         )
+    for group in optimizer.param_groups:
+        _allow_for_a_mix(group)
     held = [[p for p in group if id(p) in layers] for group in groups]
     trains_shards = any(p.requires_grad and layers[id(p)].world.size > 1 for group in held for p in group)
     if trains_shards and (name := type(optimizer).__name__) in _NOT_ELEMENTWISE:
@@ -66,6 +69,19 @@ def _find_worlds(optimizer: Optimizer) -> list[World | None]:
             "element, such as AdamW. Muon also works if torch.distributed is initialised before sharding"
         )
     return [layers[id(group[0])].world if group else None for group in held]
+
+
+def _allow_for_a_mix(group: dict[str, Any]) -> None:
+    """What is added after sharding, such as LoRA, is plain. On a GPU torch chooses `foreach` even so."""
+    trained = [p for p in group["params"] if p.requires_grad]
+    if any(map(meshes.is_on_world, trained)) and not all(isinstance(p, DTensor) for p in trained):
+        if group.get("fused"):
+            raise TilewireError(
+                "a fused optimizer cannot take DTensors together with plain parameters; leave out "
+                "fused=True, or add those parameters, such as LoRA's, before tw.nn.parallelize"
+            )
+        if "foreach" in group:
+            group["foreach"] = False
 
 
 @functools.wraps(_torchs_unscale)

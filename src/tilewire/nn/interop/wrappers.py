@@ -22,6 +22,9 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         transformers.save_whole(parent, layers[0].world)
     elif name == "base_layer" and isinstance(child, ParallelLayer):
         adapters.merge_into_shards(parent)
+        adapters.explain_failures(parent)
+    elif name == "base_layer" and any(map(meshes.is_on_world, child.parameters())):
+        adapters.explain_failures(parent)
     if (scope := scope_of(parent)) and isinstance(scope.checker, Checker):
         scope.checker.forget_steps()
 

@@ -5,8 +5,10 @@ the rows or columns that belong to its features.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -56,6 +58,34 @@ def _require_whole_and_alike(adapted: Any, base: ParallelLinear) -> None:
         )
     weights = [(f"{base._name}.{name}", p) for name, p in adapted.named_parameters() if "lora_" in name]
     require_same_weights("LoRA", weights, base.world)
+
+
+def require_no_dora(model: nn.Module, sharded: Iterable[str]) -> None:
+    for name in sharded:
+        parent, _, own = name.rpartition(".")
+        if own == "base_layer" and getattr(model.get_submodule(parent), "lora_magnitude_vector", None):
+            raise ValueError(
+                f"{parent} has DoRA, which reads its whole weight; give a plan that leaves it out"
+            )
+
+
+def explain_failures(adapted: nn.Module) -> None:
+    """peft makes each adapter in `update_layer`, where some kinds read the weight."""
+    if hasattr(type(adapted), "update_layer"):
+        vars(adapted)["update_layer"] = functools.partial(_update_layer, adapted)
+
+
+def _update_layer(adapted: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        return type(adapted).update_layer(adapted, *args, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise TilewireError(
+            f"peft cannot adapt {getattr(adapted.base_layer, '_name', 'a layer')} in a sharded model: "
+            f"{str(error).rstrip('.!')}. Apply what reads a layer's weight, such as DoRA or PiSSA, before "
+            "tw.nn.parallelize, and for DoRA give a plan that leaves its layers out"
+        ) from error
 
 
 def merge_into_shards(adapted: nn.Module) -> None:
