@@ -3,11 +3,10 @@
     python benchmarks/soak.py [--calls 1000000] [--ranks 8] [--mode split]
 
 On a GPU most calls are replayed from graphs, which let ranks drift further apart than threads that meet at
-each launch can; one batch in 199 runs eagerly. In `cpu` mode all do, and TILEWIRE_CHECK=1 checks for races.
+each launch can; one batch in 200 runs eagerly. In `cpu` mode all do, and TILEWIRE_CHECK=1 checks for races.
 """
 
 import argparse
-import itertools
 import random
 import resource
 import sys
@@ -35,10 +34,9 @@ COLLECTIVES = {
     "all_to_all": all_to_all.reference,
     "broadcast": lambda xs, rank: broadcast.reference(xs),
 }
-SHUFFLES = 3
-CALLS_IN_BATCH = 16  # partitions share a driver, which blocks them all if one graph overfills its queue
-EAGER_EVERY = 199  # a prime, so that every batch has its turn
-READINGS = 10  # of memory
+BATCHES = 3
+EAGER_EVERY = 200
+READINGS = 20
 K = 16  # with values from -2 to 2, sums over 8 ranks stay exact in bf16
 HEAD = 64
 TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2)
@@ -158,31 +156,26 @@ class Soak:
         options |= {"activation": "relu", "max_tokens": rows, "config": TILES}
         return tw.moe(x, ids, ids.float(), *experts, self.world, **options), x[:, source].relu() * total
 
-    def batches(self):
-        """Every case once for each shuffle. Ranks share the order and the sizes, and not the delays."""
+    def batch(self, seed):
+        """Every algorithm once, in an order and at sizes that ranks share, with delays that they do not."""
+        shared, own = random.Random(seed), random.Random(f"{seed} {self.world.rank}")
         cases = list(self.cases())
-        for seed in range(SHUFFLES):
-            shared, own, calls = random.Random(seed), random.Random(f"{seed} {self.world.rank}"), []
-            for case in shared.sample(cases, len(cases)):
-                is_small = getattr(case, "keywords", {}).get("algorithm") == "low_latency"
-                rows = self.world.size * shared.randint(1, 16 if is_small else 64)
-                call = partial(case, rows, shared.choice([264, 512]), shared.random() < 0.5)
-                calls.append((own.choice([1, 1, 1, 5_000, 50_000]), call))
-            yield from (calls[i : i + CALLS_IN_BATCH] for i in range(0, len(calls), CALLS_IN_BATCH))
-
-    def run(self, batch):
-        for delay, call in batch:
-            self.dawdle(delay)
-            got, wanted = call()
+        for case in shared.sample(cases, len(cases)):
+            is_small = getattr(case, "keywords", {}).get("algorithm") == "low_latency"
+            rows = self.world.size * shared.randint(1, 16 if is_small else 64)
+            self.dawdle(own.choice([1, 1, 1, 5_000, 50_000]))
+            got, wanted = case(rows, shared.choice([264, 512]), shared.random() < 0.5)
             self.wrong += (got != wanted).any()
             self.checked += 1
 
-    def capture(self, batches):
+    def capture(self):
+        """A graph for each seed."""
+        batches = [partial(self.batch, seed) for seed in range(BATCHES)]
         for batch in batches:
-            self.run(batch)
-        graphs = [self.world.capture(partial(self.run, batch)) for batch in batches]
+            batch()
+        graphs = [self.world.capture(batch) for batch in batches]
         for batch in batches:  # a capture empties torch's cache, whose refilling would look like a leak
-            self.run(batch)
+            batch()
         return graphs
 
     def memory(self):
@@ -196,22 +189,19 @@ class Soak:
 
 
 def soak(world, calls):
-    state, own = Soak(world), random.Random(world.rank)
-    batches = list(state.batches())
-    graphs, made, start = state.capture(batches) if state.on_gpu else None, 0, time.monotonic()
-    for count, index in enumerate(itertools.cycle(range(len(batches)))):
-        state.dawdle(own.choice([1, 1, 1, 500_000]))
-        graphs[index].replay() if graphs and count % EAGER_EVERY else state.run(batches[index])
-        before, made = made, made + len(batches[index])
-        if made * READINGS // calls > before * READINGS // calls:
-            world.barrier()
+    state, order, own = Soak(world), random.Random(0), random.Random(world.rank)
+    graphs = state.capture() if state.on_gpu else None
+    batches, start = -(-calls // len(list(state.cases()))), time.monotonic()
+    for index in range(batches):
+        state.dawdle(own.choice([1, 500_000]))
+        seed = order.randrange(BATCHES)
+        graphs[seed].replay() if graphs and index % EAGER_EVERY else state.batch(seed)
+        if (index + 1) * READINGS // batches > index * READINGS // batches:
+            wrong = sum(world._sync_and_gather("a reading", state.wrong.item()))
             if world.rank == 0:
                 memory = ", ".join(f"{where} {mib:,} MiB" for where, mib in state.memory().items())
-                print(
-                    f"{state.checked.item():,} calls, {time.monotonic() - start:.0f} s: {memory}", flush=True
-                )
-        if made >= calls:
-            break
+                seconds = time.monotonic() - start
+                print(f"{state.checked.item():,} calls, {wrong} wrong, {seconds:.0f} s: {memory}", flush=True)
     return state.checked.item(), state.wrong.item()
 
 

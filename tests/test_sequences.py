@@ -13,6 +13,7 @@ from tests.compiling import EVERY_ALGORITHM
 from tests.support import assert_equal, exact
 from tests.test_matmuls import SMALL_TILES
 from tilewire.ops.collectives import all_reduce
+from tilewire.ops.core.work import Work
 
 pytestmark = pytest.mark.kernels
 
@@ -72,6 +73,14 @@ def on_one_stream(world):
                 test_matmuls.check(world, operation, algorithm, (70, 40), 72)
             elif algorithm == "pipelined":
                 test_collectives.check(world, operation, (24, 1000), algorithm=algorithm)
+        xs = exact(world, (1, 1, 8, 8), torch.float32)
+        x, whole = xs[world.rank], torch.cat(xs, 2)
+        with mock.patch.object(Work, "wait", side_effect=AssertionError("an event would branch a graph")):
+            assert_equal(tw.all_reduce(x, world, async_op=True).wait(), all_reduce.reference(xs))
+            attended = tw.attention(x, x, x, world, algorithm="ring")
+        torch.testing.assert_close(
+            attended, torch.nn.functional.scaled_dot_product_attention(x, whole, whole), rtol=1e-4, atol=1e-4
+        )
 
 
 @pytest.mark.cpu

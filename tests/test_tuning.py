@@ -153,6 +153,12 @@ def test_a_gather_over_pcie_goes_by_what_reads_faster_one_way(kernels, copies, w
     assert world._launcher.last_choice.collective == wanted
 
 
+@pytest.mark.parametrize(("link", "wanted"), [("device", "sequential"), ("host", "overlapped")])
+def test_moe_overlaps_only_across_pcie(link, wanted):
+    call_moe(world := absent_world("sm_90", 8, link=link), algorithm="auto")
+    assert world._launcher.last_choice.algorithm == wanted
+
+
 def test_copy_engines_are_not_chosen_for_many_short_rows():
     world = absent_world("sm_90", 8)
     world._launcher.speeds = Speeds(3e12, link=1e11, copies=4e11, latency=3e-6)

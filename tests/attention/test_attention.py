@@ -267,9 +267,9 @@ def replayed(world, algorithm):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_graph_replays_both_passes(ranks, algorithm):
-    ranks(2).run(replayed, algorithm)
+@pytest.mark.parametrize(("size", "algorithm"), [*((2, name) for name in ALGORITHMS), (8, "ring")])
+def test_a_graph_replays_both_passes(ranks, size, algorithm):
+    ranks(size).run(replayed, algorithm)
 
 
 @pytest.mark.gpu

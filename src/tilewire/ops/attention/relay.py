@@ -10,7 +10,7 @@ So the workspace is in use until all that was sent has arrived, and no other ope
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,7 +116,7 @@ class Relay:
             args = (flat(result).view(torch.uint8), result.nbytes, self._world._table)
             local.launch(self._world, tilewire_poison_after_fault, 1, args, {})
 
-    def _start(self, leaving: Sequence[_Piece], arriving: Sequence[_Piece]) -> Work:
+    def _start(self, leaving: Sequence[_Piece], arriving: Sequence[_Piece]) -> Work | None:
         launcher, world = self._launcher, self._world
         launcher.begin()
         launcher.control.activity = self._description
@@ -124,13 +124,13 @@ class Relay:
         tensors = [piece.received if piece.nodes_on else piece.sent for piece in leaving]
         tensors += [piece.received for piece in arriving]
         plan, self._stages = self._plan(tensors, len(leaving), arriving), self._stages + 1
-        with nullcontext() if launcher._keeps_to_one_stream() else launcher.on_async_stream():
+        with launcher.on_async_stream() as stream:
             if isinstance(world, Cluster):
                 hops = [Transfer("shift", p.sent, p.received, p.nodes_on) for p in leaving if p.nodes_on]
                 with world._network.carrying(hops):
                     pass
             plan.queue(tensors)
-            return Work(launcher, launcher.device.current_stream().record_event(), None, leaving)
+            return None if stream is None else Work(launcher, stream, None, leaving)
 
     def _plan(self, tensors: Sequence[Tensor], leaving: int, arriving: Sequence[_Piece]) -> LaunchPlan:
         launcher, half = self._launcher, self._stages % 2

@@ -14,7 +14,7 @@ from tilewire.ops.core.memory import aliasing
 from tilewire.ops.core.multinode import run_across_nodes
 from tilewire.ops.core.plan import PlannedCall, plan_call
 from tilewire.ops.core.warmup import compile_for_every_token_count
-from tilewire.ops.core.work import Work
+from tilewire.ops.core.work import OrderedWork, Work
 from tilewire.ops.op import Op
 from tilewire.ops.tuning.choice import Choice, choose
 from tilewire.runtime import COLD_CAPTURE, Cluster, Launcher
@@ -118,7 +118,7 @@ def run(
     if async_op:  # its tensors are made on the current stream, and kept until that has waited
         with launcher.on_async_stream() as stream:
             launches.queue(tensors)
-            return Work(launcher, stream.record_event(), result, tensors)
+            return OrderedWork(result) if stream is None else Work(launcher, stream, result, tensors)
     launches.queue(tensors)
     launcher.device.settle()
     return result

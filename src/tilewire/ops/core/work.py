@@ -9,8 +9,8 @@ from tilewire.runtime import Launcher
 class Work:
     """A collective that runs beside the current stream: what `async_op=True` returns."""
 
-    def __init__(self, launcher: Launcher, done: Any, result: Any, in_use: object) -> None:
-        self._launcher, self._done, self._result = launcher, done, result
+    def __init__(self, launcher: Launcher, stream: Any, result: Any, in_use: object) -> None:
+        self._launcher, self._done, self._result = launcher, stream.record_event(), result
         self._in_use: object = in_use
 
     def wait(self) -> Any:
@@ -33,7 +33,7 @@ class Work:
 
 
 class OrderedWork(Work):
-    """In a traced graph a collective keeps its place on the stream, and there is nothing to wait for."""
+    """A collective that has kept its place on the stream, as in a traced graph, so there is no wait."""
 
     _in_use = None
 

@@ -3,6 +3,7 @@
 Neither keeps the rows in between, which are the layer's largest tensors. A backward pass makes them again.
 """
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +14,10 @@ from tilewire.ops.experts import combine, dispatch, exchange, grouped_gemm
 from tilewire.ops.experts.grouped_gemm import GroupedGemm, Operands
 from tilewire.ops.matmul.gemm import precision
 from tilewire.ops.op import Algorithm, Machine, Op, Placement, Problem, Spec, ragged
+from tilewire.ops.transport.links import has_slow_link
 from tilewire.ops.tuning import cost_model
 
-# Both are guesses. benchmarks/experts.py times what they choose beside both algorithms.
-_EXPOSED = 0.6  # the part of a transfer's time that the GEMM beside it does not hide
+_EXPOSED = 0.6  # the part of a transfer over PCIe that the GEMM beside it does not hide
 _COST_OF_OVERLAP = 10e-6  # seconds
 
 
@@ -113,9 +114,9 @@ def _in_turn(problem: Problem, algorithm: Algorithm, config: KernelConfig, machi
 
 
 def _overlapping(problem: Problem, algorithm: Algorithm, config: KernelConfig, machine: Machine) -> float:
-    traffic = algorithm.traffic
-    transfer = cost_model.transfer_time(problem, traffic, config.comm_sms, machine)
-    return _COST_OF_OVERLAP + max(_EXPOSED * transfer, cost_model.memory_time(problem, traffic, machine))
+    """On a fast link the few programs that fit beside the GEMM hold it up for longer than they save."""
+    transfer = cost_model.transfer_time(problem, algorithm.traffic, config.comm_sms, machine)
+    return _COST_OF_OVERLAP + _EXPOSED * transfer if has_slow_link(machine) else math.inf
 
 
 def _declare(schema: str, steps: Any, **rest: Any) -> Op:

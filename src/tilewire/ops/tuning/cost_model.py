@@ -14,6 +14,7 @@ from tilewire.ops.tuning.tiles import gemm_seconds, is_promoted, least_seconds, 
 LAUNCH = 2e-6
 _VENDOR_ON_WHOLE_CARD, _VENDOR_IN_PARTITION = 0.98, 1.15  # its time over ours; it plans for a whole card
 _VENDOR_WHEN_PROMOTED = 0.77  # its warps take turns at the tensor cores, where Triton's keep in step
+_FEW_ROWS = 16
 _UNTUNED_SLOWDOWN = 1.4  # of ours, on hardware and types that it has not been tuned for
 _RATE_BESIDE_GEMM = 6.5e9  # bytes a second that one program reads in what a GEMM leaves of its SM
 _INTERFERENCE = 0.5  # the part of a transfer's memory time that a GEMM beside it loses
@@ -138,7 +139,9 @@ def gemm_time(problem: Problem, algorithm: Algorithm, config: KernelConfig, mach
             1 if hardware.arch == "sm_90" and problem.dtype.itemsize <= 2 else _UNTUNED_SLOWDOWN
         )
     if machine.mode == "split" and machine.size > 1:
-        return seconds * _VENDOR_IN_PARTITION * (_VENDOR_WHEN_PROMOTED if is_promoted(problem) else 1)
+        # A few rows leave the tensor cores idle anyway, and then the vendor's kernel by row is the slower.
+        gains = is_promoted(problem) and (config.block_m > _FEW_ROWS or problem.option("by_block"))
+        return seconds * _VENDOR_IN_PARTITION * (_VENDOR_WHEN_PROMOTED if gains else 1)
     # It has a tile for every shape, so it leaves no SM idle for long.
     return min(seconds * _VENDOR_ON_WHOLE_CARD, 2 * LAUNCH + least_seconds(problem, shape, sms, machine))
 

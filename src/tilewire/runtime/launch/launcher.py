@@ -103,8 +103,11 @@ class Launcher:
         return self._streams[index]
 
     @contextmanager
-    def on_async_stream(self) -> Iterator[Stream]:
-        """Queue calls on a stream of their own, after what the current stream holds."""
+    def on_async_stream(self) -> Iterator[Stream | None]:
+        """Queue calls on a stream of their own, after what the current stream holds. None if they stay."""
+        if self._keeps_to_one_stream():
+            yield None
+            return
         stream = self.side_stream(_ASYNC_STREAM)
         stream.wait_stream(self.device.current_stream())
         with stream:
@@ -121,5 +124,8 @@ class Launcher:
             self.control.exchange("a launch", None, timeout=max(self.control.timeout, 60))
 
     def _keeps_to_one_stream(self) -> bool:
-        """With branches, replays at 8 ranks can stall: probably ranks then share a hardware queue."""
+        """With branches, replays at 8 ranks can stall: probably ranks then share a hardware queue.
+
+        A wait for an event of the same stream is a branch too.
+        """
         return self.mode == "split" and self.size > _MOST_BRANCHING_RANKS and self.device.is_capturing()
