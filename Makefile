@@ -29,13 +29,14 @@ check: $(VENV)/triton-3.6.0 $(VENV)/triton-3.7.1
 	$(PYTEST) -m slow
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 	$(call with_triton,3.6.0) -k 'not (every_world or every_tile_fits or cores_busy)' $(NEAR_TRITON) \
-		tests/test_moe.py tests/test_quantize.py tests/test_scaled_matmuls.py tests/test_split_k.py tests/iris
+		tests/test_moe.py tests/test_quantize.py tests/test_scaled_matmuls.py tests/test_split_k.py \
+		tests/iris/test_device.py tests/iris/test_operations.py tests/iris/test_tiles.py tests/iris/test_tracing.py
 	$(call with_triton,3.7.1) -k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' $(NEAR_TRITON)
 
 NEAR_TRITON := tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
 with_triton = export PYTHONPATH=$(abspath $(VENV))/triton-$1 && \
 	$(BIN)/python -c 'import triton; assert triton.__version__ == "$1"' && \
-	$(PYTEST) -m 'kernels and not slow or compiles and not other_targets'
+	$(PYTEST) -m 'not slow or compiles and not other_targets'
 
 # Every architecture of transformers that has a plan, sharded and compared with the whole model.
 sweep: setup

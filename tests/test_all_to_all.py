@@ -9,8 +9,6 @@ import tilewire as tw
 from tests.support import assert_same_bits, on_heap, poisoned
 from tests.test_faults import is_poisoned, provoke
 
-pytestmark = pytest.mark.kernels
-
 TYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.int64]
 
 

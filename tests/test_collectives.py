@@ -12,8 +12,6 @@ from tilewire.ops.collectives import (
     reduce_scatter,
 )
 
-pytestmark = pytest.mark.kernels
-
 WORLDS = [
     *[(1, "device"), (2, "device"), (3, "device"), (2, "host")],
     *(pytest.param(*world, marks=pytest.mark.slow) for world in [(4, "device"), (8, "device"), (3, "host")]),

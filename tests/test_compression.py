@@ -10,8 +10,6 @@ from tests.support import assert_same_bits, poisoned
 from tilewire.ops import fp8
 from tilewire.ops.collectives import all_reduce_rms_norm
 
-pytestmark = pytest.mark.kernels
-
 E4M3, E5M2 = fp8.OCP_TYPES
 
 

@@ -15,8 +15,6 @@ from tests.samples import as_tuple, assert_matches, draw, on_device
 from tests.support import on_heap
 from tilewire.ops.op import OPS
 
-pytestmark = pytest.mark.kernels
-
 
 @pytest.mark.parametrize("name", OPS)
 def test_the_function_takes_what_the_schema_names_and_its_docstring_names_every_algorithm(name):

@@ -15,8 +15,6 @@ import tilewire as tw
 from examples import halo_exchange, iris_program, profile_overlap
 from tests.iris.assembly import accesses, assemble, ptxas_log
 
-pytestmark = pytest.mark.kernels
-
 KERNEL_EXAMPLES = [
     "load_and_store",
     "message_passing",

@@ -67,7 +67,6 @@ def stall_and_never_ask(world):
 
 
 @pytest.mark.slow
-@pytest.mark.kernels
 @pytest.mark.parametrize(
     "job", [stall, stall_and_meet, stall_and_ignore, stall_and_exit, stall_and_never_ask]
 )
@@ -125,7 +124,6 @@ def warm_mismatch(world, operation, algorithm):
     return is_poisoned(result), message
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize(("operation", "algorithm"), EVERY_ALGORITHM)
 def test_warm_calls_with_different_shapes_give_no_plausible_data(ranks, operation, algorithm):
     for poisoned, message in ranks(2, timeout=NEVER).run(warm_mismatch, operation, algorithm):
@@ -177,7 +175,6 @@ def different_calls(world, sides, recover):
     return make(*sides[world.rank])
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("difference", SIDES)
 def test_warm_calls_that_differ(ranks, difference):
     *sides, wanted = SIDES[difference]
@@ -202,7 +199,6 @@ def rank_one_is_too_late(world, folder):
     call(world, "all_reduce", "two_shot")
 
 
-@pytest.mark.kernels
 def test_a_timed_out_operation_poisons_its_output_and_the_next_call_raises(spawn, tmp_path):
     with pytest.raises(
         tw.WaitTimeout, match=r"rank 0, program \d+ .* waiting on rank 1 to begin the operation"

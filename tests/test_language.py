@@ -7,8 +7,6 @@ import tilewire as tw
 from tests.support import assert_equal, exact
 from tilewire.language import layout
 
-pytestmark = pytest.mark.kernels
-
 
 @triton.jit
 def pass_right(src, inbox, flag, peers, N: tl.constexpr):

@@ -11,8 +11,6 @@ import triton.language as tl
 import tilewire as tw
 from tests.test_language import pass_right
 
-pytestmark = pytest.mark.kernels
-
 
 @pytest.fixture
 def spawn(mode):

@@ -23,8 +23,6 @@ from tilewire.ops.matmul import (
     matmul_reduce_scatter,
 )
 
-pytestmark = pytest.mark.kernels
-
 EVERY_ALGORITHM = [
     (operation, algorithm) for operation in GEMM_OPERATIONS for algorithm in ALGORITHMS[operation]
 ]

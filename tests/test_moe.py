@@ -16,8 +16,6 @@ from tilewire.ops import fp8
 from tilewire.ops.experts import combine, dispatch, route
 from tilewire.ops.experts.grouped_gemm import ACTIVATIONS
 
-pytestmark = pytest.mark.kernels
-
 ROUTINGS = ["even", "one expert", "one rank sends", "skipped slots", "nobody sends"]
 
 

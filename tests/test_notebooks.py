@@ -10,7 +10,7 @@ from jupyter_client.manager import start_new_kernel
 
 from tests.timeline.test_page import CHROMIUM
 
-pytestmark = [pytest.mark.slow, pytest.mark.kernels]
+pytestmark = pytest.mark.slow
 
 TUTORIAL = Path(__file__).parents[1] / "examples" / "tutorial.ipynb"
 

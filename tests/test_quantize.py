@@ -55,7 +55,6 @@ def by_kernel(world):
             torch.testing.assert_close(q.float().cpu(), wanted.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.kernels
 def test_the_kernel_gives_what_torch_does(ranks):
     ranks(1).run(by_kernel)
 

@@ -13,8 +13,6 @@ from tilewire.language import layout
 from tilewire.ops.collectives import all_reduce
 from tilewire.runtime import LaunchPlan
 
-pytestmark = pytest.mark.kernels
-
 
 def strided_async_out(world):
     x, out = torch.ones(4, 6, device=world.device), torch.zeros(6, 4, device=world.device).T

@@ -15,8 +15,6 @@ from tilewire.ops import fp8
 from tilewire.ops.matmul.local import local_matmul
 from tilewire.ops.op import OPS
 
-pytestmark = pytest.mark.kernels
-
 E4M3, E5M2 = fp8.OCP_TYPES
 GROUPS = {
     "tensor": ("tensor", "tensor"),

@@ -194,7 +194,6 @@ def test_a_loss_of_over_a_tenth_is_slow():
 
 
 @pytest.mark.slow
-@pytest.mark.kernels
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.other_targets)])
 def test_its_kernels_compile(arch):
     box, peers = torch.empty(16, 64, dtype=torch.int32), torch.empty(1, dtype=torch.int16)

@@ -13,8 +13,6 @@ import triton.language as tl
 
 import tilewire as tw
 
-pytestmark = pytest.mark.kernels
-
 GUARDED = """
 import sys, threading, typing
 import triton, triton.language as tl

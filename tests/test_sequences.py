@@ -15,8 +15,6 @@ from tests.test_matmuls import SMALL_TILES
 from tilewire.ops.collectives import all_reduce
 from tilewire.ops.core.work import Work
 
-pytestmark = pytest.mark.kernels
-
 
 def dawdle(world, seconds):
     if world.mode == "cpu":

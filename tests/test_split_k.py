@@ -13,8 +13,6 @@ from tests.test_matmuls import FUSED, SMALL_TILES, by_columns, check
 from tilewire.ops.op import OPS
 from tilewire.ops.tuning import tiles
 
-pytestmark = pytest.mark.kernels
-
 INVARIANT = tw.Config(batch_invariant=True)
 
 

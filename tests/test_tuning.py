@@ -247,7 +247,6 @@ def probe_a_mesh(world):
         return link_probe.measure_between_cards(world, source, target), sums
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("workspace", [{}, {"workspace_size": 1 << 16}], ids=["ample", "small"])
 def test_between_cards_the_link_is_measured_to_all_peers_at_once(mode, ranks, workspace):
     if mode == "split":

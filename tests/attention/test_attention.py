@@ -17,8 +17,6 @@ from tilewire.ops.attention.blocks import Call
 from tilewire.ops.attention.relay import Relay
 from tilewire.runtime import Launch, PlanBuilder
 
-pytestmark = pytest.mark.kernels
-
 ALGORITHMS = ["ulysses", "all_gather", "ring"]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 

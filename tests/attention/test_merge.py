@@ -8,8 +8,6 @@ import torch
 import tilewire as tw
 from tests.support import ALGORITHMS, assert_same_bits
 
-pytestmark = pytest.mark.kernels
-
 KEYS = 3  # on each rank
 
 

@@ -8,8 +8,6 @@ from tests.bench.test_workloads import run, small
 from tilewire.bench.driver import compare
 from tilewire.ops.attention import ring
 
-pytestmark = pytest.mark.kernels
-
 
 def test_the_merge_is_timed_beside_an_all_reduce_and_a_checked_baseline(ranks):
     r = run(ranks, "merge-attention", m=3, heads=3)

@@ -10,7 +10,7 @@ from tilewire.bench.catalog import WORKLOADS
 from tilewire.bench.options import Options
 from tilewire.runtime.measure.timer import Stopwatch
 
-pytestmark = [pytest.mark.kernels, pytest.mark.cpu]
+pytestmark = pytest.mark.cpu
 
 TRANSFERS = ["gemm-all-scatter-independent", "gemm-all-reduce-independent"]
 ACCESSES = ["load", "store", "atomic-add", "atomic-xchg"]

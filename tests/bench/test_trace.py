@@ -12,8 +12,6 @@ import tilewire as tw
 from tilewire.bench.driver import measure
 from tilewire.bench.options import Options
 
-pytestmark = pytest.mark.kernels
-
 
 @triton.jit
 def marked(out, peers):

@@ -20,8 +20,6 @@ from tilewire.bench.workloads.independent import Independent, account
 from tilewire.runtime import LaunchPlan, Stopwatch, Timing
 from tilewire.runtime.memory.peer_table import progress
 
-pytestmark = pytest.mark.kernels
-
 # Nothing is a multiple of a tile, and K does not divide among 2 or 3 ranks.
 SMALL = {"m": 72, "n": 48, "k": 47, "size": 3000}
 FUSED = [name for name, entry in WORKLOADS.items() if entry.family == "fused"]

@@ -13,7 +13,7 @@ import triton.language as tl
 import tilewire as tw
 from tilewire import interpreter
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 
 def saved_and_loaded(x):

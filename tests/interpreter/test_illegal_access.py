@@ -11,7 +11,7 @@ import triton.language as tl
 
 import tilewire as tw
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tilewire as tw
 from tilewire import interpreter
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.interpreter.triton.emulator import Emulator
 from tilewire.language.target import install
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels, pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cpu, pytest.mark.slow, pytest.mark.timeout(900)]
 
 KERNELS = Path(_kernels.__file__).parent
 

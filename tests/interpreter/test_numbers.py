@@ -7,7 +7,7 @@ import triton.language as tl
 
 import tilewire as tw
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 N = tl.constexpr(256)
 NARROW = [torch.bfloat16, torch.float16]

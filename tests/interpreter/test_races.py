@@ -12,7 +12,7 @@ import tilewire as tw
 from examples.find_a_race import find_a_race, pass_right
 from tilewire import interpreter
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 
 @pytest.fixture

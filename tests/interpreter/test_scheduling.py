@@ -16,7 +16,7 @@ import tilewire as tw
 from tilewire import interpreter
 from tilewire.interpreter.core.scheduler import scheduler
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from tests.support import forget_calls
 from tilewire.interpreter.core.scheduler import scheduler
 from tilewire.ops.matmul import matmul_all_reduce
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 
 def back_to_back(world, operation, algorithm):

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import exp, static_range
 from triton.language.extra import libdevice
 
-pytestmark = [pytest.mark.cpu, pytest.mark.kernels]
+pytestmark = pytest.mark.cpu
 
 X = torch.tensor([-2.5, -1.0, 0.5, 2.0])
 

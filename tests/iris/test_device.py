@@ -9,8 +9,6 @@ import tilewire as tw
 from tests.iris.assembly import accesses, assemble
 from tilewire import iris
 
-pytestmark = pytest.mark.kernels
-
 N = tl.constexpr(1024)
 COUNT = 1008
 

@@ -8,8 +8,6 @@ from tilewire import iris
 from tilewire.iris.ccl import Config, ReduceOp
 from tilewire.iris.ops import FusedConfig
 
-pytestmark = pytest.mark.kernels
-
 UNTOUCHED = 999.0
 
 

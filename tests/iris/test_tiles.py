@@ -15,8 +15,6 @@ from tests.iris.assembly import accesses, assemble
 from tests.support import assert_equal, exact
 from tilewire import iris
 
-pytestmark = pytest.mark.kernels
-
 BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(16)
 SIGNALLED = ["one_shot", "two_shot", "reduce_scatter"]
 METHODS = [*SIGNALLED, "atomic", "spinlock", "ring", "rows", "columns", "gather", "all_to_all"]

@@ -16,8 +16,6 @@ from tilewire import iris
 from tilewire.iris import TraceEvent
 from tilewire.iris.device.utils import get_cu_id, get_xcc_id, read_realtime
 
-pytestmark = pytest.mark.kernels
-
 
 @triton.jit
 def send(x, context, RANK: tl.constexpr, TRACING: tl.constexpr):

@@ -22,7 +22,6 @@ def where(mode):
     return ["--mode", "cpu" if mode == "cpu" else "gpu"]
 
 
-@pytest.mark.kernels
 def test_an_iris_program_for_amd_runs_and_has_no_race(mode, where, tmp_path):
     done = run(*where, *["--check"] * (mode == "cpu"), GEMM, tmp_path)
     assert done.returncode == 0, done.stderr
@@ -79,7 +78,6 @@ def test_the_mode_overrules_a_script_that_spawns(mode, tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.slow
-@pytest.mark.kernels
 def test_amds_dialect_compiles_for_nvidia(tmp_path):
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(tmp_path)}

@@ -21,8 +21,6 @@ from tests.torch.test_layers import both_ways
 from tilewire.ops import fp8
 from tilewire.ops.core import OperatorMode
 
-pytestmark = pytest.mark.kernels
-
 slow = pytest.mark.slow
 
 WIDTH = 256
