@@ -13,7 +13,6 @@ from tilewire.runtime.device.packed import PackedLaunch
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.kernels,
     pytest.mark.skipif(bool(torch.version.hip), reason="NVIDIA only"),
 ]
 
