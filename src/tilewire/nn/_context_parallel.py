@@ -56,7 +56,7 @@ def context_parallel(model: _Model, world: World, *, algorithm: str = "auto") ->
     was_eager = config._attn_implementation == "eager"
     method = attention.Method(world, layout, algorithm, was_eager, needs_eager=not decoder._supports_sdpa)
     own = copy.deepcopy(config)  # another model may have been made from it
-    own._attn_implementation = {"": attention.NAME}
+    own._attn_implementation_internal = attention.NAME  # the setter would pass it on to sub-configs
     for module in model.modules():
         if vars(module).get("config") is config:
             module.config = own

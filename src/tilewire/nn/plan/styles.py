@@ -60,7 +60,9 @@ _TRANSFORMERS_STYLES: dict[str, Style] = {
     "sequence_parallel": WHOLE,
     **dict.fromkeys(["moe_tp_experts", "ep_dispatch_experts"], EXPERTS),
     # These are for the parts of a mixture, which the style of its experts covers.
-    **dict.fromkeys(["grouped_gemm", "packed_rowwise", "ep_router", "all_reduce"], WHOLE),
+    **dict.fromkeys(
+        ["grouped_gemm", "packed_rowwise", "ep_router", "all_reduce", "moe_identity_expert"], WHOLE
+    ),
 }
 
 
