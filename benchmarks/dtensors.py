@@ -30,8 +30,9 @@ def host_times(world, folder):
     models["DTensors"] = tw.nn.parallelize(model, world, plan)
     x, laps = torch.randn(8, 256, device=world.device), {}
     layers = ["column"] if world.mode == "cpu" else ["column", "row"]
+    rounds = 99 if world.mode == "cpu" else 9  # ranks that share a card take milliseconds for a turn
     ways = ["no grad", "forward", "forward and backward"]
-    for _, (index, name), way, kind in itertools.product(range(99), enumerate(layers), ways, models):
+    for _, (index, name), way, kind in itertools.product(range(rounds), enumerate(layers), ways, models):
         layer, times = models[kind][index], laps.setdefault((name, way), {}).setdefault(kind, [])
         world.barrier()
         with torch.set_grad_enabled(way != "no grad"):

@@ -229,6 +229,30 @@ def test_async_calls_mix_with_others(ranks):
     ranks(2).run(asynchronous)
 
 
+def wait_on_another_stream(world):
+    def start():
+        return tw.all_reduce(torch.ones(4096, device=world.device), world, async_op=True)
+
+    other = world.stream()
+    start().wait()
+    torch.cuda._sleep(1)  # no kernel may load while one spins
+    torch.zeros(4096, device=world.device)
+    world.barrier()
+    with world._launcher.on_async_stream():
+        torch.cuda._sleep(200_000_000)
+    work = start()
+    with other:
+        total = work.wait()
+    torch.zeros(4096, device=world.device)  # it would get the input's memory
+    world.barrier()
+    return total.unique().tolist()
+
+
+@pytest.mark.gpu
+def test_an_async_call_keeps_its_input_whichever_stream_waits(ranks):
+    assert ranks(2).run(wait_on_another_stream) == [[2]] * 2
+
+
 def rms_norm(world, algorithm):
     for shape, weight_dtype, in_place in [
         ((0, 64), torch.bfloat16, False),

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from itertools import chain
 from typing import Any
 
 import torch
@@ -112,8 +111,7 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
         future: Any = torch.futures.Future(devices=[world.device] if on_gpu else None)
         if on_gpu:
             self._stream.wait_stream(torch.cuda.current_stream())  # where a traced call has run
-            # The caller's stream does not wait, and must not reuse their memory, nor that of temporaries.
-            for tensor in chain(outs, [out for *_, out in calls], *(work._in_use or () for work in works)):
+            for tensor in *outs, *(out for *_, out in calls):  # the caller's stream does not wait
                 tensor.record_stream(self._stream)
         # A future makes its waiters follow the stream on which it was set, so the caller's stream runs on.
         with torch.cuda.stream(self._stream) if on_gpu else nullcontext():

@@ -130,7 +130,7 @@ class Relay:
                 with world._network.carrying(hops):
                     pass
             plan.queue(tensors)
-            return None if stream is None else Work(launcher, stream, None, leaving)
+            return None if stream is None else Work(launcher, stream, None, [piece.sent for piece in leaving])
 
     def _plan(self, tensors: Sequence[Tensor], leaving: int, arriving: Sequence[_Piece]) -> LaunchPlan:
         launcher, half = self._launcher, self._stages % 2

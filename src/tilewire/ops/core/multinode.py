@@ -77,4 +77,4 @@ def run_across_nodes(
     if launcher.last_choice is not None:  # a call may have no part within the node
         launcher.last_choice = launcher.last_choice._replace(problem=problem, algorithm=ran)
     result = op.result([target if out is None else out for out, target in zip(outs, targets, strict=True)])
-    return result if stream is None else Work(launcher, stream, result, (tensors, targets))
+    return result if stream is None else Work(launcher, stream, result, [*tensors, *targets])

@@ -1,7 +1,9 @@
 """What `async_op=True` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from tilewire.runtime import Launcher
 
@@ -9,17 +11,25 @@ from tilewire.runtime import Launcher
 class Work:
     """A collective that runs beside the current stream: what `async_op=True` returns."""
 
-    def __init__(self, launcher: Launcher, stream: Any, result: Any, in_use: object) -> None:
+    def __init__(self, launcher: Launcher, stream: Any, result: Any, in_use: Sequence[Tensor]) -> None:
         self._launcher, self._done, self._result = launcher, stream.record_event(), result
-        self._in_use: object = in_use
+        self._in_use = in_use
 
     def wait(self) -> Any:
         """Make the current stream wait for the collective, and return its result. The host does not wait."""
         self._launcher.control.raise_if_failed()
-        self._launcher.device.current_stream().wait_event(self._done)
+        self._join()
         self._launcher.device.settle()
-        self._in_use = None
         return self._result
+
+    def _join(self) -> None:
+        """torch hands a dropped tensor's memory to the stream that made it, which need not be this one."""
+        stream = self._launcher.device.current_stream()
+        stream.wait_event(self._done)
+        for tensor in self._in_use:
+            if tensor.is_cuda:
+                tensor.record_stream(stream)
+        self._in_use = ()
 
     def _arranged(self, arrange: Callable[[Any], Any]) -> "Work":
         """For an operation whose result is not the plain tuple of its tensors."""
@@ -27,15 +37,14 @@ class Work:
         return self
 
     def __del__(self) -> None:
-        # torch hands a dropped tensor's memory to the stream that made it, so that stream must wait first.
-        if self._in_use is not None and not self._launcher.closed:
-            self._launcher.device.current_stream().wait_event(self._done)
+        if self._in_use and not self._launcher.closed:
+            self._join()
 
 
 class OrderedWork(Work):
     """A collective that has kept its place on the stream, as in a traced graph, so there is no wait."""
 
-    _in_use = None
+    _in_use = ()
 
     def __init__(self, result: Any) -> None:
         self._result = result
