@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewire as tw
-from tests.compiling import TARGETS, absent_world, call, call_moe, compiling_for
+from tests.compiling import TARGETS, absent_world, call, call_moe, call_scaled, compiling_for
 from tests.support import ALGORITHMS, GEMM_OPERATIONS, forget_calls
 from tilewire import cli
 from tilewire.ops.experts.moe import _suits_torch
@@ -156,6 +156,15 @@ def test_a_gather_over_pcie_goes_by_what_reads_faster_one_way(kernels, copies, w
 @pytest.mark.parametrize(("link", "wanted"), [("device", "sequential"), ("host", "overlapped")])
 def test_moe_overlaps_only_across_pcie(link, wanted):
     call_moe(world := absent_world("sm_90", 8, link=link), algorithm="auto")
+    assert world._launcher.last_choice.algorithm == wanted
+
+
+@pytest.mark.parametrize(("kind", "wanted"), [("row", "sequential"), ("block", "unfused")])
+def test_in_a_partition_a_few_rows_in_fp8_take_our_gemm_unless_scaled_by_block(kind, wanted):
+    world = absent_world("sm_90")
+    world._launcher.mode = "split"
+    with mock.patch.object(world._launcher, "thread_barrier"), mock.patch.object(torch, "_scaled_mm"):
+        call_scaled(world, "matmul_all_reduce", "auto", kind, tokens=4)
     assert world._launcher.last_choice.algorithm == wanted
 
 

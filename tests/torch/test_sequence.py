@@ -222,14 +222,23 @@ class WithItsInput(Gated):
         return self.down(self.gate(x).sigmoid() * self.up(x) * x.mean(-1, keepdim=True))
 
 
+class Narrow(Gated):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(WIDTH, 16), nn.Linear(WIDTH, 16), nn.Linear(16, WIDTH)
+
+
 def train_gated(world, block, can_hide):
     models = with_twin(world, Stack(Residual(block)), MLP_PLAN | REGION | {"gate": "colwise"}, True)
-    with mock.patch.object(projections, "_can_hide", return_value=can_hide) as asked:
+    with (
+        mock.patch.object(projections, "_can_hide", return_value=can_hide) as asked,
+        mock.patch.object(projections, "_multiply_as_one", wraps=projections._multiply_as_one) as joined,
+    ):
         check_model(world, *models, sliced=False, tokens=7)
-    assert asked.called
+    assert asked.called and joined.called == (can_hide and type(block) is Narrow)
 
 
 @pytest.mark.parametrize("can_hide", [False, True])
-@pytest.mark.parametrize("block", [Gated, WithItsInput])
+@pytest.mark.parametrize("block", [Narrow, WithItsInput])
 def test_either_backward_pass_gives_the_whole_models_gradients(run, block, can_hide):
     run(train_gated, block(), can_hide)

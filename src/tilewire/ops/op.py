@@ -173,6 +173,7 @@ class Algorithm:
     deterministic: bool = True
     vendor_gemm: bool = False
     splits_k: bool = True
+    work_per_byte: int = 1  # times a plain sum's, so it takes as many times the programs to fill a slow link
     any_width: bool = True  # of tiles, and not only powers of two
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from tilewire import ops
 from tilewire.nn.layers import fp8, quantized
@@ -51,7 +52,11 @@ class ParallelLinear(ParallelLayer, nn.Linear):
 
     _ranges: Ranges  # this rank's features, of the side that is divided
     _fp8: fp8.Fp8 | None = None
-    _hf_tp_plan = "colwise_gather_output"  # peft then makes whole adapters, and leaves them to us
+
+    @property
+    def _hf_tp_plan(self) -> str | None:
+        """peft would shard the adapters of a DTensor. Given this plan, it leaves them whole and to us."""
+        return "colwise_gather_output" if isinstance(self.weight, DTensor) else None
 
     def _adopt_linear(
         self, linear: Any, world: World, sequence_parallel: bool, config: Config | None, stays_whole: bool

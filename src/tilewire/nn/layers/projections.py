@@ -1,6 +1,7 @@
 """One gather of the tokens for several column-parallel layers, fused with their GEMMs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from tilewire.ops import Config
 from tilewire.ops.core import autocast, shared
 from tilewire.ops.matmul.common import bias_grad, weight_grad
 from tilewire.runtime import World
+
+_NARROW = 4  # times as many input features as output features
 
 _Products = list[tuple[Tensor, Tensor]]  # for each layer, its output's gradient and its weight
 _Exchanged = tuple[Any, Callable[[], Tensor | None]]  # all tokens, and what waits for the slice's gradient
@@ -38,7 +41,10 @@ def _project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> tuple[list[Te
         products, whole = _multiply(autocast(x), weights, biases, world, config)
         whole = shared(whole, world._name)
     else:
-        whole, *products = _GatherAndProject.apply(world, config, autocast(x), *weights, *biases)
+        multiply = _multiply_as_one if _are_worth_joining(weights, biases, world) else _multiply
+        whole, *products = _GatherAndProject.apply(
+            partial(multiply, config=config), world, autocast(x), *weights, *biases
+        )
     return products, whole
 
 
@@ -49,13 +55,29 @@ def _multiply(x: Tensor, weights: Any, biases: Any, world: World, config: Config
     )
 
 
+def _are_worth_joining(weights: list[Tensor], biases: list[Tensor | None], world: World) -> bool:
+    """Only the first GEMM runs while tokens arrive, and a narrow one is too short to hide the gather.
+
+    Joining copies the weights, which only the many tokens of training make up for.
+    """
+    are_narrow = _NARROW * sum(map(len, weights)) <= weights[0].shape[1]
+    are_alike = len(weights) > 1 and len({bias is None for bias in biases}) == 1
+    return are_narrow and are_alike and torch.is_grad_enabled() and _can_hide(world)
+
+
+def _multiply_as_one(x: Tensor, weights: Any, biases: Any, world: World, config: Config | None) -> Any:
+    bias = None if biases[0] is None else torch.cat(biases)
+    (joined,), whole = _multiply(x, [torch.cat(weights)], [bias], world, config)
+    return [part.contiguous() for part in joined.split([*map(len, weights)], -1)], whole
+
+
 class _GatherAndProject(torch.autograd.Function):
     """Only the slice is kept for the backward pass, which gathers it again."""
 
     @staticmethod
-    def forward(ctx: Any, world: World, config: Config | None, x: Tensor, *operands: Any) -> Any:
+    def forward(ctx: Any, multiply: Any, world: World, x: Tensor, *operands: Any) -> Any:
         weights, biases = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-        products, whole = _multiply(x, weights, biases, world, config)
+        products, whole = multiply(x, weights, biases, world)
         ctx.world = world
         ctx.save_for_backward(x, *weights)
         ctx.set_materialize_grads(False)
@@ -93,8 +115,11 @@ def _beside_gemms(world: World, x: Tensor | None, grad: Tensor | None, products:
     """
     how: dict[str, Any] = {"dim": SEQUENCE, "algorithm": "pipelined", "async_op": True}
     gathering = None if x is None else ops.all_gather(x, world, **how)
-    for of_output, weight in products:
-        grad = _add_product(grad, of_output, weight)
+    if products:
+        (of_output, weight), *others = products
+        grad = of_output @ weight if grad is None else of_output @ weight + grad
+        for of_output, weight in others:
+            grad.view(-1, weight.shape[1]).addmm_(of_output.flatten(0, -2), weight)
     whole = gathering and gathering.wait()
     return whole, (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **how).wait
 
@@ -107,9 +132,3 @@ def _fused(world: World, x: Tensor | None, grad: Tensor | None, products: _Produ
         part = ops.matmul_reduce_scatter(torch.cat(of_outputs, -1), torch.cat(weights), world, dim=SEQUENCE)
         own = part if own is None else own + part
     return None if x is None else shared(ops.all_gather(x, world, dim=SEQUENCE), world._name), lambda: own
-
-
-def _add_product(total: Tensor | None, grad: Tensor, weight: Tensor) -> Tensor:
-    if total is None:
-        return grad @ weight
-    return torch.addmm(total.flatten(0, -2), grad.flatten(0, -2), weight).view(total.shape)

@@ -103,10 +103,11 @@ def _across_nodes(
 
 def compressed_form(plain: Op, algorithm: str) -> Op:
     """It takes `compress` last, and has the one `algorithm`. Its gradient is not compressed."""
+    only = Algorithm(_steps, plain.algorithms[algorithm].traffic, cost_model.collective, work_per_byte=2)
     op: Op = Op(
         "compressed_" + plain.schema.replace(") ->", ", ScalarType compress) ->"),
         infer=lambda *args, **named: _infer(plain, op, *args, **named),
-        algorithms={algorithm: Algorithm(_steps, plain.algorithms[algorithm].traffic, cost_model.collective)},
+        algorithms={algorithm: only},
         backward=plain.backward,
         multinode=partial(_across_nodes, plain),
         in_place=plain.in_place,

@@ -173,7 +173,7 @@ OP = register(
             "low_latency": Algorithm(
                 _low_latency, exchange.LOW_LATENCY, cost_model.collective, _needs_few_tokens
             ),
-            "one_shot": Algorithm(_one_shot, exchange.ONE_SHOT, cost_model.collective),
+            "one_shot": Algorithm(_one_shot, exchange.ONE_SHOT, cost_model.collective, work_per_byte=4),
         },
         variants=lambda config: [{}],
     )

@@ -221,6 +221,10 @@ def cheapest(problem: Problem, config: Config, machine: Machine) -> str:
         candidates = {
             name: one for name, one in candidates.items() if one.placement is not Placement.SEPARATE_SMS
         }
+    if is_promoted(problem):  # there packets from the epilogue are slower than a kernel of their own
+        candidates = {
+            name: one for name, one in candidates.items() if one.placement is not Placement.ONE_WAVE
+        }
     if not is_competitive(machine):
         candidates = {name: one for name, one in candidates.items() if one.vendor_gemm} or candidates
     return min(candidates, key=lambda name: estimate(problem, candidates[name], config, machine))

@@ -65,12 +65,12 @@ def _group(shape: GemmShape, tile: Tile, programs: int, over_slow_link: bool) ->
     return best if crowded and operands(best) < _WORTH_A_NEW_GROUP * operands(square) else square
 
 
-def _programs_for_a_slow_link(problem: Problem, machine: Machine) -> int:
+def _programs_for_a_slow_link(problem: Problem, algorithm: Algorithm, machine: Machine) -> int:
     """Each carries its share of the data, but the flags of all that are on a card are served one by one."""
     is_uneven = problem.on_all_ranks and problem.on_all_ranks.shapes != problem.shapes  # grids must agree
     balanced = _SMS_FOR_A_SLOW_LINK if is_uneven else math.sqrt(problem.message_bytes / SHORTEST_CHUNK_BYTES)
     wanted = math.ceil(balanced / machine.hardware.ranks_per_card)
-    return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK, machine.hardware.sms))
+    return max(1, min(wanted, _SMS_FOR_A_SLOW_LINK * algorithm.work_per_byte, machine.hardware.sms))
 
 
 def _programs_for_a_fast_link(problem: Problem, algorithm: Algorithm, machine: Machine) -> int:
@@ -91,7 +91,7 @@ def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: M
     if interpreted:
         movers = sms
     elif slow_link:
-        movers = _programs_for_a_slow_link(problem, machine)
+        movers = _programs_for_a_slow_link(problem, algorithm, machine)
     else:
         movers = _programs_for_a_fast_link(problem, algorithm, machine)
     if placement is Placement.IN_TURN:
@@ -100,7 +100,7 @@ def _programs(problem: Problem, algorithm: Algorithm, config: Config, machine: M
     if one_kernel or interpreted or (placement is Placement.SHARED_SMS and hardware.supports_pdl):
         if slow_link:  # requests that queue for it hold up the GEMM's, so a card makes no more than it needs
             movers = min(movers, max(4, _SMS_FOR_A_SLOW_LINK // hardware.ranks_per_card))
-        if slow_link and gemm_waits:  # and those that only read queue the most
+        if slow_link and gemm_waits and problem.gemm:  # and an all-gather's, which only read, queue the most
             movers = min(movers, max(2, sms // 4))
         most = sms if placement is Placement.ONE_WAVE else MAX_PROGRAMS
         if gemm_waits and copies:  # CUDA may copy with a kernel, though it has not been seen to on Hopper
