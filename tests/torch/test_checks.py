@@ -237,17 +237,6 @@ def test_a_hook_of_the_users_does_not_sum_a_second_time(run, when):
     run(sum_by_hand, when)
 
 
-def steer(world):
-    model, sharded = with_twin(world, nn.Sequential(nn.PReLU(), Between(unchanged)), MLP_PLAN, False)
-    for either in model, sharded:
-        either[1].up.register_forward_hook(lambda _, args, h, m=either: m[0](h) * args[0][..., :1])
-    check_model(world, model, sharded, False)
-
-
-def test_a_hook_that_changes_a_shard_is_checked_with_the_model(run):
-    run(steer)
-
-
 def leave_no_mark(world):
     model = nn.Sequential(Between(gate), nn.BatchNorm1d(TOKENS), nn.Dropout(0.5))
     model, sharded = with_twin(world, model, MLP_PLAN, False)
@@ -315,6 +304,24 @@ def test_dropout_draws_alike_on_whole_tensors_and_differently_on_shards(
     assert torch.equal(first[0], second[0]) != sequence_parallel
     assert 0.4 < (first[1] == second[1]).float().mean() < 0.6
     assert torch.equal(first[2], second[2])
+
+
+def drop_after_reseeding(world, wrap):
+    torch.compiler.reset()
+    model = wrap(tw.nn.parallelize(nn.Sequential(seeded(world, Dropping(False))), world, MLP_PLAN))
+    x = random(world, BATCH, TOKENS, WIDTH)
+    model(x)
+    torch.manual_seed(world.rank)
+    return [(model(x)[0] == 0, torch.rand(4)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("wrap", [eager, pytest.param(compiled, marks=pytest.mark.slow)])
+def test_ranks_that_are_seeded_apart_between_steps_drop_alike_and_keep_their_own_draws(run, wrap):
+    first, second = run(drop_after_reseeding, wrap)
+    own = torch.Generator().manual_seed(1)
+    for (mask, _), (same_mask, drawn) in zip(first, second, strict=True):
+        assert torch.equal(mask, same_mask) and torch.equal(drawn, torch.rand(4, generator=own))
+    assert not torch.equal(first[0][0], first[1][0])
 
 
 def drop_compiled(world):

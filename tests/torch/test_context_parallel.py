@@ -222,6 +222,22 @@ def test_dropout_draws_differently_for_each_ranks_tokens(run):
     assert not torch.equal(first[0], second[0]) and first[1] == second[1]
 
 
+def drop_in_the_head(world, model):
+    model.lm_head.register_forward_pre_hook(lambda _, args: torch.nn.functional.dropout(args[0]))
+    ids, results = torch.arange(8, device=world.device)[None], []
+    tw.nn.context_parallel(model, world)
+    for _ in range(2):
+        results.append(model(ids).logits)
+        torch.manual_seed(world.rank)
+    return results[-1]
+
+
+@slow
+@pytest.mark.cpu
+def test_a_head_drops_alike_on_ranks_that_are_seeded_apart(run):
+    assert torch.equal(*run(drop_in_the_head, one_layer()))
+
+
 def train_compiled(world, model):
     torch.compiler.reset()
     whole, split = with_twin(world, model)

@@ -288,6 +288,20 @@ def test_a_hook_of_the_users_does_not_sum_a_dtensor_again(run, tmp_path):
     run(sum_by_hand, tmp_path)
 
 
+def hook_a_whole_parameter(world, folder):
+    with process_group(world, folder):
+        model, seen = seeded(world, Between(scale)), []
+        model.a.register_hook(seen.append)
+        model.a.register_post_accumulate_grad_hook(seen.append)
+        tw.nn.parallelize(model, world, {"up": "colwise", "down": "rowwise"})
+        model(random(world, BATCH, WIDTH)).sum().backward()
+        assert len(seen) == 2 and seen[1] is model.a
+
+
+def test_a_parameter_keeps_its_hooks_as_a_dtensor(run, tmp_path):
+    run(hook_a_whole_parameter, tmp_path)
+
+
 def train_compiled(world, folder):
     torch.compiler.reset()
     with process_group(world, folder):

@@ -33,7 +33,7 @@ class Checker:
         self.takes_slices = False  # the model itself is given this rank's tokens
         self.may_gather = False  # the plan is the model's own, so its user cannot be asked to mend it
         self._facts, self._draws = Facts(), Draws()
-        self._returning_hooks: set[Any] = set()
+        self.changing_hooks: set[Any] = set()
         self._settings: dict[nn.Module, Setting] = {}
 
     def watch(self, module: nn.Module) -> Scope:
@@ -70,6 +70,7 @@ class Checker:
         trace, placement = self._rehearse(scope, arguments)
         self._apply(trace, placement)
         if any(value.draws for value in trace.root.values()):
+            scope.draws[model.training] = True
             share_generators(self.world)  # a program may have seeded each rank since it sharded the model
         return [inner for call in trace.root.calls() if (inner := scope_of(call.module))]
 
@@ -98,7 +99,7 @@ class Checker:
             as_whole_sequence(scope.forward, given, world.size) if takes_slices else (given, [])
         )
         regions = {model} if slices else self.regions if is_step else set()
-        wrap_user_hooks(model, self._returning_hooks)
+        wrap_user_hooks(model, self.changing_hooks)
         shards = differing_inputs(given, world) if is_step and not slices else []
         while True:
             fault, verdict = None, None

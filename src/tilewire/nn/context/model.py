@@ -267,7 +267,11 @@ def _by_name(forward: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 @disable(recursive=False)
 def _run_model(state: ContextParallel, /, *args: Any, **kwargs: Any) -> Any:
     state.prepare(arguments := _by_name(state._forward, args, kwargs))
-    return state.run_model(arguments)
+    own = dropout.follow_rank_0(state.world) if state.model.training else {}  # a head may have dropout
+    try:
+        return state.run_model(arguments)
+    finally:
+        dropout.stop_following(own)
 
 
 @disable(recursive=False)

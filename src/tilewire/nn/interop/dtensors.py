@@ -32,6 +32,8 @@ def distribute_parameters(model: nn.Module, world: World, mesh: DeviceMesh) -> N
                 made[parameter] = nn.Parameter(distributed, parameter.requires_grad)
                 for hook in (parameter._backward_hooks or {}).values():
                     made[parameter].register_hook(hook)
+                for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+                    made[parameter].register_post_accumulate_grad_hook(hook)
             module._parameters[name] = made[parameter]
         _adapt(module, world, mesh)
 

@@ -25,8 +25,6 @@ class ParallelEmbedding(nn.Embedding, ParallelLayer):
                 "the plan"
             )
         self._adopt_as_it_is(embedding, world)  # a subclass may have more, such as a scale
-        for hooks in "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called":
-            vars(self)[hooks] = vars(embedding)[hooks]  # such as NEFTune's; their handles still remove them
         self._own("weight", embedding.weight, Layout(dim, (embedding.weight.shape[dim],)))
 
     def _new_whole(self) -> nn.Module:

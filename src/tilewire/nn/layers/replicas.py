@@ -10,6 +10,8 @@ from tilewire.runtime import World
 _CHUNK_BYTES = 1 << 24
 _ROW_BYTES = 1 << 12
 
+States = dict[torch.Generator, Tensor]
+
 
 def fingerprint(tensor: Tensor) -> int:
     """A hash of the bits that depends on their order, made where the tensor lies and in bounded memory."""
@@ -51,12 +53,21 @@ def generators(world: World) -> list[torch.Generator]:
     return [torch.default_generator, *on_device]
 
 
-def share_generators(world: World) -> None:
-    """Collective. Give every rank the state of rank 0's, so that dropout on whole activations draws alike."""
-    if world.size == 1 or world.mode == "split":
-        return
-    states = world._exchange("sharding a model", [generator.get_state() for generator in generators(world)])[
-        0
-    ]
-    for generator, state in zip(generators(world), states, strict=True):
+def share_generators(world: World) -> States:
+    """Collective. Give every rank the state of rank 0's, so that dropout on whole activations draws alike.
+
+    It returns the states that it has replaced by different ones.
+    """
+    if world.size == 1 or world.mode == "split" or world._launcher.device.is_capturing():
+        return {}
+    own = {generator: generator.get_state() for generator in generators(world)}
+    sent = [state.numpy() for state in own.values()] if world.rank == 0 else []  # arrays pickle quickly
+    first = dict(zip(own, map(torch.from_numpy, world._exchange("sharing generators", sent)[0]), strict=True))
+    differing = [generator for generator in own if not torch.equal(own[generator], first[generator])]
+    set_states({generator: first[generator] for generator in differing})
+    return {generator: own[generator] for generator in differing}
+
+
+def set_states(states: States) -> None:
+    for generator, state in states.items():
         generator.set_state(state)

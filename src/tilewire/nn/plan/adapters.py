@@ -17,6 +17,7 @@ from tilewire.nn.layers import mesh as meshes
 from tilewire.nn.layers.experts import ParallelExperts
 from tilewire.nn.layers.linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
 from tilewire.nn.layers.replicas import require_same_weights
+from tilewire.nn.plan import hooks
 
 _SEEN = "_tilewire_adapters"  # the names of those that were checked
 
@@ -41,10 +42,12 @@ def shard_new(model: nn.Module) -> None:
         if isinstance(base, ColumnParallelLinear) and not base.gather_output:
             for name, up in _plain(adapted.lora_B):
                 layer = ColumnParallelLinear._of(up, base.world, config=base.config, stays_whole=True)
+                hooks.carry_over(up, layer)
                 adapted.lora_B._modules[name], layer._ranges = layer, base._ranges
         elif isinstance(base, RowParallelLinear) and not base._splits_input:
             for name, down in _plain(adapted.lora_A):
                 row = RowParallelLinear._of(down, base.world, config=base.config, stays_whole=True)
+                hooks.carry_over(down, row)
                 adapted.lora_A._modules[name] = row
 
 

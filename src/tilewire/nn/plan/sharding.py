@@ -17,7 +17,7 @@ from tilewire.nn.layers.linear import (
     is_conv1d,
 )
 from tilewire.nn.layers.parameters import views_of
-from tilewire.nn.plan import attention
+from tilewire.nn.plan import attention, hooks
 from tilewire.nn.plan.styles import (
     COLWISE,
     COLWISE_GATHER,
@@ -64,6 +64,7 @@ class Sharding:
         for name, style in self.styles.items():
             if style != PER_HEAD:
                 whole = model.get_submodule(name)
+                hooks.require_nothing_lost(name, whole)
                 self.layers[name] = made[whole] = made[whole] if whole in made else self._shard(name, style)
                 self.layers[name]._name = name
         if options.fp8:
@@ -74,6 +75,7 @@ class Sharding:
     def apply(self) -> None:
         world = self.options.world
         for name, layer in self.layers.items():
+            hooks.carry_over(self.model.get_submodule(name), layer)
             self.model.set_submodule(name, layer)
         for parent, key_heads in self.key_heads.items():
             attention.count_own_heads(self.model.get_submodule(parent), world.size, key_heads)

@@ -1,8 +1,8 @@
 """Random draws that differ between ranks for shards, and stay alike for whole tensors.
 
-All ranks' generators are in the same state. For a stretch of the forward pass in which only shards are drawn
-for, each rank seeds its generator differently, and afterwards puts the common state back. A stretch lies
-between two events: modules being entered or left.
+In a step, all ranks' generators are in one state. For a stretch of the forward pass in which only shards are
+drawn for, each rank seeds its generator differently, and afterwards puts the common state back. A stretch
+lies between two events: modules being entered or left.
 """
 
 import threading
@@ -10,7 +10,7 @@ import threading
 import torch
 from torch import Tensor, nn
 
-from tilewire.nn.layers.replicas import generators
+from tilewire.nn.layers.replicas import generators, set_states, share_generators
 from tilewire.runtime import World
 
 
@@ -19,6 +19,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+# Between steps a program may seed each rank, or draw on one. Such a rank follows rank 0 only for the step, or
+# it would repeat its own draws.
+follow_rank_0, stop_following = map(torch.compiler.disable, (share_generators, set_states))
 
 
 @torch.compiler.disable

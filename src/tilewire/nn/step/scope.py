@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import TorchRuntimeError
+from torch._dynamo.exc import RestartAnalysis, TorchRuntimeError
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
 from torch.compiler import assume_constant_result, disable, is_dynamo_compiling
 
@@ -44,6 +45,7 @@ class Scope:
         self.module, self.checker, self.forward = module, checker, module.forward
         self.steps: set[Hashable] = set()  # the kinds of step that were checked with this module outermost
         self.is_checked = {False: False, True: False}  # as part of a step, by `module.training`
+        self.draws = {False: False, True: False}  # as the outermost, likewise
         self.is_alone = False  # whatever it is given is whole, with a complete gradient
         self.is_idle = True  # all that follows is as here
         self.inputs: Side | None = None
@@ -71,7 +73,8 @@ def _run(scope: Scope, /, *args: Any, **kwargs: Any) -> Any:
     if thread.is_rehearsing:
         return scope.forward(*args, **kwargs)
     if not thread.is_in_step:
-        return _run_step(scope, args, kwargs)
+        _begin(scope, (args, kwargs))
+        return (_run_drawing_step if scope.draws[scope.module.training] else _run_step)(scope, args, kwargs)
     if not scope.is_checked[scope.module.training]:
         _meet_unchecked(scope, (args, kwargs))
     return scope.forward(*args, **kwargs) if scope.is_idle else _run_bounded(scope, args, kwargs)
@@ -82,8 +85,15 @@ def _run_bounded(scope: Scope, args: Any, kwargs: Any) -> Any:
     return _leave(scope, scope.forward(*args, **kwargs))
 
 
+def _run_drawing_step(scope: Scope, args: Any, kwargs: Any) -> Any:
+    own = dropout.follow_rank_0(scope.checker.tokens.world)
+    try:
+        return _run_step(scope, args, kwargs)
+    finally:
+        dropout.stop_following(own)
+
+
 def _run_step(scope: Scope, args: Any, kwargs: Any) -> Any:
-    _begin(scope, (args, kwargs))
     compiler = get_eval_frame_callback()
     while True:
         thread.is_in_step, thread.in_slices, thread.step = True, False, (scope, (args, kwargs))
@@ -109,7 +119,7 @@ def _run_step(scope: Scope, args: Any, kwargs: Any) -> Any:
 
 
 # These run as they are around a compiled `forward`, and so notice a new kind of step there too.
-for _function in (_run, _run_bounded, _run_step):
+for _function in (_run, _run_bounded, _run_drawing_step, _run_step):
     skip_code(_function.__code__)
 
 
@@ -147,6 +157,15 @@ def check_again() -> None:
         if not _may_change(arguments):
             raise _Unchecked(None)
         outermost.steps.clear()
+
+
+def check_again_while_compiling() -> None:
+    """The same. Where the compiler traces a caller of the model, it starts its trace again."""
+    if thread.is_in_step:
+        return check_again()
+    _checked_in_this_trace().clear()
+    InstructionTranslator.current_tx().speculation_log.clear()  # the new trace takes another path
+    raise RestartAnalysis(restart_reason="a hook changes what a sharded model computes")
 
 
 def _slices_in(scope: Scope) -> list[bool]:
