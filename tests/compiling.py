@@ -53,8 +53,8 @@ class AbsentGpu:
         return lambda *args: SimpleNamespace(wait_stream=id) if name.endswith("_stream") else None
 
 
-def absent_world(arch, size=4, *, link="device", traced=False, warms_up=False):
-    settings = make_settings("cpu", link, compile_ahead=warms_up)
+def absent_world(arch, size=4, *, link="device", traced=False, warms_up=False, **options):
+    settings = make_settings("cpu", link, compile_ahead=warms_up, **options)
     regions = Regions.plan(settings, size)
     device = AbsentGpu(TARGETS[arch][1], regions.end)
     store = SimpleNamespace(remember_call=lambda *call: None)

@@ -30,6 +30,23 @@ def test_a_new_token_count_compiles_nothing_new(operation, algorithm):
     assert set(world.loaded) == loaded
 
 
+@pytest.mark.parametrize(
+    ("operation", "algorithm"),
+    [
+        *(("reduce_scatter", algorithm) for algorithm in ("push", "pipelined")),
+        *(("all_gather_matmul", algorithm) for algorithm in ("overlapped", "pull")),
+        ("matmul_reduce_scatter", "pipelined"),
+    ],
+)
+def test_nor_does_one_of_odd_rows_that_outgrow_the_workspace(operation, algorithm):
+    world, loaded = absent_world("sm_90", 2, link="host", warms_up=True, workspace_size=32 << 20), []
+    for tokens in [2, 1026, 16_736, 33_506, 67_020]:
+        x, weight = (torch.empty(rows, 1001, dtype=torch.bfloat16, device="meta") for rows in (tokens, 1001))
+        getattr(tw, operation)(x, *[weight] * ("matmul" in operation), world, algorithm=algorithm)
+        loaded.append(set(world.loaded))
+    assert loaded[0] == loaded[-1]
+
+
 def test_without_compile_ahead_a_call_compiles_only_its_own_kernel():
     world = absent_world("sm_90", warms_up=False)
     call(world, "matmul_all_reduce", "low_latency")

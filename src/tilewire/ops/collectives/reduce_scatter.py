@@ -95,9 +95,11 @@ def push_launch(plan: Plan, x: Tensor, out: Tensor, producer: TileSchedule | Non
 
 
 def _push(plan: Plan, x: Tensor, out: Tensor, dim: int, op: str) -> None:
-    if x.numel() > capacity(plan, x):
-        return _one_shot(plan, x, out, dim, op)
-    return plan.call(push_launch(plan, plan.dense(x), out.view(-1, math.prod(out.shape[dim:]))))
+    fits = x.numel() <= capacity(plan, x)
+    if fits:
+        plan.call(push_launch(plan, plan.dense(x), out.view(-1, math.prod(out.shape[dim:]))))
+    if not fits or plan.dry_run:  # which compiles for larger calls too
+        _one_shot(plan, x, out, dim, op)
 
 
 def _pipelined(plan: Plan, x: Tensor, out: Tensor, dim: int, op: str) -> None:

@@ -14,7 +14,7 @@ from tilewire.ops.tuning.cost_model import automatic
 from tilewire.ops.tuning.heuristics import resolve_config
 from tilewire.runtime import Launcher
 
-_MOST_ELEMENTS = 1 << 28
+_MOST_ELEMENTS = 1 << 32
 
 
 def _usable_for_one_token(launcher: Launcher, problem: Problem, config: Config) -> list[str]:

@@ -25,7 +25,7 @@ from tilewire.ops.op import Algorithm, GemmShape, Machine, Op, Placement, Proble
 from tilewire.ops.transport import chunks
 from tilewire.ops.transport.copy_engine import COLLECT, RECEIVE, SEND, Pipeline, capacity, count_chunks
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_batch_and_rank
-from tilewire.ops.transport.ranges import even_ranges, ranges, rectangles
+from tilewire.ops.transport.ranges import aligned_ranges, even_ranges, rectangles
 from tilewire.ops.tuning import cost_model
 from tilewire.runtime import NOT_SYMMETRIC, Launch, World
 
@@ -197,7 +197,7 @@ def _in_pieces(
         return _in_turn(plan, a, b, bias, *outputs)
     layers, gathered, scales = _layers(b, bias, [out.view(segments, m, -1) for out in outputs])
     a = map_rows(lambda x: plan.reshape(x, -1, m, x.shape[-1]), _with_all_scales(plan, a, scales))
-    for top, bottom in ranges(m, piece):
+    for top, bottom in aligned_ranges(m, piece):
         rows = a[:, top:bottom]
         shard = plan.dense(values_of(rows)) if row_size == k else with_aligned_rows(plan, values_of(rows))
         multiply(plan, with_values(rows, shard), layers, slice(top, bottom), gathered)

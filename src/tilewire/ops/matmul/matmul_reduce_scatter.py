@@ -20,7 +20,7 @@ from tilewire.ops.matmul.scaled import add_scaled_form, scaled_call
 from tilewire.ops.op import Algorithm, GemmShape, Op, Placement, Problem, Spec
 from tilewire.ops.transport.copy_engine import Pipeline, capacity
 from tilewire.ops.transport.hierarchical import Hierarchy, Stages, by_batch_and_rank
-from tilewire.ops.transport.ranges import ranges
+from tilewire.ops.transport.ranges import aligned_ranges
 from tilewire.ops.tuning.cost_model import overlapping
 from tilewire.runtime import World
 
@@ -119,7 +119,7 @@ def _shard_by_shard(
         return _in_turn(plan, a, b, bias, out, dim)
     a, bias = reshape_rows(plan, a, segments, m), bias if plan.rank == 0 else None
     room = plan.empty((segments * min(piece, m) * n,), out.dtype)
-    for top, bottom in ranges(m, piece):
+    for top, bottom in aligned_ranges(m, piece):
         gemm = Gemm(
             plan, plan.config, a[:, top:bottom], b, bias, shards=ranks, first_shard=(plan.rank + 1) % ranks
         )

@@ -5,7 +5,8 @@ an order that would also work one after another, as they run where all streams s
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -149,5 +150,14 @@ class Inbox:
         programs = min(plan.hardware.sms, cdiv(count, constants["BLOCK"]))
         message = Message(count, inner_size, cdiv(count, programs * self._vector) * self._vector)
         own_gap, out_gap = (x.stride(0) - inner_size if count > inner_size else 0 for x in (own, out))
-        args = (own, self._nearby[:, start:], out, message, own_gap, self._rows.shape[1], out_gap)
-        self._line.steps.append(Launch(stream_sync.tilewire_sum_shares, programs, args, constants, stream))
+        tensors = (own, self._nearby[:, start:], out)
+        for pointers in _in_any_alignment(tensors) if plan.dry_run and self._vector == 1 else [tensors]:
+            args = (*pointers, message, own_gap, self._rows.shape[1], out_gap)
+            self._line.steps.append(
+                Launch(stream_sync.tilewire_sum_shares, programs, args, constants, stream)
+            )
+
+
+def _in_any_alignment(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    """Other token counts cut odd rows at other elements, and Triton compiles a pointer's alignment in."""
+    return product(*([x.as_strided((1,), (1,), offset) for offset in (0, 1)] for x in tensors))

@@ -13,6 +13,11 @@ def ranges(length: int, step: int) -> list[Range]:
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
 
+def aligned_ranges(rows: int, most: int) -> list[Range]:
+    """Each starts at a multiple of 16 rows if it can, so that all are aligned and share their kernels."""
+    return ranges(rows, most if rows <= most else most // 16 * 16 or most)
+
+
 def even_ranges(length: int, chunks: int, multiple: int = 1) -> list[Range]:
     return ranges(length, cdiv(length, chunks * multiple) * multiple)
 

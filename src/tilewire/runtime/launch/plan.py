@@ -93,7 +93,7 @@ class PlanBuilder:
         )
         self.workspace_bytes = launcher.regions.workspace_size
         self._launcher, self._device, self._signature = launcher, launcher.device, signature
-        self._dry_run = dry_run
+        self.dry_run = dry_run
         self._plan = LaunchPlan(launcher, [], [], 0, [])
         self._buffers: dict[int, _Buffer] = {}
         self._slots: list[Tensor] = []
@@ -194,7 +194,7 @@ class PlanBuilder:
     def _launch(self, launch: Launch, launch_token: int) -> None:
         peers = self._launcher.peers
         kernel = self._device.load(launch, (*launch.args, peers, launch_token))
-        if not self._dry_run:
+        if not self.dry_run:
             args = (*map(self._bound, launch.args), peers, launch_token)
             self._plan.kernels.append(kernel)
             self._plan.actions.append(self._device.bind_launch(kernel, launch, args))
@@ -208,7 +208,7 @@ class PlanBuilder:
             self._plan.actions.append(lambda tensors, streams: launcher.thread_barrier())
 
     def _add(self, bind: Callable[..., Action], *args: Any) -> None:
-        if not self._dry_run:
+        if not self.dry_run:
             self._plan.actions.append(bind(*map(self._bound, args)))
 
     def _add_slot(self, root: Tensor, heap_offset: int | None) -> Tensor:
