@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewire.nn.check.tokenwise import RESHAPES, is_tokenwise
 from tilewire.nn.layers.layer import ParallelLayer
-from tilewire.nn.layers.trees import Path, map_tensors, tensors_in
+from tilewire.nn.layers.trees import Path, map_tensors, storage_of, tensors_in
 from tilewire.ops.core import OperatorMode
 
 _COLLECTIVES = ("tilewire", "c10d", "_c10d_functional")
@@ -120,7 +120,7 @@ class Trace(OperatorMode):
                 self._parameters[address] = value
 
     def value_of(self, tensor: Tensor) -> Value:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         value: Value | None = self._values.get(tensor) or self._latest.get(storage)
         if value is None:
             address = tensor.data_ptr() if storage is not tensor else 0
@@ -144,8 +144,8 @@ class Trace(OperatorMode):
         )
         self.call.steps.append(value)
         if tensor is not None:
-            self._values[tensor] = self._latest[_storage(tensor)] = value
-            if (write := self._writes.get(_storage(tensor))) is not None:
+            self._values[tensor] = self._latest[storage_of(tensor)] = value
+            if (write := self._writes.get(storage_of(tensor))) is not None:
                 write[1].add(value)
         return value
 
@@ -217,18 +217,13 @@ class Trace(OperatorMode):
             is_fixed = may_be_fixed and (bool(inputs) or tensor is None or tensor.ndim == 0)
             value = self.record(tensor, inputs, is_fixed=is_fixed, **known)
             if tensor is not None and func._schema.is_mutable:
-                self._writes[_storage(tensor)] = (value, {value})
+                self._writes[storage_of(tensor)] = (value, {value})
         return result
 
 
 def _is_older(value: Value, write: tuple[Value, set[Value]]) -> bool:
     """A write is kept with the values that were made of its storage since."""
     return value not in write[1]
-
-
-def _storage(tensor: Tensor) -> Any:
-    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage() if is_ordinary and not tensor.is_nested else tensor
 
 
 def _draws(func: Any, name: str) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 Path = tuple[int | str, ...]
 
@@ -34,3 +35,9 @@ def tensors_in(tree: Any) -> dict[Path, Tensor]:
     found: dict[Path, Tensor] = {}
     map_tensors(found.setdefault, tree)
     return found
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """One object for all views of a tensor. One with no ordinary storage stands for itself."""
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage() if is_ordinary and not tensor.is_nested else tensor

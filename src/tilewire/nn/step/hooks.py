@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C import _is_alias_of
 from torch.compiler import assume_constant_result, is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tilewire.nn.layers.trees import tensors_in
+from tilewire.nn.layers.trees import storage_of, tensors_in
 from tilewire.nn.step.scope import check_again, check_again_while_compiling
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")  # whose hooks are part of the model
@@ -63,11 +62,11 @@ class _Writes(TorchDispatchMode):
 
     def __init__(self, tensors: list[Tensor], tell: Callable[[], None]) -> None:
         super().__init__()
-        self._tensors, self._tell = tensors, tell
+        self._storages, self._tell = [*map(storage_of, tensors)], tell
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(_is_alias_of(x, own) for x in _written(func, args, kwargs) for own in self._tensors):
+        if any(storage_of(x) is own for x in _written(func, args, kwargs) for own in self._storages):
             self._tell()
         return func(*args, **kwargs)
 

@@ -162,7 +162,8 @@ def check_again() -> None:
 def check_again_while_compiling() -> None:
     """The same. Where the compiler traces a caller of the model, it starts its trace again."""
     if thread.is_in_step:
-        return check_again()
+        check_again()
+        return
     _checked_in_this_trace().clear()
     InstructionTranslator.current_tx().speculation_log.clear()  # the new trace takes another path
     raise RestartAnalysis(restart_reason="a hook changes what a sharded model computes")
