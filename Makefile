@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: setup demo test lint check sweep
+.PHONY: setup demo test lint check check-triton-3.6 check-triton-3.7 check-soak sweep
 
 setup: $(VENV)/.installed
 
@@ -27,11 +27,19 @@ lint: setup
 # What `test` leaves out: the slow tests, a short soak, and the Tritons that supported torches bring.
 check: $(VENV)/triton-3.6.0 $(VENV)/triton-3.7.1
 	$(PYTEST) -m slow
-	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
+	$(MAKE) --jobs 2 --output-sync check-triton-3.6 check-triton-3.7 check-soak
+
+# These run side by side, because each Triton's tests end on one core that compiles.
+check-triton-3.6: $(VENV)/triton-3.6.0
 	$(call with_triton,3.6.0) -k 'not (every_world or every_tile_fits or cores_busy)' $(NEAR_TRITON) \
 		tests/test_moe.py tests/test_quantize.py tests/test_scaled_matmuls.py tests/test_split_k.py \
 		tests/iris/test_device.py tests/iris/test_operations.py tests/iris/test_tiles.py tests/iris/test_tracing.py
-	$(call with_triton,3.7.1) -k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' $(NEAR_TRITON)
+
+check-triton-3.7: $(VENV)/triton-3.7.1
+	$(call with_triton,3.7.1) -n 1 -k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' $(NEAR_TRITON)
+
+check-soak: setup
+	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
 
 NEAR_TRITON := tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
 with_triton = export PYTHONPATH=$(abspath $(VENV))/triton-$1 && \
