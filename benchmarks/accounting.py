@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from parts import require_a_gpu
 
 from tilewire import cli
 from tilewire.bench.catalog import WORKLOADS
@@ -238,6 +239,7 @@ def report(size, check, *args):
 
 
 def main(folder):
+    require_a_gpu()
     began = time.monotonic()
     accounting = [RestartingRanks(size, INDEPENDENT[1]) for size in RANK_COUNTS]
     tracing = [RestartingRanks(size, "gemm-all-reduce") for size in RANK_COUNTS]

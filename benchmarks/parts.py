@@ -2,10 +2,18 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
+
+import torch
 
 import tilewire as tw
 from tilewire.bench.driver import compare
+
+
+def require_a_gpu():
+    if not torch.cuda.is_available():
+        sys.exit(f"{sys.argv[0]} needs an NVIDIA GPU, and torch {torch.__version__} sees none")
 
 
 def measured(world, options, **about):
@@ -26,6 +34,7 @@ def run_parts(description, parts, print_tables):
         parser.error(f"there is no part {unknown.pop()!r}; use {', '.join(parts)}")
     results = [result for path in args.load for result in json.loads(path.read_bytes())]
     for part in args.parts or ([] if args.load else parts):
+        require_a_gpu()
         for function, ranks, settings in parts[part]:
             results += tw.spawn(function, ranks, **{"compile_ahead": False} | settings)[0]
             if args.save:

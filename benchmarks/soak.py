@@ -215,6 +215,8 @@ def main():
     args = parser.parse_args()
     if args.calls < 1:
         parser.error(f"--calls must be at least 1; got {args.calls}")
+    if args.mode != "cpu" and not torch.cuda.is_available():
+        parser.error(f"--mode {args.mode} needs a GPU; on a CPU, try --mode cpu --ranks 2 --calls 100")
     timeout = 10 if args.mode == "split" else 300  # processes compile, or interpret, out of step
     options = {"mode": args.mode, "heap_size": 1 << 26, "timeout": timeout, "compile_ahead": False}
     results = tw.spawn(soak, args.ranks, args=(args.calls,), **options)

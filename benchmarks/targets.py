@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from parts import require_a_gpu
 from target_table import FUSED, SHAPES, print_table
 
 import tilewire as tw
@@ -184,6 +185,8 @@ def main():
     )
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     args = parser.parse_args()
+    if not args.load:
+        require_a_gpu()
     results, start = [result for path in args.load for result in load(path)], time.monotonic()
     for result in [] if args.load else measure(args.only):
         results.append(result | {"seconds_since_start": time.monotonic() - start})

@@ -11,7 +11,7 @@ import pytest
 
 from tests.bench.test_stored_results import SCHEMA_1
 from tilewire import bench
-from tilewire.bench import plot, runner
+from tilewire.bench import plot, runner, tuning
 from tilewire.bench.options import OPTIONS, Options
 from tilewire.bench.results import blank_result
 from tilewire.cli import main
@@ -199,11 +199,24 @@ def test_a_folder_that_cannot_be_written_is_named_at_once(command, monkeypatch, 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("line", "warns"),
-    [("gemm-all-reduce -m 4096 -n 8192 -k 8192", True), ("load --size 1KiB:1GiB", True), ("load", False)],
+    [
+        ("gemm-all-reduce -m 4096 -n 8192 -k 8192", True),
+        ("attention -m 32768 --heads 32", True),
+        ("moe -m 128 -n 7168 -k 2048 --experts 64 --top_k 8", True),
+        ("load --size 1KiB:1GiB", True),
+        ("merge-attention -m 32 --heads 64", False),
+        ("load", False),
+    ],
 )
 def test_a_size_for_a_gpu_gets_a_warning_before_it_is_interpreted(command, monkeypatch, line, warns):
     monkeypatch.setattr(runner, "run_all", lambda todo: [])
     assert ("may take minutes or hours" in command(line)[2]) == warns
+
+
+def test_tuning_warns_of_such_a_size_too(monkeypatch, capsys):
+    monkeypatch.setattr(tuning, "tune_all", lambda todo: [])
+    main(["tune", "gemm-all-reduce", "-m", "4096", "-n", "8192", "-k", "28672", "--mode", "cpu"])
+    assert "may take minutes or hours" in capsys.readouterr().err
 
 
 @pytest.mark.slow

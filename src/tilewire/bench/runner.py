@@ -71,6 +71,7 @@ def is_slow_to_interpret(options: Options) -> bool:
     """Whether a size that was meant for a GPU is about to run on a CPU."""
     on_cpu = options.mode == "cpu" or (options.mode in (None, "auto") and not torch.cuda.device_count())
     product = math.prod(length or 128 for length in (options.m, options.n, options.k))
+    product *= (options.heads or 1) * (options.top_k or 1)
     return on_cpu and (product > 1 << 33 or (options.size or 0) > 64 * _MIB)
 
 

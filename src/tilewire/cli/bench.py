@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewire import bench
 from tilewire._files import is_stream
 from tilewire.bench import OPTIONS, WORKLOADS, Options, Result
-from tilewire.cli.run_options import add_options, given_options
+from tilewire.cli.run_options import add_options, given_options, warn_if_slow
 from tilewire.text import printable
 
 _DESCRIPTION = """\
@@ -49,8 +49,7 @@ def run(args: argparse.Namespace) -> int:
         _check_files(args, todo)
         _warn(messages)
 
-    if is_main and any(map(bench.is_slow_to_interpret, todo)):
-        _warn(["this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"])
+    warn_if_slow(todo)
     results: list[Result] = []
     is_sweep = bool(args.csv) or len(todo) > 1
     as_list = is_sweep or "," in (args.algorithm or "") or args.algorithm == "all"

@@ -1,9 +1,11 @@
 """A run's options as flags, for `tilewire bench` and `tilewire tune`."""
 
 import argparse
+import sys
 from collections.abc import Iterable
 from typing import Any
 
+from tilewire import bench
 from tilewire.bench import OPTIONS, Options, Parse, flag, truth
 
 
@@ -29,6 +31,12 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that the command line sets."""
     return {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
+
+
+def warn_if_slow(todo: Iterable[Options]) -> None:
+    if bench.is_main_process() and any(map(bench.is_slow_to_interpret, todo)):
+        message = "this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"
+        print(f"warning: {message}", file=sys.stderr)
 
 
 def _argument_type(parse: Parse) -> Parse:

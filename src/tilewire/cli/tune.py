@@ -3,7 +3,7 @@
 import argparse
 
 from tilewire.bench import WORKLOADS, configurations, is_main_process
-from tilewire.cli.run_options import add_options, given_options
+from tilewire.cli.run_options import add_options, given_options, warn_if_slow
 
 _OPTIONS = (
     "m",
@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewire.bench import tune_all  # it loads torch, which bad input should not wait for
     from tilewire.runtime import cache_path
 
+    warn_if_slow(todo)
     tuned = tune_all(todo)
     if not is_main_process():
         return 0
