@@ -174,7 +174,8 @@ def _truth(value: tl.tensor) -> bool:
 def _define(patches: Patches) -> None:
     for owner in tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base:
         for name, member in inspect.getmembers(owner, tl.core.is_builtin):
-            patches.set_attr(owner, name, _with_semantic(member))
+            if not inspect.isclass(member):  # Triton 3.8's block pointer is one, and is given `_semantic`
+                patches.set_attr(owner, name, _with_semantic(member))
     stock._patch_lang_tensor(tl.tensor, patches)
     for module in tl, tl.core:
         stock._patch_lang_core(module, patches)
