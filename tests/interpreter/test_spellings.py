@@ -66,6 +66,22 @@ def test_what_cannot_run_is_named(interpreted, how, message):
 
 
 @triton.jit
+def copy_by_blocks(out, x):
+    source = tl.make_block_ptr(x, (3,), (1,), (0,), (2,), (0,))
+    target = tl.make_block_ptr(out, (4,), (1,), (0,), (2,), (0,))
+    for _ in range(2):
+        tl.store(target, tl.load(source, boundary_check=(0,), padding_option="zero"))
+        source, target = tl.advance(source, (2,)), target.advance((2,))
+
+
+@pytest.mark.skipif("removed" in tl.make_block_ptr.__doc__, reason="Triton 3.9 has no block pointers")
+@pytest.mark.filterwarnings("ignore:.*make_block_ptr")
+def test_block_pointers_run(interpreted):
+    copy_by_blocks[(1,)](out := torch.ones(4), X)
+    assert out.tolist() == [*X[:3].tolist(), 0]
+
+
+@triton.jit
 def claim(x, limit, STATEMENT: tl.constexpr):
     y = tl.load(x + tl.arange(0, 4))
     if STATEMENT:

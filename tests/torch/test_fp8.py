@@ -101,10 +101,9 @@ def quantized(world, model, **options):
             state[key], found = fp8.by_torch(wide[key], fp8.BLOCK, torch.float8_e4m3fn)
             state[name] = (found * random(world, *found.shape, seed=name).tanh().exp2() / 2).to(scale.dtype)
     model.load_state_dict(state, assign=True)
+    finegrained_fp8.FP8Linear.forward = linear_in_torch  # in this rank's process
     for module in model.modules():
-        if isinstance(module, finegrained_fp8.FP8Linear):
-            module.forward = partial(linear_in_torch, module)
-        elif isinstance(module, finegrained_fp8.FP8Experts):
+        if isinstance(module, finegrained_fp8.FP8Experts):
             module.linear = in_torch
     return model
 

@@ -31,6 +31,11 @@ def _mode(kind: str, sem: Any, scope: Any) -> Mode:
     return Mode(kind, _SEMS[sem.name], _SCOPES[scope.name])
 
 
+def _as_handle(mask: Handle | Array | None) -> Handle | None:
+    """Older Tritons give the mask of a block pointer or a descriptor as a bare array."""
+    return Handle(mask, tl.int1) if isinstance(mask, np.ndarray) else mask
+
+
 class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     """Trailing arguments that differ between versions of Triton, such as cache hints, are taken as `*_`."""
 
@@ -135,13 +140,13 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
     def create_masked_load(
         self, pointers: Handle, mask: Handle | None, other: Handle | None, *hints: Any
     ) -> Handle:
-        return Lanes(pointers, mask).load(other, volatile=hints[-1])
+        return Lanes(pointers, _as_handle(mask)).load(other, volatile=hints[-1])
 
     def create_store(self, pointers: Handle, value: Handle, *_: Any) -> None:
         self.create_masked_store(pointers, value, None)
 
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Handle | None, *_: Any) -> None:
-        Lanes(pointers, mask).store(value)
+        Lanes(pointers, _as_handle(mask)).store(value)
 
     def create_atomic_load(self, pointers: Handle, mask: Handle | None, sem: Any, scope: Any) -> Handle:
         return Lanes(pointers, mask).atomic_load(_mode("load", sem, scope))
@@ -204,8 +209,7 @@ class Builder(stock.InterpreterBuilder):  # type: ignore[misc]
         self, op: Any, descriptor: Any, value: Handle, indices: list[Handle]
     ) -> None:
         pointers, mask = descriptor.materialize_pointers(indices)
-        mask = mask if isinstance(mask, Handle) else Handle(mask, tl.int1)
-        Lanes(pointers, mask).update(Mode("update", "relaxed", "gpu"), op.name, value)
+        Lanes(pointers, _as_handle(mask)).update(Mode("update", "relaxed", "gpu"), op.name, value)
 
 
 def _window(descriptor: Any, indices: list[Handle], mode: Mode) -> tuple[tuple[slice, ...], Array] | None:

@@ -174,8 +174,11 @@ def _truth(value: tl.tensor) -> bool:
 def _define(patches: Patches) -> None:
     for owner in tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base:
         for name, member in inspect.getmembers(owner, tl.core.is_builtin):
-            if not inspect.isclass(member):  # Triton 3.8's block pointer is one, and is given `_semantic`
+            if not inspect.isclass(member):
                 patches.set_attr(owner, name, _with_semantic(member))
+    if block_pointer := getattr(tl.core, "_block_ptr", None):  # in Triton 3.8, a class among the builtins
+        for name in "advance", "load", "store":
+            patches.set_attr(block_pointer, name, _with_semantic(getattr(block_pointer, name)))
     stock._patch_lang_tensor(tl.tensor, patches)
     for module in tl, tl.core:
         stock._patch_lang_core(module, patches)
