@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: setup demo test lint check check-triton-3.6 check-triton-3.7 check-soak sweep
+.PHONY: setup demo test lint check check-soak sweep
+.PRECIOUS: $(VENV)/triton-%
 
 setup: $(VENV)/.installed
 
@@ -25,26 +26,24 @@ lint: setup
 	$(BIN)/lint-imports
 
 # What `test` leaves out: the slow tests, a short soak, and the Tritons that supported torches bring.
-check: $(VENV)/triton-3.6.0 $(VENV)/triton-3.7.1
+# The last run two at a time, because each Triton's tests mostly compile, on one core.
+check: setup
 	$(PYTEST) -m slow
-	$(MAKE) --jobs 2 --output-sync check-triton-3.6 check-triton-3.7 check-soak
+	$(MAKE) --jobs 2 --output-sync check-triton-3.6.0 check-triton-3.7.1 check-triton-3.8.0 check-soak
 
-# These run side by side, because each Triton's tests end on one core that compiles.
-check-triton-3.6: $(VENV)/triton-3.6.0
-	$(call with_triton,3.6.0) -k 'not (every_world or every_tile_fits or cores_busy)' $(NEAR_TRITON) \
-		tests/test_moe.py tests/test_quantize.py tests/test_scaled_matmuls.py tests/test_split_k.py \
-		tests/iris/test_device.py tests/iris/test_operations.py tests/iris/test_tiles.py tests/iris/test_tracing.py
+check-triton-%: $(VENV)/triton-%
+	export PYTHONPATH=$(abspath $<) && $(BIN)/python -c 'import triton; assert triton.__version__ == "$*"' && \
+	$(PYTEST) -n 1 -m 'not slow or compiles and not other_targets' -k 'not ($(LEFT_OUT))' $(NEAR_TRITON)
 
-check-triton-3.7: $(VENV)/triton-3.7.1
-	$(call with_triton,3.7.1) -n 1 -k 'not (every_tile_fits or cores_busy or fp8_gemm or routing)' $(NEAR_TRITON)
+NEAR_TRITON := tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
+LEFT_OUT := every_tile_fits or cores_busy or fp8_gemm or routing
+check-triton-3.6.0: LEFT_OUT := every_world or every_tile_fits or cores_busy
+check-triton-3.6.0: NEAR_TRITON += tests/test_moe.py tests/test_quantize.py tests/test_scaled_matmuls.py \
+	tests/test_split_k.py tests/iris/test_device.py tests/iris/test_operations.py tests/iris/test_tiles.py \
+	tests/iris/test_tracing.py
 
 check-soak: setup
 	TILEWIRE_CHECK=1 $(BIN)/python benchmarks/soak.py --mode cpu --ranks 2 --calls 100
-
-NEAR_TRITON := tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
-with_triton = export PYTHONPATH=$(abspath $(VENV))/triton-$1 && \
-	$(BIN)/python -c 'import triton; assert triton.__version__ == "$1"' && \
-	$(PYTEST) -m 'not slow or compiles and not other_targets'
 
 # Every architecture of transformers that has a plan, sharded and compared with the whole model.
 sweep: setup
