@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewire import bench
 from tilewire._files import is_stream
 from tilewire.bench import OPTIONS, WORKLOADS, Options, Result
-from tilewire.cli.run_options import add_options, given_options, warn_if_slow
+from tilewire.cli.run_options import add_options, given_options, warn, warn_if_slow
 from tilewire.text import printable
 
 _DESCRIPTION = """\
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         todo, messages = bench.read_sweep(args.csv, args.workload, given)
     if is_main:
         _check_files(args, todo)
-        _warn(messages)
+        warn(messages)
 
     warn_if_slow(todo)
     results: list[Result] = []
@@ -90,18 +90,13 @@ def _report(results: list[Result], args: argparse.Namespace) -> None:
     from tilewire.cli.bench_tables import print_results
 
     print_results(results)
-    _warn(list(dict.fromkeys(line for result in results for line in result["warnings"].splitlines())))
+    warn(list(dict.fromkeys(line for result in results for line in result["warnings"].splitlines())))
     for number, result in enumerate(results, 1):
         if result["error"]:
             message = "\n".join(map(printable, result["error"].splitlines()))
             print(f"tilewire bench: {f'run {number}: ' * (len(results) > 1)}{message}", file=sys.stderr)
     if args.plot and any("total_ms" in result for result in results):
         bench.draw(args.plot, results)
-
-
-def _warn(messages: list[str]) -> None:
-    for message in messages:
-        print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

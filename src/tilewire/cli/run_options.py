@@ -1,4 +1,4 @@
-"""A run's options as flags, for `tilewire bench` and `tilewire tune`."""
+"""A run's options as flags, and warnings about them, for `tilewire bench` and `tilewire tune`."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewire import bench
 from tilewire.bench import OPTIONS, Options, Parse, flag, truth
+from tilewire.text import printable
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -33,10 +34,14 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
 
 
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        print(f"warning: {printable(message)}", file=sys.stderr)
+
+
 def warn_if_slow(todo: Iterable[Options]) -> None:
     if bench.is_main_process() and any(map(bench.is_slow_to_interpret, todo)):
-        message = "this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"
-        print(f"warning: {message}", file=sys.stderr)
+        warn(["this size suits a GPU; on a CPU, Triton's interpreter may take minutes or hours"])
 
 
 def _argument_type(parse: Parse) -> Parse:

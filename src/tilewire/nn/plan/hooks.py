@@ -39,9 +39,8 @@ def _what_would_be_lost(layer: nn.Module) -> str | None:
             return f"has a hook for the whole gradient of its {name}; register one on the shard afterwards"
     forward = scope.forward if (scope := scope_of(layer)) else vars(layer).get("forward")
     is_its_own = forward is None or getattr(forward, "__func__", None) is type(layer).forward
-    is_a_kernel = hasattr(
-        layer, "kernel_layer_name"
-    )  # the `kernels` package swaps in one that computes alike
+    # The `kernels` package swaps in one that computes alike.
+    is_a_kernel = hasattr(layer, "kernel_layer_name")
     if not (is_its_own or is_a_kernel or is_of_a_library(forward)):
         return "has had its forward replaced, and a shard would not run that; use a forward hook"
     return None
