@@ -242,3 +242,51 @@ def train_gated(world, block, can_hide):
 @pytest.mark.parametrize("block", [Narrow, WithItsInput])
 def test_either_backward_pass_gives_the_whole_models_gradients(run, block, can_hide):
     run(train_gated, block(), can_hide)
+
+
+def gathers_of_each_block(world, call, backward):
+    """How many gathers have begun when each block's weight gets its gradient, from the last block on."""
+    blocks = Stack(Residual(Narrow()), Residual(Gated()), call=call)
+    model, sharded = with_twin(world, blocks, MLP_PLAN | REGION | {"gate": "colwise"}, True)
+    check_model(world, model, sharded, sliced=False, tokens=7)
+    y, counts = sharded(random(world, BATCH, 8, WIDTH)), []
+    weights = [layer.inner.gate.weight for layer in sharded.layers]
+    with mock.patch.object(projections, "ops", wraps=projections.ops) as ops:
+        for weight in weights:
+            weight.register_hook(lambda _: counts.append(ops.all_gather.call_count))
+        backward(y.sum(), weights)
+    return counts
+
+
+def directly(layer, x):
+    return layer(x)
+
+
+def checkpointed(layer, x):
+    return checkpoint(layer, x, use_reentrant=False)
+
+
+def once(loss, weights):
+    loss.backward()
+
+
+def twice(loss, weights):
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def for_the_last_block(loss, weights):
+    loss.backward(inputs=weights[1:])
+
+
+@pytest.mark.parametrize(
+    ("call", "backward", "wanted"),
+    [
+        (directly, once, [2, 2]),
+        (directly, twice, [2, 2, 4, 4]),
+        (directly, for_the_last_block, [1]),
+        (checkpointed, once, [1, 2]),
+    ],
+)
+def test_a_wide_block_prefetches_the_gather_of_a_narrow_one_before_it(run, call, backward, wanted):
+    assert run(gathers_of_each_block, call, backward) == [wanted] * 2

@@ -1,11 +1,13 @@
 """One gather of the tokens for several column-parallel layers, fused with their GEMMs."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.compiler import is_dynamo_compiling
 
 from tilewire import ops
@@ -27,13 +29,15 @@ def gather_and_project(x: Tensor, layers: Sequence[ColumnParallelLinear], tokens
     """All tokens of `x`. The result carries each layer's product, which the layer finds when it is called."""
     if not layers:
         return tokens.gather_for_shards(x)
-    products, whole = fp8.gather_and_project(x, layers) if layers[0]._fp8 else _project(x, layers)
+    products, whole = fp8.gather_and_project(x, layers) if layers[0]._fp8 else _project(x, layers, tokens)
     gathered: Any = tokens.trim(whole.to(x.dtype))
     gathered._products = [(layer, tokens.trim(y)) for layer, y in zip(layers, products, strict=True)]
     return gathered  # type: ignore[no-any-return]
 
 
-def _project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> tuple[list[Tensor], Tensor]:
+def _project(
+    x: Tensor, layers: Sequence[ColumnParallelLinear], tokens: Tokens
+) -> tuple[list[Tensor], Tensor]:
     world, config = layers[0].world, layers[0].config
     operands = [layer._operands() for layer in layers]
     weights, biases = [autocast(w) for w, _ in operands], [autocast(b) for _, b in operands]
@@ -43,7 +47,7 @@ def _project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> tuple[list[Te
     else:
         multiply = _multiply_as_one if _are_worth_joining(weights, biases, world) else _multiply
         whole, *products = _GatherAndProject.apply(
-            partial(multiply, config=config), world, autocast(x), *weights, *biases
+            partial(multiply, config=config), tokens, autocast(x), *weights, *biases
         )
     return products, whole
 
@@ -55,14 +59,18 @@ def _multiply(x: Tensor, weights: Any, biases: Any, world: World, config: Config
     )
 
 
+def _are_narrow(weights: Sequence[Tensor]) -> bool:
+    """Whether their GEMMs are too short to hide the gather."""
+    return _NARROW * sum(map(len, weights)) <= weights[0].shape[1]
+
+
 def _are_worth_joining(weights: list[Tensor], biases: list[Tensor | None], world: World) -> bool:
-    """Only the first GEMM runs while tokens arrive, and a narrow one is too short to hide the gather.
+    """Only the first GEMM runs while tokens arrive.
 
     Joining copies the weights, which only the many tokens of training make up for.
     """
-    are_narrow = _NARROW * sum(map(len, weights)) <= weights[0].shape[1]
     are_alike = len(weights) > 1 and len({bias is None for bias in biases}) == 1
-    return are_narrow and are_alike and torch.is_grad_enabled() and _can_hide(world)
+    return _are_narrow(weights) and are_alike and torch.is_grad_enabled() and _can_hide(world)
 
 
 def _multiply_as_one(x: Tensor, weights: Any, biases: Any, world: World, config: Config | None) -> Any:
@@ -72,15 +80,24 @@ def _multiply_as_one(x: Tensor, weights: Any, biases: Any, world: World, config:
 
 
 class _GatherAndProject(torch.autograd.Function):
-    """Only the slice is kept for the backward pass, which gathers it again."""
+    """Only the slice is kept for the backward pass, which gathers it again.
+
+    For a narrow block, the wide one after it prefetches that gather, as its GEMMs have time to spare.
+    """
 
     @staticmethod
-    def forward(ctx: Any, multiply: Any, world: World, x: Tensor, *operands: Any) -> Any:
+    def forward(ctx: Any, multiply: Any, tokens: Tokens, x: Tensor, *operands: Any) -> Any:
         weights, biases = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-        products, whole = multiply(x, weights, biases, world)
-        ctx.world = world
+        products, whole = multiply(x, weights, biases, tokens.world)
+        ctx.world, ctx.gathering = tokens.world, None
         ctx.save_for_backward(x, *weights)
         ctx.set_materialize_grads(False)
+        is_narrow = _are_narrow(weights)
+        ctx.prefetches = None if is_narrow else tokens.to_prefetch
+        # A checkpoint gives a saved tensor back only once, and might have to recompute it.
+        is_at_hand = _top_saved_tensors_default_hooks(True) is None
+        is_needed = any(ctx.needs_input_grad[3 : 3 + len(weights)])
+        tokens.to_prefetch = weakref.ref(ctx) if is_narrow and is_at_hand and is_needed else None
         return whole, *products
 
     @staticmethod
@@ -88,7 +105,7 @@ class _GatherAndProject(torch.autograd.Function):
         (x, *weights), world, (_, _, for_x, *wanted) = ctx.saved_tensors, ctx.world, ctx.needs_input_grad
         for_weights, for_biases = wanted[: len(weights)], wanted[len(weights) :]
         products = [(grad, w) for grad, w in zip(grads, weights, strict=True) if for_x and grad is not None]
-        exchange = _beside_gemms if _can_hide(world) and not torch.is_grad_enabled() else _fused
+        exchange = partial(_beside_gemms, ctx) if _can_hide(world) and not torch.is_grad_enabled() else _fused
         whole, scattering = exchange(
             world, x if any(for_weights) else None, grad_whole if for_x else None, products
         )
@@ -108,20 +125,26 @@ def _can_hide(world: World) -> bool:
     return world.link != "device" or world._launcher.hardware.ranks_per_card < world.size
 
 
-def _beside_gemms(world: World, x: Tensor | None, grad: Tensor | None, products: _Products) -> _Exchanged:
+def _beside_gemms(
+    ctx: Any, world: World, x: Tensor | None, grad: Tensor | None, products: _Products
+) -> _Exchanged:
     """The gather runs beside the GEMMs for the input's gradient, and the scatter beside the weights'.
 
     Copy engines move the data, as a collective's kernel would take SMs from the vendor's GEMM.
     """
     how: dict[str, Any] = {"dim": SEQUENCE, "algorithm": "pipelined", "async_op": True}
-    gathering = None if x is None else ops.all_gather(x, world, **how)
+    gathering, ctx.gathering = None if x is None else ctx.gathering or ops.all_gather(x, world, **how), None
     if products:
         (of_output, weight), *others = products
         grad = of_output @ weight if grad is None else of_output @ weight + grad
         for of_output, weight in others:
             grad.view(-1, weight.shape[1]).addmm_(of_output.flatten(0, -2), weight)
     whole = gathering and gathering.wait()
-    return whole, (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **how).wait
+    scattering = (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **how).wait
+    # Ranks agree on this whenever they free a graph, as a node that is going to run is alive.
+    if (earlier := ctx.prefetches and ctx.prefetches()) and torch._C._will_engine_execute_node(earlier):
+        earlier.gathering = ops.all_gather(earlier.saved_tensors[0], world, **how)
+    return whole, scattering
 
 
 def _fused(world: World, x: Tensor | None, grad: Tensor | None, products: _Products) -> _Exchanged:

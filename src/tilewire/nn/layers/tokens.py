@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class Tokens:
 
     def __init__(self, world: World) -> None:
         self.world = world
+        self.to_prefetch: ref[Any] | None = None  # autograd's node of the last gather, if it needs that
         self._latest = 0
         self._history = deque([(-1, 0)], _REMEMBERED)  # from which node on each padding held
         self._recomputed: tuple[int, int] | None = None
