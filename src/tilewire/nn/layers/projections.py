@@ -20,6 +20,8 @@ from tilewire.ops.matmul.common import bias_grad, weight_grad
 from tilewire.runtime import World
 
 _NARROW = 4  # times as many input features as output features
+# A collective's kernel would take SMs from the vendor's GEMM.
+_BY_COPY_ENGINE: dict[str, Any] = {"dim": SEQUENCE, "algorithm": "pipelined", "async_op": True}
 
 _Products = list[tuple[Tensor, Tensor]]  # for each layer, its output's gradient and its weight
 _Exchanged = tuple[Any, Callable[[], Tensor | None]]  # all tokens, and what waits for the slice's gradient
@@ -89,11 +91,11 @@ class _GatherAndProject(torch.autograd.Function):
     def forward(ctx: Any, multiply: Any, tokens: Tokens, x: Tensor, *operands: Any) -> Any:
         weights, biases = operands[: len(operands) // 2], operands[len(operands) // 2 :]
         products, whole = multiply(x, weights, biases, tokens.world)
-        ctx.world, ctx.gathering = tokens.world, None
+        ctx.world, ctx.prefetched = tokens.world, None
         ctx.save_for_backward(x, *weights)
         ctx.set_materialize_grads(False)
         is_narrow = _are_narrow(weights)
-        ctx.prefetches = None if is_narrow else tokens.to_prefetch
+        ctx.earlier = None if is_narrow else tokens.to_prefetch
         # A checkpoint gives a saved tensor back only once, and might have to recompute it.
         is_at_hand = _top_saved_tensors_default_hooks(True) is None
         is_needed = any(ctx.needs_input_grad[3 : 3 + len(weights)])
@@ -105,10 +107,13 @@ class _GatherAndProject(torch.autograd.Function):
         (x, *weights), world, (_, _, for_x, *wanted) = ctx.saved_tensors, ctx.world, ctx.needs_input_grad
         for_weights, for_biases = wanted[: len(weights)], wanted[len(weights) :]
         products = [(grad, w) for grad, w in zip(grads, weights, strict=True) if for_x and grad is not None]
-        exchange = partial(_beside_gemms, ctx) if _can_hide(world) and not torch.is_grad_enabled() else _fused
-        whole, scattering = exchange(
-            world, x if any(for_weights) else None, grad_whole if for_x else None, products
-        )
+        x, grad_whole = x if any(for_weights) else None, grad_whole if for_x else None
+        if _can_hide(world) and not torch.is_grad_enabled():
+            gathering, ctx.prefetched = ctx.prefetched or _start_gather(x, world), None
+            whole, scattering = _beside_gemms(world, gathering, grad_whole, products)
+            _prefetch(ctx.earlier and ctx.earlier())
+        else:
+            whole, scattering = _fused(world, x, grad_whole, products)
         grad_weights = [
             weight_grad(whole, grad).T if is_wanted and grad is not None else None
             for grad, is_wanted in zip(grads, for_weights, strict=True)
@@ -125,26 +130,25 @@ def _can_hide(world: World) -> bool:
     return world.link != "device" or world._launcher.hardware.ranks_per_card < world.size
 
 
-def _beside_gemms(
-    ctx: Any, world: World, x: Tensor | None, grad: Tensor | None, products: _Products
-) -> _Exchanged:
-    """The gather runs beside the GEMMs for the input's gradient, and the scatter beside the weights'.
+def _start_gather(x: Tensor | None, world: World) -> Any:
+    return None if x is None else ops.all_gather(x, world, **_BY_COPY_ENGINE)
 
-    Copy engines move the data, as a collective's kernel would take SMs from the vendor's GEMM.
-    """
-    how: dict[str, Any] = {"dim": SEQUENCE, "algorithm": "pipelined", "async_op": True}
-    gathering, ctx.gathering = None if x is None else ctx.gathering or ops.all_gather(x, world, **how), None
+
+def _prefetch(node: Any) -> None:
+    """Ranks agree, whenever each frees its old graphs, as a node that is going to run is alive."""
+    if node and torch._C._will_engine_execute_node(node):
+        node.prefetched = _start_gather(node.saved_tensors[0], node.world)
+
+
+def _beside_gemms(world: World, gathering: Any, grad: Tensor | None, products: _Products) -> _Exchanged:
+    """The gather runs beside the GEMMs for the input's gradient, and the scatter beside the weights'."""
     if products:
         (of_output, weight), *others = products
         grad = of_output @ weight if grad is None else of_output @ weight + grad
         for of_output, weight in others:
             grad.view(-1, weight.shape[1]).addmm_(of_output.flatten(0, -2), weight)
     whole = gathering and gathering.wait()
-    scattering = (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **how).wait
-    # Ranks agree on this whenever they free a graph, as a node that is going to run is alive.
-    if (earlier := ctx.prefetches and ctx.prefetches()) and torch._C._will_engine_execute_node(earlier):
-        earlier.gathering = ops.all_gather(earlier.saved_tensors[0], world, **how)
-    return whole, scattering
+    return whole, (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **_BY_COPY_ENGINE).wait
 
 
 def _fused(world: World, x: Tensor | None, grad: Tensor | None, products: _Products) -> _Exchanged:

@@ -34,7 +34,7 @@ class Tokens:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self.to_prefetch: ref[Any] | None = None  # autograd's node of the last gather, if it needs that
+        self.to_prefetch: ref[Any] | None = None  # autograd's node of the last block, if that is narrow
         self._latest = 0
         self._history = deque([(-1, 0)], _REMEMBERED)  # from which node on each padding held
         self._recomputed: tuple[int, int] | None = None
