@@ -35,7 +35,8 @@ check-triton-%: $(VENV)/triton-%
 	export PYTHONPATH=$(abspath $<) && $(BIN)/python -c 'import triton; assert triton.__version__ == "$*"' && \
 	$(PYTEST) -n 1 -m 'not slow or compiles and not other_targets' -k 'not ($(LEFT_OUT))' $(NEAR_TRITON)
 
-NEAR_TRITON := tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py
+NEAR_TRITON := tests/test_assembly.py tests/interpreter tests/test_language.py tests/test_declared.py \
+	tests/test_versions.py
 LEFT_OUT := every_tile_fits or cores_busy or fp8_gemm or routing
 check-triton-3.6.0: LEFT_OUT := every_world or every_tile_fits or cores_busy
 check-triton-3.6.0: NEAR_TRITON += tests/test_moe.py tests/test_quantize.py tests/test_scaled_matmuls.py \

@@ -13,7 +13,7 @@ import tilewire as tw
 from tests.support import ALGORITHMS
 from tilewire.ops.fp8 import fp8_types
 from tilewire.runtime.device.base import Hardware
-from tilewire.runtime.device.gpu import compile_launch, kernel_key, prepare_compiler
+from tilewire.runtime.device.compiler import compile_launch, kernel_key, prepare_compiler
 from tilewire.runtime.launch.launcher import Launcher
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import make_settings

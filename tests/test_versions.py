@@ -62,3 +62,27 @@ def test_only_cpu_mode_needs_tritons_private_modules():
     command = [sys.executable, "-c", WITHOUT_TRITONS_INTERPRETER]
     errors = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stderr
     assert "TilewireError: mode='cpu' is made for Triton 3.6 to 3.9, and cannot use" in errors, errors
+
+
+CACHE_KEYS = """
+import sys
+import tilewire.ops
+from tilewire.runtime import INTERPRETER
+from tilewire.runtime.device.compiler import prepare_compiler
+
+prepare_compiler(INTERPRETER)
+modules = [module for name, module in sys.modules.items() if name.startswith("tilewire.kernels.")]
+kernels = {name: f for m in modules for name, f in vars(m).items() if name.startswith("tilewire_")}
+names = sorted(kernels, reverse=sys.argv[1] == "backwards")
+print(*sorted(f"{name}:{kernels[name].cache_key}" for name in names))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_before():
+    forwards, backwards = (
+        subprocess.check_output([sys.executable, "-c", CACHE_KEYS, order], text=True).split()
+        for order in ("forwards", "backwards")
+    )
+    assert len(forwards) > 20 and forwards == backwards

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewire.errors import TilewireError
 from tilewire.language import layout
@@ -21,69 +19,20 @@ from tilewire.runtime.control.node import Control
 from tilewire.runtime.control.shm_store import DEVICE_PART_BYTES
 from tilewire.runtime.device import cuda_driver, mapping, packed
 from tilewire.runtime.device.base import COLD_CAPTURE, NO_PEER_ACCESS, Device, Hardware, Stream
+from tilewire.runtime.device.compiler import compile_launch, kernel_key, prepare_compiler
 from tilewire.runtime.device.launch_order import LaunchOrder, slots_taken
 from tilewire.runtime.regions import Regions
 from tilewire.runtime.settings import Settings
-from tilewire.runtime.steps import Action, Launch, holds_tensors, resolve
+from tilewire.runtime.steps import Action, Launch, resolve
 
 # Ranks that share a process would otherwise each compile the same kernel, taking turns at the GIL.
 _loading = threading.Lock()
-
-
-def prepare_compiler(hardware: Hardware) -> None:
-    """On AMD, Triton takes a pointer to stay within 2 GiB of a small tensor, and `tw.remote` leaves it."""
-    if hardware.arch.startswith("gfx"):
-        triton.knobs.amd.use_buffer_ops = False
 
 
 class LoadedKernel(NamedTuple):
     compiled: Any
     parameter_types: list[str] | None  # if it can be launched on packed arguments
     scratch: torch.Tensor
-
-
-def _neutral(arg: Any) -> Any:
-    """Triton compiles in the values within a tuple, so give it ones that say nothing but their type."""
-    if not isinstance(arg, tuple):
-        return arg
-    named_tuple: Any = type(arg)
-    fields = zip(arg, named_tuple.__annotations__.values(), strict=True)
-    return named_tuple._make(
-        2**33 + 1 if kind is tl.int64 else 3 if kind is tl.int32 else value for value, kind in fields
-    )
-
-
-def compile_launch(launch: Launch, args: tuple[Any, ...], hardware: Hardware) -> Any:
-    for arg, parameter in zip(args, launch.kernel.params, strict=False):  # `kernel_key` relies on this
-        assert type(arg) is not int or parameter.do_not_specialize, f"{parameter.name} needs an integer type"
-    options = {"enable_fp_fusion": True, **launch.constants}
-    if not hardware.arch.startswith("sm_"):
-        options.pop("maxnreg", None)
-    if launch.dependent and hardware.supports_pdl:
-        options["launch_pdl"] = True
-    return launch.kernel.run(*map(_neutral, args), grid=(1,), warmup=True, **options)
-
-
-def _specialisation(arg: Any) -> Any:
-    """What Triton compiles into a kernel of ours, whose integers all have a type and are not specialised."""
-    if isinstance(arg, torch.Tensor):
-        return arg.dtype, arg.data_ptr() % 16 == 0
-    if isinstance(arg, TensorDescriptor):
-        return arg.base.dtype, *arg.block_shape
-    if holds_tensors(arg):
-        return tuple([len(field) if type(field) is tuple else _specialisation(field) for field in arg])
-    return arg is None
-
-
-def kernel_key(launch: Launch, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Triton's own look-up of a compiled kernel costs more than its launch."""
-    return (
-        launch.kernel.fn,
-        launch.dependent,
-        launch.beside_gemm,
-        *map(_specialisation, args),
-        *launch.constants.values(),
-    )
 
 
 class GpuDevice(Device):
