@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -251,6 +253,34 @@ def wait_on_another_stream(world):
 @pytest.mark.gpu
 def test_an_async_call_keeps_its_input_whichever_stream_waits(ranks):
     assert ranks(2).run(wait_on_another_stream) == [[2]] * 2
+
+
+def leave_a_view_alone(world):
+    x = torch.ones(64, dtype=torch.complex64, device=world.device).conj()
+    tw.all_gather(x, world, async_op=True).wait()
+    return x._version
+
+
+@pytest.mark.gpu
+def test_waiting_does_not_write_to_a_conjugated_input(ranks):
+    assert ranks(2).run(leave_a_view_alone) == [0, 0]
+
+
+def waits_of_the_current_stream(world):
+    x, current = torch.ones(64), world._device.current_stream()
+    world.barrier()
+    tw.all_reduce(x, world)
+    with mock.patch.object(current, "wait_stream", wraps=current.wait_stream) as wait:
+        works = [tw.all_reduce(x, world, async_op=True) for _ in range(2)]
+        before = wait.call_count
+        tw.all_reduce(x, world)
+    assert all(work.wait().eq(world.size).all() for work in works)
+    return before, wait.call_count
+
+
+@pytest.mark.cpu
+def test_a_second_async_call_does_not_make_the_current_stream_wait_for_the_first(ranks):
+    assert ranks(2).run(waits_of_the_current_stream) == [(0, 1)] * 2
 
 
 def rms_norm(world, algorithm):

@@ -18,6 +18,8 @@ import tilewire as tw
 from tests.compiling import EVERY_ALGORITHM
 from tests.test_language import pass_right_in_a_loop, passed_right
 from tilewire.language import layout
+from tilewire.runtime.control.node import Control
+from tilewire.runtime.control.shm_store import ShmStore, create_shm_store
 from tilewire.runtime.control.watchdog import _is_running
 from tilewire.runtime.memory import peer_table
 
@@ -115,6 +117,14 @@ def provoke(world, mismatched_call):
     del control.raise_if_failed
     assert isinstance(fault, tw.MismatchError), fault
     return result, str(fault)
+
+
+def test_what_a_kernel_finds_after_a_hosts_failure_does_not_hide_that():
+    control = Control(ShmStore(create_shm_store(1), 0, 1), timeout=1)
+    control.fail(tw.RankFailure("node 1 died"))
+    control.shm.reports[0, layout.FAULT.value] = layout.NODES_DIFFER.value
+    with pytest.raises(tw.RankFailure, match=r"^node 1 died$"):
+        control.raise_if_failed()
 
 
 def warm_mismatch(world, operation, algorithm):

@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from tilewire import ops
 from tilewire.ops.collectives.reduction import REDUCIBLE
+from tilewire.ops.core.work import record_stream
 from tilewire.runtime import World, init
 
 NAME = "tilewire"
@@ -111,8 +112,7 @@ class _Group(_ProcessGroup):  # type: ignore[misc]
         future: Any = torch.futures.Future(devices=[world.device] if on_gpu else None)
         if on_gpu:
             self._stream.wait_stream(torch.cuda.current_stream())  # where a traced call has run
-            for tensor in *outs, *(out for *_, out in calls):  # the caller's stream does not wait
-                tensor.record_stream(self._stream)
+            record_stream([*outs, *(out for *_, out in calls)], self._stream)  # the caller's does not wait
         # A future makes its waiters follow the stream on which it was set, so the caller's stream runs on.
         with torch.cuda.stream(self._stream) if on_gpu else nullcontext():
             for work, flat, (*_, out) in zip(works, outs, calls, strict=True):

@@ -13,7 +13,16 @@ from tilewire.bench.baselines import unfused_figures
 from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.options import Options
 from tilewire.bench.vendor_experts import Padded, Sorted
-from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, Workload, gb_per_second, total
+from tilewire.bench.workload import (
+    Contenders,
+    Figures,
+    PickFastest,
+    Timings,
+    Workload,
+    gb_per_second,
+    round_up,
+    total,
+)
 from tilewire.ops.experts import combine, dispatch, grouped_gemm, route, tokens
 from tilewire.ops.experts.weights import Experts, Projection
 from tilewire.ops.matmul.common import vendor_can_run
@@ -29,7 +38,8 @@ class Routed(Workload):
     algorithms: ClassVar[tuple[str, ...]]
 
     def defaults(self, options: Options) -> Figures:
-        sizes = (8, 64, 32, 2, 2 * options.num_ranks) if options.mode == "cpu" else (128, 7168, 2048, 8, 64)
+        ranks, on_cpu = options.num_ranks, options.mode == "cpu"
+        sizes = (8, 64, 32, 2, 2 * ranks) if on_cpu else (128, 7168, 2048, 8, round_up(64, ranks))
         named = dict(zip(("m", "n", "k", "top_k", "experts"), sizes, strict=True))
         return named | {
             "datatype": "bf16",

@@ -59,7 +59,9 @@ def run_across_nodes(
         for index, (out, spec) in enumerate(zip(outs, problem.outputs, strict=True))
     ]
 
-    launcher.begin()
+    launcher.check_usable()
+    if not async_op:
+        launcher.begin()
     launcher.device.settle()
     description = f"{problem}, algorithm={algorithm!r}" + (f", config={config}" if config else "")
     signature = world._announce(description)

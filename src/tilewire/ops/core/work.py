@@ -4,8 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 
 from tilewire.runtime import Launcher
+
+_LAZY_SIGNS = DispatchKeySet(DispatchKey.Negative).add(DispatchKey.Conjugate)
+
+
+def record_stream(tensors: Sequence[Tensor], stream: Any) -> None:
+    """For a negated or conjugated view, torch would record a copy, and then write that back into it."""
+    with _ExcludeDispatchKeyGuard(_LAZY_SIGNS):
+        for tensor in tensors:
+            if tensor.is_cuda:
+                tensor.record_stream(stream)
 
 
 class Work:
@@ -26,9 +37,7 @@ class Work:
         """torch hands a dropped tensor's memory to the stream that made it, which need not be this one."""
         stream = self._launcher.device.current_stream()
         stream.wait_event(self._done)
-        for tensor in self._in_use:
-            if tensor.is_cuda:
-                tensor.record_stream(stream)
+        record_stream(self._in_use, stream)
         self._in_use = ()
 
     def _arranged(self, arrange: Callable[[Any], Any]) -> "Work":

@@ -112,7 +112,7 @@ class InternodeControl:
                 entry.values, self._closed = values, entry.topic == CLOSE
                 entry.answered.set()
         me = self._group.rank()
-        if self._received[me]:
+        if self._received[me] and not self._control.failed:
             entry = self._unsettled[0]
             if time.monotonic() > max(entry.made, self._last_settled) + entry.timeout:
                 late = [

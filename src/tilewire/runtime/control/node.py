@@ -84,7 +84,8 @@ class Control:
         for _ in range(100):  # the flag can be seen a moment before the report that was written first
             faulted = [rank for rank in range(self.size) if self.shm.reports[rank, layout.FAULT.value]]
             faulted.sort(key=lambda rank: rank != self.rank)
-            causes = [*map(self._explain, faulted), *self.shm.failures()]
+            # Hosts post only a first failure. A kernel's may follow from it, as after an aborted transfer.
+            causes = [*self.shm.failures(), *map(self._explain, faulted)]
             if causes:
                 alike = dict.fromkeys(str(cause) for cause in causes if type(cause) is type(causes[0]))
                 return type(causes[0])("\n".join(alike))

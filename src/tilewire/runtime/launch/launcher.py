@@ -104,8 +104,13 @@ class Launcher:
 
     @contextmanager
     def on_async_stream(self) -> Iterator[Stream | None]:
-        """Queue calls on a stream of their own, after what the current stream holds. None if they stay."""
+        """Begin a call on a stream of its own, after what the current stream holds. None if it stays.
+
+        The current stream waits for nothing, so it also runs beside the asynchronous calls before this one.
+        """
+        self.check_usable()
         if self._keeps_to_one_stream():
+            self.begin()
             yield None
             return
         stream = self.side_stream(_ASYNC_STREAM)
