@@ -29,6 +29,7 @@ from tests.torch.models import (
 )
 from tests.torch.test_checks import Between, scale
 from tests.torch.test_layers import PLAN, both_ways, check_model, with_twin
+from tilewire.nn.layers.mesh import local
 
 pytestmark = pytest.mark.processes
 
@@ -104,6 +105,19 @@ def see_gradients(world, folder):
         model, sharded = with_twin(world, WithScales(), {"up": "colwise", "down": "rowwise"}, False)
         for _ in range(2):
             check_model(world, model, sharded, False, tokens=1)
+
+
+def copy_no_gradient(world, folder):
+    with process_group(world, folder):
+        _, sharded = with_twin(world, nn.Sequential(nn.Linear(WIDTH, 2)), {"0": "colwise"}, False)
+        own, addresses = local(sharded[0].weight), []
+        own.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+        (own * 2).sum().backward()
+        assert addresses == [sharded[0].weight.grad.to_local().data_ptr()]
+
+
+def test_a_gradient_that_nothing_else_holds_is_not_copied(run, tmp_path):
+    run(copy_no_gradient, tmp_path)
 
 
 def test_a_gradient_is_an_ordinary_dtensor_with_memory_of_its_own(run, tmp_path):

@@ -17,6 +17,8 @@ from tilewire.runtime import World, init
 
 NAME = "tp"
 _WORKSPACE_SIZE = 256 << 20
+# To a gradient that a backward function is given: Python's, and in torch 2.11 the engine's.
+_OWN_REFERENCES = 2 if torch.__version__.startswith("2.11.") else 1
 
 
 def has_process_group(world: World) -> bool:
@@ -123,8 +125,8 @@ class _Local(torch.autograd.Function):
 
 
 def _is_shared(grad: Any) -> bool:
-    """Python holds one reference to each tensor here, and a view holds one to its base."""
-    return bool(grad._use_count() > 1 or (grad._is_view() and grad._base._use_count() > 2))
+    """Python holds one reference to a view's base here, and so does the view."""
+    return bool(grad._use_count() > _OWN_REFERENCES or (grad._is_view() and grad._base._use_count() > 2))
 
 
 def _would_only_be_stored(grad: Tensor, parameter: DTensor) -> bool:
