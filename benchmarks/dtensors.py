@@ -29,10 +29,10 @@ def host_times(world, folder):
     )
     models["DTensors"] = tw.nn.parallelize(model, world, plan)
     x, laps = torch.randn(8, 256, device=world.device), {}
-    layers = ["column"] if world.mode == "cpu" else ["column", "row"]
-    rounds = 99 if world.mode == "cpu" else 9  # ranks that share a card take milliseconds for a turn
+    # Ranks that share a card take milliseconds for a turn at a row-parallel layer's sum.
+    rounds = [(0, "column")] * 99 + [(1, "row")] * (0 if world.mode == "cpu" else 9)
     ways = ["no grad", "forward", "forward and backward"]
-    for _, (index, name), way, kind in itertools.product(range(rounds), enumerate(layers), ways, models):
+    for (index, name), way, kind in itertools.product(rounds, ways, models):
         layer, times = models[kind][index], laps.setdefault((name, way), {}).setdefault(kind, [])
         world.barrier()
         with torch.set_grad_enabled(way != "no grad"):

@@ -39,6 +39,7 @@ EAGER_EVERY = 200
 READINGS = 20
 K = 16  # with values from -2 to 2, sums over 8 ranks stay exact in bf16
 HEAD = 64
+RUN = 32  # values that are drawn together; a hash for each would take longer than the calls
 TILES = tw.Config(block_m=32, block_n=32, block_k=32, group_m=2)
 
 
@@ -47,6 +48,8 @@ class Soak:
         self.world = world
         self.draws, self.wrong, self.checked = torch.zeros(3, dtype=torch.int64, device=world.device)
         self.shared = world.zeros(64 * world.size * 512, dtype=torch.bfloat16)
+        runs = torch.randint(-1, 2, (1 << 16, RUN), generator=torch.Generator().manual_seed(0))
+        self.runs = runs.to(world.device, torch.bfloat16)
         self.fp8 = next(iter(fp8_types(world._launcher.hardware.arch)), None)
         self.on_gpu = world.mode != "cpu"
 
@@ -54,11 +57,12 @@ class Soak:
         torch.cuda._sleep(cycles) if self.on_gpu else time.sleep(cycles * 1e-6)
 
     def fresh(self, *shape):
-        """Every rank's input, new at each call and each replay: a hash of a counter on the device."""
+        """Every rank's input, new at each call and replay: a hash of a counter on the device picks it."""
         self.draws += 1
-        index = torch.arange(self.world.size * torch.Size(shape).numel(), device=self.world.device)
-        mixed = (index + self.draws * 1_000_003) * 0x2545F4914F6CDD1D
-        return list(((mixed >> 40) % 3 - 1).bfloat16().view(self.world.size, *shape))
+        count = self.world.size * torch.Size(shape).numel()
+        index = torch.arange(-(-count // RUN), device=self.world.device).add_(self.draws, alpha=1_000_003)
+        picked = self.runs.index_select(0, (index * 0x2545F4914F6CDD1D >> 40) % len(self.runs))
+        return list(picked.view(-1)[:count].view(self.world.size, *shape))
 
     def holders(self, count):
         """A rank for each of `count` things, which changes from call to call."""
@@ -190,13 +194,13 @@ class Soak:
 
 def soak(world, calls):
     state, order, own = Soak(world), random.Random(0), random.Random(world.rank)
-    graphs = state.capture() if state.on_gpu else None
     batches, start = -(-calls // len(list(state.cases()))), time.monotonic()
+    graphs = state.capture() if state.on_gpu else None
     for index in range(batches):
         state.dawdle(own.choice([1, 500_000]))
         seed = order.randrange(BATCHES)
         graphs[seed].replay() if graphs and index % EAGER_EVERY else state.batch(seed)
-        if (index + 1) * READINGS // batches > index * READINGS // batches:
+        if index == 0 or (index + 1) * READINGS // batches > index * READINGS // batches:
             wrong = sum(world._sync_and_gather("a reading", state.wrong.item()))
             if world.rank == 0:
                 memory = ", ".join(f"{where} {mib:,} MiB" for where, mib in state.memory().items())

@@ -27,6 +27,7 @@ from tilewire.kernels import internode
 from tilewire.kernels.local_merge import tilewire_local_merge
 from tilewire.kernels.quantize import tilewire_quantize
 from tilewire.ops.fp8 import fp8_types
+from tilewire.ops.matmul.beside_copies import matmul_beside_copies
 from tilewire.runtime import user_kernels
 from tilewire.runtime.measure import link_probe, timer, trace
 from tilewire.runtime.memory.peer_table import as_counted
@@ -56,6 +57,7 @@ def shipped(arch):
         call_moe(world, scaled=True)
         tw.all_reduce(rows, world, compress=fp8)
         tw.all_reduce_rms_norm(rows, rows, rows[0], world, quantize=fp8, group=128)
+    matmul_beside_copies(blank(torch.bfloat16, 4096, 8192).T, blank(torch.bfloat16, 4096, 8192), world)
     if arch != "sm_90":  # one variant of each kernel, and every one of the GEMM
         variants = {
             key if key[0].__name__.startswith("tilewire_gemm") else key[0]: key for key in world.loaded
@@ -270,10 +272,10 @@ def test_each_signal_of_a_gemm_is_a_release_after_its_stores_have_finished():
 
 def test_a_collective_fits_beside_the_gemm():
     """An SM has 228 KiB of shared memory, of which each program reserves one, and 65,536 registers."""
-    gemm = max(kernel.metadata.shared for kernel in gemms_beside_a_collective())
-    gemm_registers = max(
-        (k.metadata.maxnreg or 255) * k.metadata.num_warps for k in gemms_beside_a_collective()
-    )
+    (beside_copies,) = (k for k in named("gemm") if k.name == "tilewire_gemm" and k.metadata.maxnreg)
+    gemms = [*gemms_beside_a_collective(), beside_copies]
+    gemm = max(kernel.metadata.shared for kernel in gemms)
+    gemm_registers = max((k.metadata.maxnreg or 255) * k.metadata.num_warps for k in gemms)
     collectives = [k for k in shipped("sm_90") if "gemm" not in k.name and (k.metadata.maxnreg or 255) < 128]
     assert len(collectives) > 5
     for kernel in collectives:

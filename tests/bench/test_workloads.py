@@ -17,6 +17,7 @@ from tilewire.bench.data import Check, Inputs, tolerance
 from tilewire.bench.driver import compare, measure
 from tilewire.bench.options import Options
 from tilewire.bench.workloads.independent import Independent, account
+from tilewire.ops.matmul import beside_copies
 from tilewire.runtime import LaunchPlan, Stopwatch, Timing
 from tilewire.runtime.memory.peer_table import progress
 
@@ -61,6 +62,22 @@ def patched(world, owner, name, value):
         world.barrier()
         yield
         world.barrier()
+
+
+def hide_the_backward_pass(world):
+    """Attention is narrow here and the MLP is not, and any GEMM counts as large."""
+    shape = {"m": 32, "n": 256, "k": 256, "heads": 4, "kv_heads": 2, "head_dim": 16}
+    with patched(world, beside_copies, "_FEWEST_WAVES", 0):
+        result = measure(world, Options("transformer-layer", **shape, warmup=0, repeat=1, baselines=False))
+    chosen = {(c.problem.op.name, c.problem.shapes[0], c.algorithm) for c in world._launcher.choices.values()}
+    assert ("matmul_reduce_scatter", (1, 32, 64), "pipelined") in chosen
+    assert ("matmul_beside_copies", (128, 32), "sequential") in chosen
+    return result["success"]
+
+
+@pytest.mark.slow
+def test_a_layer_is_right_with_our_gemms_beside_its_backward_transfers(ranks, mode):
+    assert ranks(2, link="host", check=mode == "cpu").run(hide_the_backward_pass) == [True, True]
 
 
 def with_no_kernels_on_the_last_call(world, options):

@@ -199,6 +199,7 @@ class Op:
         communicates_first: whether the GEMM waits for the communication, and not the other way round.
         extra_result: an option that only adds a result, and the algorithms that need more work to make it.
         settings: torch's global settings that a call with this first input depends on.
+        follows_calls: false if it uses nothing of the world's, and so need not wait for earlier calls.
     """
 
     schema: str
@@ -219,6 +220,7 @@ class Op:
     extra_result: tuple[str, tuple[str, ...]] | None = None
     autocast: bool = False
     settings: Callable[[Any], Hashable] | None = None
+    follows_calls: bool = True
 
     # Registration makes these.
     operator: Any = field(init=False)

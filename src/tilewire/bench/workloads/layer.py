@@ -16,7 +16,7 @@ from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, Workload, round_up, total
 from tilewire.nn import parallelize
 from tilewire.nn.layers.mesh import local
-from tilewire.ops.matmul.common import vendor_can_run, weight_grad
+from tilewire.ops.matmul.common import vendor_can_run
 from tilewire.ops.matmul.local import local_matmul
 from tilewire.runtime import Contender, Stopwatch, World
 
@@ -26,6 +26,7 @@ _EXCHANGES = 4  # of each kind in an unfused step
 
 _Linear = Callable[[int, int], nn.Module]
 _Collective = Callable[[Tensor], Tensor]
+_Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Attention(nn.Module):
@@ -67,27 +68,28 @@ class _Layer(nn.Module):
 
 
 class _OurLinear(nn.Linear):
-    """It uses our GEMM wherever a fused layer may."""
+    """It uses our GEMM, except that `for_weight` makes the weight's gradient."""
 
-    def __init__(self, world: World, in_features: int, out_features: int) -> None:
+    def __init__(self, world: World, for_weight: _Matmul, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features, bias=False)
-        self.world = world
+        self.world, self.for_weight = world, for_weight
 
     def forward(self, input: Tensor) -> Any:
-        return _OurProduct.apply(input, self.weight, self.world)
+        return _OurProduct.apply(input, self.weight, self.world, self.for_weight)
 
 
 class _OurProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, world: World) -> Tensor:
-        ctx.world = world
+    def forward(ctx: Any, x: Tensor, weight: Tensor, world: World, for_weight: _Matmul) -> Tensor:
+        ctx.world, ctx.for_weight = world, for_weight
         ctx.save_for_backward(x, weight)
         return local_matmul(x, weight.T, world)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, weight = ctx.saved_tensors
-        return local_matmul(grad, weight, ctx.world), weight_grad(x, grad).T, None
+        grad_x = local_matmul(grad, weight, ctx.world)
+        return grad_x, ctx.for_weight(grad.flatten(0, -2).T, x.flatten(0, -2)), None, None
 
 
 class _Exchanged(torch.autograd.Function):
@@ -209,9 +211,14 @@ class TransformerLayer(Workload):
         gather = partial(ops.all_gather, world=world, dim=1, algorithm=names[0])
         scatter = partial(ops.reduce_scatter, world=world, dim=1, algorithm=names[1])
         self.comm_algorithm = ", ".join(names)
+        for_weights: dict[str, _Matmul] = {"vendor": torch.matmul, "ours": partial(local_matmul, world=world)}
+        ours = {
+            name: self.unfused(partial(_OurLinear, world, for_weight), gather, scatter)
+            for name, for_weight in for_weights.items()
+        }
         return {
             "vendor_unfused": self.unfused(None, gather, scatter),
-            "our_unfused": self.unfused(partial(_OurLinear, world), gather, scatter),
+            "our_unfused": ours[pick_fastest(ours)],
             "comm_alone": lambda watch: [transfer(watch) for transfer in transfers * _EXCHANGES],
         }
 

@@ -15,8 +15,11 @@ from tilewire.nn.layers import fp8
 from tilewire.nn.layers.linear import ColumnParallelLinear
 from tilewire.nn.layers.tokens import SEQUENCE, Tokens
 from tilewire.ops import Config
-from tilewire.ops.core import autocast, shared
-from tilewire.ops.matmul.common import bias_grad, weight_grad
+from tilewire.ops.core import autocast, dispatch, shared
+from tilewire.ops.matmul.beside_copies import matmul_beside_copies
+from tilewire.ops.matmul.common import bias_grad
+from tilewire.ops.op import OPS
+from tilewire.ops.tuning.cost_model import is_competitive
 from tilewire.runtime import World
 
 _NARROW = 4  # times as many input features as output features
@@ -108,16 +111,21 @@ class _GatherAndProject(torch.autograd.Function):
         for_weights, for_biases = wanted[: len(weights)], wanted[len(weights) :]
         products = [(grad, w) for grad, w in zip(grads, weights, strict=True) if for_x and grad is not None]
         x, grad_whole = x if any(for_weights) else None, grad_whole if for_x else None
-        if _can_hide(world) and not torch.is_grad_enabled():
-            gathering, ctx.prefetched = ctx.prefetched or _start_gather(x, world), None
+        prefetched, ctx.prefetched = ctx.prefetched, None
+        if not (hides := _can_hide(world) and not torch.is_grad_enabled()):
+            whole, scattering = _fused(world, x, grad_whole, products)
+        elif prefetched and products and grad_whole is None and is_competitive(world._launcher):
+            whole, scattering = prefetched.wait(), _start_fused_scatter(world, products).wait
+        else:
+            gathering = prefetched or _start_gather(x, world)
             whole, scattering = _beside_gemms(world, gathering, grad_whole, products)
             _prefetch(ctx.earlier and ctx.earlier())
-        else:
-            whole, scattering = _fused(world, x, grad_whole, products)
+        multiply = partial(matmul_beside_copies, world=world) if hides else torch.matmul
+        # K's and V's go first, as a fused scatter may have to wait for the SMs of the first.
         grad_weights = [
-            weight_grad(whole, grad).T if is_wanted and grad is not None else None
-            for grad, is_wanted in zip(grads, for_weights, strict=True)
-        ]
+            multiply(grad.flatten(0, -2).T, whole.flatten(0, -2)) if is_wanted and grad is not None else None
+            for grad, is_wanted in zip(grads[::-1], for_weights[::-1], strict=True)
+        ][::-1]
         grad_biases = [
             bias_grad(grad) if is_wanted and grad is not None else None
             for grad, is_wanted in zip(grads, for_biases, strict=True)
@@ -143,19 +151,30 @@ def _prefetch(node: Any) -> None:
 def _beside_gemms(world: World, gathering: Any, grad: Tensor | None, products: _Products) -> _Exchanged:
     """The gather runs beside the GEMMs for the input's gradient, and the scatter beside the weights'."""
     if products:
-        (of_output, weight), *others = products
-        grad = of_output @ weight if grad is None else of_output @ weight + grad
+        first, *others = products
+        part = matmul_beside_copies(*first, world)
+        grad = part if grad is None else part + grad
         for of_output, weight in others:
             grad.view(-1, weight.shape[1]).addmm_(of_output.flatten(0, -2), weight)
     whole = gathering and gathering.wait()
     return whole, (lambda: None) if grad is None else ops.reduce_scatter(grad, world, **_BY_COPY_ENGINE).wait
 
 
+def _as_one(products: _Products) -> tuple[Tensor, Tensor]:
+    of_outputs, weights = zip(*products, strict=True)
+    return torch.cat(of_outputs, -1), torch.cat(weights)
+
+
+def _start_fused_scatter(world: World, products: _Products) -> Any:
+    """With the link free, the scatter starts with the first tiles of the input's gradient."""
+    operands = (*_as_one(products), None)
+    return dispatch(OPS["matmul_reduce_scatter"], world, operands, (SEQUENCE,), None, "pipelined", None, True)
+
+
 def _fused(world: World, x: Tensor | None, grad: Tensor | None, products: _Products) -> _Exchanged:
     """The scatter is fused with one GEMM for all layers. Each step has a derivative."""
     own = None if grad is None else ops.reduce_scatter(grad, world, dim=SEQUENCE)
     if products:
-        of_outputs, weights = zip(*products, strict=True)
-        part = ops.matmul_reduce_scatter(torch.cat(of_outputs, -1), torch.cat(weights), world, dim=SEQUENCE)
+        part = ops.matmul_reduce_scatter(*_as_one(products), world, dim=SEQUENCE)
         own = part if own is None else own + part
     return None if x is None else shared(ops.all_gather(x, world, dim=SEQUENCE), world._name), lambda: own

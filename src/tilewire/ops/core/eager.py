@@ -108,7 +108,7 @@ def run(
     choice, launches, results, deterministic = planned
     if not deterministic and torch.are_deterministic_algorithms_enabled():
         _refuse_nondeterministic(choice)
-    if not async_op:
+    if op.follows_calls and not async_op:
         launcher.begin()
     launcher.control.activity, launcher.last_choice = choice.description, choice
     if launcher.retained is not None:

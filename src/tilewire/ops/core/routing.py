@@ -32,7 +32,7 @@ class OperatorMode(TorchDispatchMode):
     """A mode that sees our operations too. Unless autograd records them, they go past any other."""
 
 
-def _has_tracing_mode() -> bool:
+def has_tracing_mode() -> bool:
     return any(_get_dispatch_mode(key) is not None for key in _TRACING_MODES) or any(
         isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack()
     )
@@ -87,7 +87,7 @@ def dispatch(
     traced = is_dynamo_compiling() or _is_tracing() or _are_functorch_transforms_active()
     has_modes = not traced and _len_torch_dispatch_stack()
     if has_modes:
-        traced = _has_tracing_mode()
+        traced = has_tracing_mode()
     requires_grad = False
     x: Any
     for x in values if outs is None else (*values, *outs):

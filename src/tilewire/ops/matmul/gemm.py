@@ -157,6 +157,10 @@ class Gemm:
     def alone(self, c: Tensor) -> Launch:
         return Launch(tilewire_gemm, self.schedule.programs, (self.a, *self.arguments(c)), self.constants)
 
+    def beside_copies(self, c: Tensor) -> Launch:
+        args = (self.a, *self.arguments(c))
+        return Launch(tilewire_gemm, self.schedule.programs, args, self._beside_collective())
+
     def producer(self, c: Tensor) -> Launch:
         """It signals its tiles to whatever is given `self.schedule`."""
         args = (self.a, *self.arguments(c))
