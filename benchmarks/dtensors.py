@@ -19,7 +19,7 @@ import tilewire as tw
 
 
 def host_times(world, folder):
-    """Median microseconds. In the interpreter only a column-parallel layer runs no kernel of ours."""
+    """Median microseconds. A first layer gives its input no gradient, and so runs no kernel of ours."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(256, 512, False), nn.Linear(512, 256, False)).to(world.device)
     plan = {"0": "colwise", "1": "rowwise"}
@@ -29,17 +29,18 @@ def host_times(world, folder):
     )
     models["DTensors"] = tw.nn.parallelize(model, world, plan)
     x, laps = torch.randn(8, 256, device=world.device), {}
-    # Ranks that share a card take milliseconds for a turn at a row-parallel layer's sum.
-    rounds = [(0, "column")] * 99 + [(1, "row")] * (0 if world.mode == "cpu" else 9)
+    communicating = [("column", 0, x.clone().requires_grad_()), ("row", 1, x)]
+    # Ranks that share a card take milliseconds for a turn at a collective.
+    rounds = [("first column", 0, x)] * 99 + communicating * (0 if world.mode == "cpu" else 9)
     ways = ["no grad", "forward", "forward and backward"]
-    for (index, name), way, kind in itertools.product(rounds, ways, models):
+    for (name, index, given), way, kind in itertools.product(rounds, ways, models):
         layer, times = models[kind][index], laps.setdefault((name, way), {}).setdefault(kind, [])
         world.barrier()
         with torch.set_grad_enabled(way != "no grad"):
             for _ in range(31):
                 layer.zero_grad()
                 start = time.perf_counter()
-                y = layer(x)
+                y = layer(given)
                 if way == "forward and backward":
                     y.backward(x)
                 times.append((time.perf_counter() - start) * 1e6)

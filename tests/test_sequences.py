@@ -1,5 +1,6 @@
 """Calls back to back: in any order, with ranks out of step, from several streams, and from graphs."""
 
+import gc
 import random
 import time
 from unittest import mock
@@ -135,6 +136,45 @@ def capture_cold(world):
 def test_capturing_a_cold_call_says_what_to_do(mode):
     with pytest.raises(tw.TilewireError, match=r"all_reduce\(\(12345,\).*call it once first"):
         tw.spawn(capture_cold, 2, mode=mode, heap_size=1 << 20)
+
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        torch.cuda.synchronize()
+
+
+def capture_among_garbage(world):
+    def step():
+        Garbage()
+        return tw.all_reduce(x, world), [[] for _ in range(100_000)]
+
+    x = torch.ones(4096, device=world.device)
+    tw.all_reduce(x, world)
+    graph = world.capture(step)
+    gc.collect()
+    world.barrier()
+    graph.replay()
+    return graph.result[0].unique().tolist(), gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_the_garbage_collector_spoils_no_capture(ranks):
+    assert ranks(2, mode="gpu").run(capture_among_garbage) == [([2], True)] * 2
+
+
+def pinned_before_and_after_closing(world):
+    store = world._control.shm.memory.tensor()
+    before = store.is_pinned()
+    world.close()
+    return before, store.is_pinned()
+
+
+@pytest.mark.gpu
+def test_a_closed_world_leaves_the_collector_nothing_to_unmap():
+    assert tw.spawn(pinned_before_and_after_closing, 1, mode="gpu", heap_size=1 << 20) == [(True, False)]
 
 
 def beyond_32_bits(world):

@@ -241,6 +241,8 @@ class GpuDevice(Device):
         return bool(torch.cuda.is_current_stream_capturing())
 
     def close(self) -> None:
+        """Unmapping waits for the device. Left to the garbage collector, it could spoil a later capture."""
         self.heaps = []
+        del self._pinned_store
         if self._order:
             self._order.close()

@@ -1,7 +1,9 @@
 """CUDA graphs that work in every GPU mode."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,18 @@ from tilewire.runtime.launch.launcher import Launcher
 _capturing = threading.Lock()
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing an old graph or heap is among the calls that spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Graph:
     """What `world.capture(fn)` returns. `result` is what `fn` returned; each replay rewrites its tensors."""
 
@@ -22,7 +36,7 @@ class Graph:
         # A partition's work must be captured on its own stream to stay on its SMs.
         stream = launcher.device.current_stream() if launcher.mode == "split" else None
         self._symmetric_tensors = launcher.retained = list[torch.Tensor]()
-        with _capturing:
+        with _capturing, _without_collection():
             try:
                 with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                     self.result = fn()
