@@ -225,7 +225,7 @@ def barrier_against_operation(world):
 
 
 def test_an_operation_against_a_barrier(spawn):
-    with pytest.raises(tw.MismatchError, match=r"rank 0: (all_reduce|a launch).*\n.*rank 1: barrier"):
+    with pytest.raises(tw.MismatchError, match=r"rank 0: (all_reduce|an operation).*\n.*rank 1: barrier"):
         spawn(barrier_against_operation)
 
 

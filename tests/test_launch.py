@@ -100,10 +100,22 @@ def launch_against_an_operation(world, waits):
     world.barrier()
 
 
-@pytest.mark.parametrize(("waits", "sides"), [(True, "world.launch.*\n.*an operation"), (False, "barrier")])
-def test_a_launch_against_an_operation_is_a_mismatch_whatever_the_timeout(spawn, waits, sides):
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_launch_against_an_operation_is_a_mismatch_whatever_the_timeout(spawn, mode, waits):
+    sides = "world.launch.*\n.*an operation" if waits or mode == "split" else "barrier"
     with pytest.raises(tw.MismatchError, match=sides):
         spawn(launch_against_an_operation, waits, timeout=1e6)
+
+
+def as_threads(world):
+    world._launcher.mode = "split"
+    launch_against_an_operation(world, waits=False)
+
+
+@pytest.mark.cpu
+def test_threads_notice_that_before_either_launches(spawn):
+    with pytest.raises(tw.MismatchError, match=r"rank 0: world.launch\n  rank 1: an operation\b"):
+        spawn(as_threads, timeout=1e6)
 
 
 @triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 4)], key=["N"])

@@ -54,7 +54,8 @@ class UserKernels:
                 tilewire_local_count_launch, (1,), (*counted, 1), {"num_warps": 1}
             )
             launcher.device.load_user_kernel(kernel, grid, args, kwargs)
-        launcher.thread_barrier()
+        # Only here can threads notice an operation in its place: a later barrier waits for all their kernels.
+        launcher.thread_barrier("world.launch")
         count(1)
         try:
             compiled = kernel[grid](*args, **kwargs)

@@ -119,14 +119,14 @@ class Launcher:
             self.begin()
             yield stream
 
-    def thread_barrier(self) -> None:
+    def thread_barrier(self, topic: str = "an operation") -> None:
         """In `split` mode, wait for the other ranks' threads.
 
         Loading a kernel blocks the whole process while any kernel spins. So no rank may launch until all
         have loaded, and none may go on to load something else until all have launched.
         """
         if self.mode == "split" and self.size > 1 and not self.device.is_capturing():
-            self.control.exchange("a launch", None, timeout=max(self.control.timeout, 60))
+            self.control.exchange(topic, None, timeout=max(self.control.timeout, 60))
 
     def _keeps_to_one_stream(self) -> bool:
         """With branches, replays at 8 ranks can stall: probably ranks then share a hardware queue.
