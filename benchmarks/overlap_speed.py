@@ -19,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 MAX_MIB, MIN_SPEEDUP, MAX_SMALL_LOG_S = 200, 10, 0.5
@@ -190,8 +191,8 @@ def all_overlapping(folder: Path) -> None:
 
 
 def page(folder: Path) -> None:
-    if not (chromium := shutil.which("chromium")):
-        print("The page was not measured: it needs Chromium")
+    if not ((chromium := shutil.which("chromium")) and find_spec("playwright")):
+        print("The page was not measured: it needs Chromium and playwright")
         return
     from playwright.sync_api import sync_playwright
 
