@@ -16,7 +16,7 @@ from tilewire.bench.options import Options
 from tilewire.bench.workload import Contenders, Figures, PickFastest, Timings, Workload, round_up, total
 from tilewire.nn import parallelize
 from tilewire.nn.layers.mesh import local
-from tilewire.ops.matmul.common import vendor_can_run
+from tilewire.ops.matmul.common import vendor_can_run, weight_grad
 from tilewire.ops.matmul.local import local_matmul
 from tilewire.runtime import Contender, Stopwatch, World
 
@@ -88,8 +88,7 @@ class _OurProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, weight = ctx.saved_tensors
-        grad_x = local_matmul(grad, weight, ctx.world)
-        return grad_x, ctx.for_weight(grad.flatten(0, -2).T, x.flatten(0, -2)), None, None
+        return local_matmul(grad, weight, ctx.world), weight_grad(x, grad, ctx.for_weight).T, None, None
 
 
 class _Exchanged(torch.autograd.Function):

@@ -17,13 +17,13 @@ from tilewire.nn.layers.tokens import SEQUENCE, Tokens
 from tilewire.ops import Config
 from tilewire.ops.core import autocast, dispatch, shared
 from tilewire.ops.matmul.beside_copies import matmul_beside_copies
-from tilewire.ops.matmul.common import bias_grad
+from tilewire.ops.matmul.common import bias_grad, weight_grad
 from tilewire.ops.op import OPS
 from tilewire.ops.tuning.cost_model import is_competitive
 from tilewire.runtime import World
 
 _NARROW = 4  # times as many input features as output features
-# A collective's kernel would take SMs from the vendor's GEMM.
+# A collective's kernel would take SMs from the GEMM beside it.
 _BY_COPY_ENGINE: dict[str, Any] = {"dim": SEQUENCE, "algorithm": "pipelined", "async_op": True}
 
 _Products = list[tuple[Tensor, Tensor]]  # for each layer, its output's gradient and its weight
@@ -120,10 +120,10 @@ class _GatherAndProject(torch.autograd.Function):
             gathering = prefetched or _start_gather(x, world)
             whole, scattering = _beside_gemms(world, gathering, grad_whole, products)
             _prefetch(ctx.earlier and ctx.earlier())
-        multiply = partial(matmul_beside_copies, world=world) if hides else torch.matmul
+        matmul = partial(matmul_beside_copies, world=world) if hides else torch.matmul
         # K's and V's go first, as a fused scatter may have to wait for the SMs of the first.
         grad_weights = [
-            multiply(grad.flatten(0, -2).T, whole.flatten(0, -2)) if is_wanted and grad is not None else None
+            weight_grad(whole, grad, matmul).T if is_wanted and grad is not None else None
             for grad, is_wanted in zip(grads[::-1], for_weights[::-1], strict=True)
         ][::-1]
         grad_biases = [

@@ -127,9 +127,9 @@ def in_turn(steps: Callable[..., None], traffic: Traffic) -> dict[str, Algorithm
     }
 
 
-def weight_grad(a: Tensor, grad: Tensor) -> Tensor:
+def weight_grad(a: Tensor, grad: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul) -> Tensor:
     """That of `b` in `a @ b`, laid out as the transpose of a `Linear`'s weight so that no copy follows."""
-    return (grad.flatten(0, -2).T @ a.flatten(0, -2)).T
+    return matmul(grad.flatten(0, -2).T, a.flatten(0, -2)).T
 
 
 def bias_grad(grad: Tensor) -> Tensor:
