@@ -1,8 +1,10 @@
 """What a program has attached to a model's layers takes part in the sharded model, or is refused."""
 
+import contextlib
 import copy
 import functools
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import tilewire as tw
 from tests.torch.models import BATCH, MLP_PLAN, TOKENS, WIDTH, assert_close, random, seeded
 from tests.torch.test_checks import Between, compiled, compiled_in_a_function, eager, unchanged
 from tests.torch.test_layers import both_ways, check_model
+from tilewire.nn.step.scope import scope_of
 
 pytestmark = pytest.mark.cpu
 
@@ -41,6 +44,72 @@ def steer(world, is_hooked_first, wrap):
 @pytest.mark.parametrize("is_hooked_first", [False, True])
 def test_a_hook_that_changes_a_shard_is_checked_with_the_model(run, is_hooked_first, wrap):
     run(steer, is_hooked_first, wrap)
+
+
+def mix(model, _, args, h):
+    return model[0](h) * args[0][..., :1]
+
+
+def steer_between_steps(world, wrap):
+    """The hook comes after a check, goes, and comes again on another layer."""
+    model, sharded = twins(world)
+    tw.nn.parallelize(sharded, world, MLP_PLAN)
+    wrapped = wrap(sharded)
+    for layer in None, "1", None, "1.up", None, "1.up":
+        with contextlib.ExitStack() as hooks:
+            for either in model, sharded:
+                either.zero_grad()
+                if layer:
+                    hook = functools.partial(mix, either)
+                    hooks.enter_context(either.get_submodule(layer).register_forward_hook(hook))
+            torch.compiler.reset()  # whose guards leave hooks out
+            check_model(world, model, sharded, False, lambda m, x: wrapped(x) if m is sharded else m(x))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_hook_that_is_added_between_steps_is_checked(run, wrap):
+    run(steer_between_steps, wrap)
+
+
+def count_checks(world):
+    (_, model), x, checks = twins(world), random(world, BATCH, TOKENS, WIDTH), []
+    checker = scope_of(tw.nn.parallelize(model, world, MLP_PLAN)).checker
+    with mock.patch.object(checker, "check", wraps=checker.check) as check:
+        for _ in range(4):
+            with model[1].up.register_forward_hook(functools.partial(mix, model)):
+                model(x)
+            checks.append(check.call_count)
+    assert 0 < checks[1] == checks[-1]
+
+
+def test_a_hook_that_is_added_for_every_step_is_not_checked_at_every_step(run):
+    run(count_checks)
+
+
+def watch_on_one_rank(world):
+    (model, sharded), x, seen = twins(world), random(world, BATCH, TOKENS, WIDTH), []
+    tw.nn.parallelize(sharded, world, MLP_PLAN)
+    for _ in range(2):
+        if world.rank == 0:
+            sharded[1].down.register_forward_hook(lambda _, args, y: seen.append(y) or y)
+        assert_close(sharded(x), model(x))
+    assert len(seen) == (3 if world.rank == 0 else 0)
+
+
+def test_one_rank_may_watch_with_a_hook_that_returns_what_it_was_given(run):
+    run(watch_on_one_rank)
+
+
+def refuse_to_ablate_later(world):
+    (_, model), x = twins(world), random(world, BATCH, TOKENS, WIDTH)
+    tw.nn.parallelize(model, world, MLP_PLAN)(x)
+    model[1].up.register_forward_hook(lambda *given: ablate(*given) or given[-1])
+    with pytest.raises(tw.TilewireError, match=r"1\.down would get other numbers"):
+        model(x)
+
+
+def test_a_hook_that_returns_what_it_wrote_to_is_checked(run):
+    run(refuse_to_ablate_later)
 
 
 def scale_in_place(block, _, args, h):

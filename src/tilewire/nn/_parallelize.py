@@ -17,7 +17,6 @@ from tilewire.nn.plan import adapters
 from tilewire.nn.plan.regions import callable_within, regions_of
 from tilewire.nn.plan.sharding import Options, Sharding
 from tilewire.nn.plan.styles import COLWISE, SEQUENCE_REGION, Style, resolve
-from tilewire.nn.step.hooks import wrap_user_hooks
 from tilewire.nn.step.scope import scope_of
 from tilewire.ops import Config
 from tilewire.runtime import World, require_world
@@ -104,7 +103,7 @@ def parallelize(
     if mesh:
         dtensors.distribute_parameters(model, world, mesh)
     checker = _watch(model, world, with_all_parameters=mesh is not None)
-    wrap_user_hooks(model, checker.changing_hooks, are_for_whole=True)
+    checker.hooks.wrap(model, are_for_whole=True)
     checker.regions |= regions
     checker.takes_slices |= takes_slices
     for region in [model] if takes_slices else regions:  # until the first step shows what each can do

@@ -1,8 +1,9 @@
 """Checking each new kind of step of a sharded model, and setting its modules up for it."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from tilewire.errors import TilewireError
@@ -19,7 +20,7 @@ from tilewire.nn.layers.replicas import share_generators
 from tilewire.nn.layers.tokens import Tokens
 from tilewire.nn.plan import adapters, attention
 from tilewire.nn.plan.regions import as_whole_sequence, callable_within
-from tilewire.nn.step.hooks import wrap_user_hooks
+from tilewire.nn.step.hooks import UserHooks
 from tilewire.nn.step.scope import Arguments, Scope, scope_of
 from tilewire.runtime import World
 
@@ -33,7 +34,7 @@ class Checker:
         self.takes_slices = False  # the model itself is given this rank's tokens
         self.may_gather = False  # the plan is the model's own, so its user cannot be asked to mend it
         self._facts, self._draws = Facts(), Draws()
-        self.changing_hooks: set[Any] = set()
+        self.hooks = UserHooks()
         self._settings: dict[nn.Module, Setting] = {}
 
     def watch(self, module: nn.Module) -> Scope:
@@ -45,6 +46,11 @@ class Checker:
         """The next step is checked again."""
         for scope in self._scopes():
             scope.steps.clear()
+
+    def kind_of_step(self, scope: Scope, arguments: Arguments) -> Hashable:
+        (args, kwargs), model = arguments, scope.module
+        given = [name for name, value in kwargs.items() if value is not None and value is not False]
+        return model.training, torch.is_grad_enabled(), self.hooks.changing_within(model), len(args), *given
 
     def _scopes(self) -> Iterator[Scope]:
         return filter(None, map(scope_of, self.model.modules()))
@@ -99,7 +105,7 @@ class Checker:
             as_whole_sequence(scope.forward, given, world.size) if takes_slices else (given, [])
         )
         regions = {model} if slices else self.regions if is_step else set()
-        wrap_user_hooks(model, self.changing_hooks)
+        self.hooks.wrap(model)
         shards = differing_inputs(given, world) if is_step and not slices else []
         while True:
             fault, verdict = None, None

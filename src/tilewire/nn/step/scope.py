@@ -28,6 +28,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Checker(Protocol):
     tokens: Tokens
 
+    def kind_of_step(self, scope: "Scope", arguments: Arguments) -> Hashable:
+        """Steps of one kind share a check."""
+
     def check(self, scope: "Scope", arguments: Arguments) -> list["Scope"]:
         """Rehearse a call, and set up the scopes of the modules that it runs, which are returned."""
 
@@ -125,9 +128,7 @@ for _function in (_run, _run_bounded, _run_drawing_step, _run_step):
 
 @disable
 def _begin(scope: Scope, arguments: Arguments) -> None:
-    args, kwargs = arguments
-    given = [name for name, value in kwargs.items() if value is not None and value is not False]
-    kind = (scope.module.training, torch.is_grad_enabled(), len(args), *given)
+    kind = scope.checker.kind_of_step(scope, arguments)
     if kind not in scope.steps and not is_recomputing():
         scope.checker.check(scope, arguments)
         scope.steps.add(kind)

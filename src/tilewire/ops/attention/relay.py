@@ -118,7 +118,6 @@ class Relay:
 
     def _start(self, leaving: Sequence[_Piece], arriving: Sequence[_Piece]) -> Work | None:
         launcher, world = self._launcher, self._world
-        launcher.begin()
         launcher.control.activity = self._description
         # What has crossed the network waits where the message will later be fetched to.
         tensors = [piece.received if piece.nodes_on else piece.sent for piece in leaving]

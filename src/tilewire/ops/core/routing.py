@@ -32,7 +32,14 @@ class OperatorMode(TorchDispatchMode):
     """A mode that sees our operations too. Unless autograd records them, they go past any other."""
 
 
-def has_tracing_mode() -> bool:
+def is_traced() -> bool:
+    """Whether a compiler, a transform or a mode must see this call."""
+    if is_dynamo_compiling() or _is_tracing() or _are_functorch_transforms_active():
+        return True
+    return _len_torch_dispatch_stack() > 0 and _has_tracing_mode()
+
+
+def _has_tracing_mode() -> bool:
     return any(_get_dispatch_mode(key) is not None for key in _TRACING_MODES) or any(
         isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack()
     )
@@ -84,11 +91,7 @@ def dispatch(
     values = flatten(op, inputs) if op.takes_lists else inputs
     if forward_ad._current_level >= 0:
         _refuse_tangents(op, values)
-    traced = is_dynamo_compiling() or _is_tracing() or _are_functorch_transforms_active()
-    has_modes = not traced and _len_torch_dispatch_stack()
-    if has_modes:
-        traced = has_tracing_mode()
-    requires_grad = False
+    traced, requires_grad = is_traced(), False
     x: Any
     for x in values if outs is None else (*values, *outs):
         if type(x) in _ORDINARY:
@@ -103,7 +106,7 @@ def dispatch(
                 f"{op.name}: {option} does not support automatic differentiation, but an argument requires "
                 f"grad; leave {option} out, detach the arguments, or call it under torch.no_grad()"
             )
-        if not (traced or has_modes or op.takes_lists):
+        if not (traced or _len_torch_dispatch_stack() or op.takes_lists):
             return op.eager_autograd(*inputs, (world, options, algorithm, config))
         traced = True
     if traced:

@@ -5,12 +5,11 @@ it. Ours leaves them room.
 """
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tilewire.ops.config import Config
 from tilewire.ops.core import Plan, Shaped
 from tilewire.ops.core.eager import run
-from tilewire.ops.core.routing import has_tracing_mode
+from tilewire.ops.core.routing import is_traced
 from tilewire.ops.matmul import local
 from tilewire.ops.matmul.gemm import Gemm
 from tilewire.ops.matmul.operands import as_matrix
@@ -26,7 +25,7 @@ _FEWEST_WAVES = 4  # below which the vendor's choice of tiles is worth more
 
 def matmul_beside_copies(a: Tensor, b: Tensor, world: World) -> Tensor:
     """`a @ b`. It records nothing for autograd, and waits for no earlier call. A node's ranks all call it."""
-    if is_dynamo_compiling() or has_tracing_mode() or not _keeps_up(a, b, world._launcher):
+    if is_traced() or not _keeps_up(a, b, world._launcher):
         return a @ b
     result: Tensor = run(OP, world.node, (a, b), (), None, "sequential", _CONFIG)
     return result
