@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -166,3 +167,23 @@ def test_a_node_that_dies_ends_the_other_within_seconds(job):
 def test_a_bad_routing_is_an_error_on_every_node(job):
     assert all("to expert 4; ids must be from 0 to 3" in error for error in job.errors(no_such_expert))
     assert all("rank 3 has 3 tokens to dispatch" in error for error in job.errors(too_many_tokens))
+
+
+GRAPHS = []  # which live until Python shuts down, as a script's do
+
+
+def raise_while_a_graph_lives(init):
+    with init() as world:
+        reduce(world)
+        if world.mode == "cpu":
+            world._internode.on_fault = threading.Event().wait  # as NCCL's abort does then
+        else:
+            GRAPHS.append(world.capture(lambda: reduce(world)))
+        world.barrier()
+        raise KeyError("no such sample")
+
+
+def test_a_rank_whose_transfers_cannot_be_aborted_exits_with_the_cause(mode, tmp_path):
+    job = torchrun([raise_while_a_graph_lives], mode, tmp_path, nodes=2, ranks_per_node=1)
+    assert "SIGABRT" not in job.output and job.exit_codes == [1, 1], job.output
+    assert "tilewire: RankFailure: rank 0 raised KeyError: 'no such sample'" in job.output

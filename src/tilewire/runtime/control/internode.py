@@ -21,6 +21,7 @@ import torch
 from tilewire.errors import MismatchError, RankFailure, TilewireError, WaitTimeout
 from tilewire.runtime.control.node import CLOSE, Control, left_early
 from tilewire.runtime.control.shm_store import name_ranks
+from tilewire.runtime.control.watchdog import never_exit_cleanly
 
 _PERIOD_SECONDS = 0.1
 _SHORTEST_SILENCE_SECONDS = 10.0  # a healthy process may keep this thread from the GIL for a while
@@ -71,6 +72,10 @@ class InternodeControl:
         """After the closing barrier or a fault, let the thread tell the other nodes and end."""
         self._hurry.set()
         self._thread.join(_FLUSH_SECONDS)
+        # NCCL's abort returns only once its CUDA graphs are freed. If that is as Python shuts down, the
+        # thread's return kills the process by SIGABRT.
+        if self._thread.is_alive() and self._control.failed:
+            never_exit_cleanly(self._control.fault())
 
     def _add(self, entry: _Entry, value: Any) -> None:
         self._unsettled.append(entry)
