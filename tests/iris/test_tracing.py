@@ -79,7 +79,8 @@ def test_events_are_recorded_and_exported_as_a_tile_trace(ranks, mode, tmp_path)
     assert all(0 <= span["ts"] < 60e6 and span["dur"] >= 0 for span in spans)
     own = json.loads((tmp_path / "trace_rank1.json").read_text())["traceEvents"]
     assert [event["pid"] for event in own if event["ph"] == "X"] == [1] * 6
-    assert len(tw.timeline.analyze(tmp_path / "trace.json")["devices"]) == 2
+    for name, wanted in ("trace.json", [0, 1]), ("trace_rank1.json", [1]):
+        assert [device["rank"] for device in tw.timeline.analyze(tmp_path / name)["devices"]] == wanted
 
 
 @pytest.mark.cpu

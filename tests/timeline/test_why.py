@@ -99,6 +99,12 @@ def test_where_no_rank_waits_the_slowest_is_the_one_that_computes_longest():
     assert (slowest["rank"], slowest["basis"], slowest["time_ns"]) == (1, "most_compute", 270_000)
 
 
+def test_where_no_rank_waits_or_computes_none_is_the_slowest():
+    puts = [span("put", 0, 100, "comm") | {"pid": rank} for rank in range(2)]
+    slowest = report_of(chrome(*puts, tilewire={"format": "tile-trace", "version": 1}))["slowest_rank"]
+    assert (slowest["rank"], slowest["basis"]) == (None, "unknown")
+
+
 def test_one_programs_wait_does_not_explain_anothers_transfer():
     spans = span("send", 0, 100, "comm", tid=1), span("wait", 0, 100, "wait", tid=2)
     device = device_of(chrome(*spans, tilewire={"format": "tile-trace", "version": 1}), why=True)

@@ -79,11 +79,7 @@ class Tracing:
         world, path, own = self._world, Path(filename), self._recording()
         if own.dropped:
             logger.warning(f"{own.dropped} events found no room; raise max_events={self.max_events}")
-        alone = [
-            own if rank == world.rank else Recording(own.spans[:0], 0, own.origin)
-            for rank in range(world.size)
-        ]
-        trace = self._write(path.with_stem(f"{path.stem}_rank{world.rank}"), alone)
+        trace = self._write(path.with_stem(f"{path.stem}_rank{world.rank}"), {world.rank: own})
         if not merge:
             return trace
         # Ranks may read different clocks. Each counts from equally long before a barrier that they share.
@@ -92,7 +88,7 @@ class Tracing:
             world._sync_and_gather("tracing.export()", now - own.origin if len(own.spans) else 0)
         )
         recordings = world._sync_and_gather("tracing.export()", own)
-        return self._write(path, recordings) if world.rank == 0 else {}
+        return self._write(path, dict(enumerate(recordings))) if world.rank == 0 else {}
 
     def _recording(self) -> Recording:
         self._world._launcher.device.synchronize()
@@ -105,8 +101,8 @@ class Tracing:
         spans["end"] = np.maximum(spans["start"], spans["end"])
         return Recording(spans, begun - len(spans), int(spans["start"].min()) if len(spans) else 0)
 
-    def _write(self, path: Path, recordings: list[Recording]) -> dict[str, Any]:
-        trace = chrome_trace(self._world, recordings, sum(recording.dropped for recording in recordings))
+    def _write(self, path: Path, recordings: dict[int, Recording]) -> dict[str, Any]:
+        trace = chrome_trace(self._world, recordings)
         replace_text(path, json.dumps(trace))
         return trace
 

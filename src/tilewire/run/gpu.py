@@ -11,6 +11,7 @@ import torch.distributed as dist
 import triton.language as tl
 from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia.compiler import CUDAOptions
+from triton.compiler.compiler import AsmDict
 from triton.runtime.jit import JITFunction
 
 from tilewire.iris import hip
@@ -38,6 +39,7 @@ def accept_amd_kernels() -> None:
         return original(kernel, *args, **kwargs)
 
     wrap(JITFunction, "run", run)
+    wrap(AsmDict, "__missing__", lambda find, asm, key: asm["ptx"] if key == "amdgcn" else find(asm, key))
     wrap(tl, "load", _without_refused_hints)
     wrap(tl, "store", _without_refused_hints)
 

@@ -74,16 +74,17 @@ def record_trace(world: Group, path: str | os.PathLike[str], capacity: int) -> I
         message = f"the trace's buffer was full, and {dropped} spans are missing; raise capacity={capacity}"
         warnings.warn(message, stacklevel=3)
     if world.rank == 0:
-        replace_text(target, json.dumps(chrome_trace(world, recordings, dropped)))
+        replace_text(target, json.dumps(chrome_trace(world, dict(enumerate(recordings)))))
     world._sync_and_gather("barrier()", None)
 
 
-def chrome_trace(world: Group, recordings: list[Recording], dropped: int) -> dict[str, Any]:
+def chrome_trace(world: Group, recordings: dict[int, Recording]) -> dict[str, Any]:
+    """Of the ranks that `recordings` has."""
     hardware = world._launcher.hardware
-    origins = [recording.origin for recording in recordings]
+    origins = {rank: recording.origin for rank, recording in recordings.items()}
     one_host = world.mode == "cpu" and world._launcher.size == world.size
     if one_host or hardware.ranks_per_card == world.size:  # then all read one clock
-        origins = [min(origins)] * world.size
+        origins = dict.fromkeys(origins, min(origins.values()))
     header = {
         "format": "tile-trace",
         "version": FORMAT_VERSION,
@@ -91,11 +92,11 @@ def chrome_trace(world: Group, recordings: list[Recording], dropped: int) -> dic
         "link": world.link,
         "device": hardware.name,
         "world_size": world.size,
-        "dropped_spans": dropped,
+        "dropped_spans": sum(recording.dropped for recording in recordings.values()),
     }
     events = [
         event
-        for rank, recording in enumerate(recordings)
+        for rank, recording in recordings.items()
         for event in _events(rank, recording.spans, origins[rank])
     ]
     return {"tilewire": header, "displayTimeUnit": "ns", "traceEvents": events}

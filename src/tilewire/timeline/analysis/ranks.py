@@ -8,6 +8,7 @@ from tilewire.timeline.analysis.matching import Matched, Matching
 from tilewire.timeline.intervals import Ints
 from tilewire.timeline.model import COMPUTING, NOBODY, PLACE, Device, Json
 
+_NO_COMPUTE = "they show no waiting in collectives, and no compute"
 _UNSEEN_ORIGIN = "most of the waiting began in collectives that could not be matched"
 
 
@@ -117,7 +118,7 @@ def slowest_rank(devices: list[Device], chosen: list[Device], matching: Matching
         times = int(direct[index]), int(caused[index])
         return _verdict(devices[index].place, "kept_others_waiting", *times, reason=doubt)
     compute, slowest = max(((d.cover(*COMPUTING).length, d) for d in chosen), key=lambda pair: pair[0])
-    return _verdict(slowest.place, "most_compute", compute)
+    return _verdict(slowest.place, "most_compute", compute) if compute else _nobody(_NO_COMPUTE)
 
 
 def _is_mostly_unmatched(devices: list[Device], matching: Matching) -> bool:

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.compiler.compiler import AsmDict
 
 from tests.iris.assembly import accesses, assemble
 from tilewire.run.gpu import accept_amd_kernels
@@ -17,5 +18,5 @@ def poll(x, kpack: tl.constexpr):  # a parameter of its own must be kept
 
 accept_amd_kernels()
 ptx = assemble(poll, torch.zeros(4), kpack=3, waves_per_eu=2, matrix_instr_nonkdim=16, num_warps=2)
-assert ".reqntid 64" in ptx
+assert ".reqntid 64" in ptx and AsmDict(ptx=ptx)["amdgcn"] == ptx
 print(*sorted(accesses(ptx, "ld.global", "ld.volatile", "st.global")))

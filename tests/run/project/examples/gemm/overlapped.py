@@ -75,6 +75,7 @@ def work(rank, meeting, acquire):
 
     assert_product(a, b, c)
     assert start.elapsed_time(end) > 0 and stamps.min() > 0 and kernel.n_regs >= 0 and kernel.n_spills == 0
+    assert isinstance(kernel.asm["amdgcn"], str)
     print(f"rank {rank} has the product", flush=True)
     dist.barrier()
     dist.destroy_process_group()
