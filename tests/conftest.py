@@ -1,5 +1,7 @@
 """One suite for every mode: `pytest --mode=cpu|split|gpu`."""
 
+import os
+
 import pytest
 import torch
 
@@ -15,6 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["USE_HUB_KERNELS"] = "NO"  # which transformers would download for a model on a GPU
     if hasattr(config, "workerinput"):  # the workers fill the cores, so more threads would only spin
         torch.set_num_threads(1)
 

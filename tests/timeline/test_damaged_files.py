@@ -38,7 +38,7 @@ from tilewire.timeline.readers import unpack
         (b'f<"a", "b">({"c"}: "")', 'f<"a", "b">({"c"}: "")', "an unescaped quote"),
         (b'{\\"a\\": 1}, {\\"b\\": \x01', '{"a": 1}, {"b": \x01', "a control character"),
         (rb"\ud83d\ude00 \ud83d", "\U0001f600 \ufffd", None),
-        (b"}, {" + b"[" * 200, "}, {" + "[" * 200, None),
+        pytest.param(b"}, {" + b"[" * 200, "}, {" + "[" * 200, None, id="brackets"),
     ],
 )
 def test_damaged_names(victim, written, meant, warning):
