@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tilewire.nn.check.trace import Trace
 from tilewire.nn.layers.replicas import generators
-from tilewire.nn.step.hooks import UserHook, module_of
+from tilewire.nn.step.hooks import UserHook, forward_hook_tables, module_of
 from tilewire.runtime import World
 
 _ABSENT = object()
@@ -62,7 +62,7 @@ def isolated(model: nn.Module, world: World, trace: Trace, *, with_hooks: bool) 
         if world.mode != "split":  # where all ranks share the compiler
             stack.enter_context(_uncompiled())
         for module in model.modules():
-            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for hooks in forward_hook_tables(module):
                 for key, hook in hooks.items():
                     stack.enter_context(replaced(hooks, key, _in_rehearsal(hook, trace, with_hooks)))
         yield

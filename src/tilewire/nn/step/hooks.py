@@ -21,9 +21,8 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft")  # whose hooks are 
 class UserHook:
     def __init__(self, hook: Callable[..., Any], changing: set[Any], is_for_whole: bool) -> None:
         self._hook, self._changing, self._is_for_whole = hook, changing, is_for_whole
-        function = getattr(
-            hook, "func", hook
-        )  # one may be the hook of every layer, or be added at every step
+        # One function may be the hook of every layer, or be added anew at every step.
+        function = getattr(hook, "func", hook)
         self.code = getattr(function, "__code__", type(function))
 
     @property
@@ -103,7 +102,7 @@ class UserHooks:
         """The model's own run outside its steps."""
         count, hooked = RemovableHandle.next_id, dict[nn.Module, None]()
         for module in list(model.modules())[1:]:
-            for table in _tables(module):
+            for table in forward_hook_tables(module):
                 for key, hook in table.items():
                     if not isinstance(hook, UserHook) and not is_of_a_library(hook):
                         table[key] = UserHook(hook, self._changing, are_for_whole)
@@ -118,11 +117,11 @@ class UserHooks:
         return tuple(
             (module, hook.code)
             for module in self._found[model][1]
-            for table in _tables(module)
+            for table in forward_hook_tables(module)
             for hook in table.values()
             if isinstance(hook, UserHook) and not hook.only_watches
         )
 
 
-def _tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
